@@ -1,0 +1,1 @@
+"""Weighted mixtures of token shards."""

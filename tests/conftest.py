@@ -1,0 +1,43 @@
+import os
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NBKIT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("NBKIT_DATA", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def unavailable():
+    """Skip for want of something outside the project. CI has everything, so there it is a failure."""
+
+    def stop(reason):
+        (pytest.fail if os.environ.get("NBKIT_NO_SKIPS") else pytest.skip)(reason)
+
+    return stop
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = os.environ.get("NBKIT_REAL_DATA")
+    if not folder:
+        pytest.skip("NBKIT_REAL_DATA does not name a folder of real data")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def from_hub(unavailable):
+    """`from_hub(AutoTokenizer, name)` loads from the Hugging Face hub, or skips."""
+
+    def load(auto_class, name):
+        try:
+            return auto_class.from_pretrained(name)
+        except OSError as error:
+            unavailable(f"{name} cannot be fetched from the hub: {str(error)[:80]}")
+
+    return load
