@@ -1,0 +1,1 @@
+"""Makes the synthetic samples. Run `python -m data_samples.generate`."""

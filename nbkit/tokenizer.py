@@ -1,0 +1,259 @@
+"""Tokenizers from transformers, tokenizers, the hub or a folder, behind one interface."""
+
+import contextlib
+import hashlib
+import importlib.util
+import itertools
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import tokenizers
+
+from nbkit.errors import DataError, import_extra
+from nbkit.files import write_text
+from nbkit.limits import MAX_SETTINGS_BYTES
+from nbkit.text import read_json, read_text
+
+END_OF_TEXT = "<|endoftext|>"
+_USUAL_EOS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+_ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
+_GENERIC_CLASS = "PreTrainedTokenizerFast"
+_PLAIN_SETTINGS = {*_ROLES, "tokenizer_class", "chat_template"}
+_PROBE = "A probe: 12345 + naïve_Words\n\n\t  don't 日本語 🙂"
+
+# Byte-level vocabularies spell each byte as one visible character: itself, or the next from U+0100 on.
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(byte): byte for byte in _VISIBLE}
+_BYTES |= {chr(256 + n): byte for n, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))}
+
+_forks: list[bool] = []  # not empty in a forked process
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _forks.append(True))
+
+
+class Tokenizer:
+    """`source` is a transformers or tokenizers object, a hub name, a folder or a tokenizer.json.
+
+    The caller's object is never changed, and its own padding and truncation settings have no effect here.
+    """
+
+    def __init__(self, source: Any) -> None:
+        self.name: str  # for messages and metadata
+        self._fast: Any  # a tokenizers.Tokenizer; None for those that transformers implements in Python
+        self._full: Any = None  # a transformers tokenizer, where there is one
+        self._config: dict[str, Any] = {}
+        if isinstance(source, Tokenizer):
+            vars(self).update(vars(source))
+            return
+        if isinstance(source, str | os.PathLike):
+            self.name = os.fspath(source)
+            source, self._config = _load(self.name)
+        else:
+            self.name = getattr(source, "name_or_path", "") or type(source).__name__
+        if isinstance(source, tokenizers.Tokenizer):
+            self._fast = _private_view(source, source.encode_special_tokens)
+        elif hasattr(source, "apply_chat_template") and hasattr(source, "get_vocab"):
+            backend = getattr(source, "backend_tokenizer", None)
+            self._full = source
+            self._fast = _private_view(backend, source.split_special_tokens) if backend else None
+            self._config = source.special_tokens_map | {"chat_template": source.chat_template}
+        else:
+            raise ValueError(
+                "tokenizer must be a transformers or tokenizers object, a hub name, a folder or a "
+                f"tokenizer.json, not {type(source).__name__}"
+            )
+
+    @classmethod
+    def train(cls, texts: Iterable[str], vocab_size: int, markers: Sequence[str] = ()) -> Self:
+        """A byte-level BPE whose id 0 is the end of text, followed by `markers`."""
+        byte_level = tokenizers.pre_tokenizers.ByteLevel
+        model = tokenizers.Tokenizer(tokenizers.models.BPE())
+        model.pre_tokenizer = byte_level(add_prefix_space=False)
+        model.decoder = tokenizers.decoders.ByteLevel()
+        trainer = tokenizers.trainers.BpeTrainer(
+            vocab_size=vocab_size,
+            special_tokens=[END_OF_TEXT, *markers],
+            initial_alphabet=byte_level.alphabet(),
+            show_progress=False,
+        )
+        model.train_from_iterator(texts, trainer)
+        return cls(model)
+
+    def save(self, folder: Path, **config: str) -> None:
+        """Write a folder that this class and AutoTokenizer both open, with the same ids."""
+        if self._fast is None:
+            self._full.save_pretrained(folder)
+            return
+        config = {"tokenizer_class": _GENERIC_CLASS, **self._named_tokens, **config}
+        if self.chat_template:
+            config.setdefault("chat_template", self.chat_template)
+        write_text(folder / "tokenizer_config.json", json.dumps(config, indent=2) + "\n")
+        write_text(folder / "tokenizer.json", self._fast.to_str() + "\n")
+
+    def encode(self, texts: Sequence[str], *, add_special_tokens: bool = False) -> list[list[int]]:
+        if self._fast is None:
+            return [self._full.encode(t, add_special_tokens=add_special_tokens, verbose=False) for t in texts]
+        # A batch runs on a pool of threads, and after a fork would wait for ever for the parent's.
+        if _forks:
+            return [self._fast.encode(text, add_special_tokens=add_special_tokens).ids for text in texts]
+        return [e.ids for e in self._fast.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Special tokens are kept, and an id outside the vocabulary shows as `<id 70123>`."""
+        parts = []
+        for known, run in itertools.groupby(map(int, ids), self._spellings.__contains__):
+            if known:
+                parts.append((self._fast or self._full).decode(list(run), skip_special_tokens=False))
+            else:
+                parts.extend(f"<id {token}>" for token in run)
+        return "".join(parts)
+
+    def piece(self, token: int) -> str:
+        r"""One token as text. Bytes that are only part of a character show as escapes, such as \xe6."""
+        spelling = self._spellings.get(int(token))
+        if spelling is None:
+            return f"<id {token}>"
+        if int(token) in self._added:
+            return spelling
+        if self._byte_level and all(char in _BYTES for char in spelling):
+            return bytes(_BYTES[char] for char in spelling).decode(errors="backslashreplace")
+        if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", spelling):
+            return bytes.fromhex(byte[1]).decode(errors="backslashreplace")
+        return spelling.replace("▁", " ")
+
+    def render(self, messages: list[dict[str, Any]], **options: Any) -> str:
+        """A chat as text that ends with the generation prompt. `options` go to `apply_chat_template`."""
+        if self._full is None:
+            transformers = import_extra("transformers", "chat", "Rendering a chat template")
+            empty = tokenizers.Tokenizer(tokenizers.models.BPE())  # a template needs no vocabulary
+            self._full = transformers.PreTrainedTokenizerFast(
+                tokenizer_object=empty, chat_template=self.chat_template, **self._named_tokens
+            )
+        return self._full.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **options)
+
+    @property
+    def chat_template(self) -> Any:
+        return self._config.get("chat_template")
+
+    @cached_property
+    def vocab_size(self) -> int:
+        return max(self._spellings, default=-1) + 1
+
+    @property
+    def bos_id(self) -> int | None:
+        return self._id_of("bos_token")
+
+    @property
+    def eos_id(self) -> int | None:
+        return self._id_of("eos_token")
+
+    @property
+    def pad_id(self) -> int | None:
+        return self._id_of("pad_token")
+
+    @cached_property
+    def special_tokens(self) -> dict[int, str]:
+        return {token: added.content for token, added in self._added.items() if added.special}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with the vocabulary and the way text is split. Saved states hold it: keep the recipe."""
+        recipe = [sorted(self._spellings.items()), self.encode([_PROBE])]
+        return hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:16]
+
+    @cached_property
+    def _spellings(self) -> dict[int, str]:
+        return {token: spelling for spelling, token in (self._fast or self._full).get_vocab().items()}
+
+    @cached_property
+    def _added(self) -> dict[int, Any]:
+        return self._fast.get_added_tokens_decoder() if self._fast else self._full.added_tokens_decoder
+
+    @cached_property
+    def _byte_level(self) -> bool:
+        return self._fast is not None and "ByteLevel" in repr((self._fast.decoder, self._fast.pre_tokenizer))
+
+    @cached_property
+    def _named_tokens(self) -> dict[str, str]:
+        named = {role: self._config[role] for role in _ROLES if self._config.get(role)}
+        named = {
+            role: token["content"] if isinstance(token, dict) else token for role, token in named.items()
+        }
+        # A bare tokenizer.json does not say which of its special tokens ends a text.
+        usual = [token for token in _USUAL_EOS if token in self.special_tokens.values()]
+        return {"eos_token": usual[0]} | named if usual else named
+
+    def _id_of(self, role: str) -> int | None:
+        if (token := self._named_tokens.get(role)) is None:
+            return None
+        return self._fast.token_to_id(token) if self._fast else self._full.convert_tokens_to_ids(token)
+
+
+def _private_view(backend: Any, split_special_tokens: bool) -> Any:
+    """The same tokenizer without the padding and truncation that each transformers call leaves set on it.
+
+    It shares the vocabulary, since a full copy takes as long as encoding thousands of prompts.
+    """
+    view = tokenizers.Tokenizer(backend.model)
+    for stage in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
+        if (part := getattr(backend, stage)) is not None:
+            setattr(view, stage, part)
+    added = sorted(backend.get_added_tokens_decoder().items())
+    view.add_tokens([token for _, token in added])
+    if any(view.token_to_id(token.content) != number for number, token in added):
+        view = tokenizers.Tokenizer.from_str(backend.to_str())
+        view.no_padding()
+        view.no_truncation()
+    view.encode_special_tokens = split_special_tokens
+    return view
+
+
+def _load(name: str) -> tuple[Any, dict[str, Any]]:
+    """A tokenizer object, and its tokenizer_config.json if it is a bare one."""
+    path = Path(name).expanduser()
+    if not path.exists() and (name.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)):
+        raise DataError(f"{name}: there is no such tokenizer. Give a hub name, a folder or a tokenizer.json.")
+    file = path if path.is_file() else path / "tokenizer.json"
+    config = _read_config(file.parent)
+    # transformers rebuilds a model's tokenizer from its class and settings, and the ids can then differ
+    # from the bare file's. Its import takes seconds, so do without only where that cannot happen.
+    plain = config.get("tokenizer_class") == _GENERIC_CLASS and config.keys() <= _PLAIN_SETTINGS
+    try:
+        if not (path.is_file() or (plain and file.is_file())) and importlib.util.find_spec("transformers"):
+            from transformers import AutoTokenizer
+
+            where = path if path.exists() else name
+            return AutoTokenizer.from_pretrained(where, trust_remote_code=False), {}
+        if not path.exists():
+            file = _download(name)
+            config = _read_config(file.parent)
+        return tokenizers.Tokenizer.from_str(read_text(file)), config
+    except DataError:
+        raise
+    except Exception as error:  # both libraries raise all kinds, a bare Exception included
+        raise DataError(
+            f"{name}: cannot be loaded as a tokenizer ({str(error).partition(chr(10))[0]}). "
+            "Give a hub name that can be reached, a folder from save_pretrained, or a tokenizer.json."
+        ) from error
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    settings, template = folder / "tokenizer_config.json", folder / "chat_template.jinja"
+    config = read_json(settings, MAX_SETTINGS_BYTES) if settings.is_file() else {}
+    if not isinstance(config, dict):
+        raise DataError(f"{settings}: not a JSON object. Save the tokenizer again.")
+    return config | ({"chat_template": read_text(template)} if template.is_file() else {})
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import hf_hub_download  # comes with tokenizers
+
+    file = Path(hf_hub_download(name, "tokenizer.json"))
+    with contextlib.suppress(OSError):  # not every model has one
+        hf_hub_download(name, "tokenizer_config.json")
+    return file
