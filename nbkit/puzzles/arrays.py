@@ -1,0 +1,184 @@
+"""The array layout of TOPAS, TRM and HRM, read in place.
+
+A set's rows are input and label pairs. A run of rows is a puzzle, and a run of puzzles is a group: the
+variants of one task.
+"""
+
+import math
+import os
+import warnings
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from nbkit.errors import DataError, near_match, some
+from nbkit.files import content_digest, reading
+from nbkit.limits import MAX_SETTINGS_BYTES
+from nbkit.text import read_json
+
+FORMAT = 1  # of what `nbkit build-puzzles` adds to dataset.json
+FIELDS = ("inputs", "labels", "puzzle_identifiers", "puzzle_indices", "group_indices")
+_REBUILD = "Build or copy the arrays again."
+_MAX_HEADER_BYTES = 10_000
+
+
+def splits_of(folder: Path) -> list[str]:
+    """The splits in a folder of arrays, train first. None, if it is something else."""
+    found = [file.parent.name for file in folder.glob("*/dataset.json")] if folder.is_dir() else []
+    return sorted(found, key=lambda split: (split != "train", split))
+
+
+def read_metadata(folder: Path, split: str) -> dict[str, Any]:
+    if split not in (splits := splits_of(folder)):
+        raise DataError(f"{folder} has no split {split!r}{near_match(split, splits)}. It has {some(splits)}.")
+    path = folder / split / "dataset.json"
+    metadata = read_json(path, MAX_SETTINGS_BYTES)
+    if not isinstance(metadata, dict):
+        raise DataError(f"{path}: expected an object with seq_len, vocab_size and sets. {_REBUILD}")
+    if metadata.get("nbkit_format", FORMAT) != FORMAT:
+        raise DataError(f"{path} has format {metadata['nbkit_format']!r}, not {FORMAT}. Upgrade nbkit.")
+    for key, default in [("seq_len", None), ("vocab_size", None), ("num_puzzle_identifiers", 0)]:
+        value = metadata.get(key, default)
+        if type(value) is not int or not (default is None) <= value < 2**31:
+            raise DataError(f"{path}: {key} is {repr(value)[:20]}, which is not a count. {_REBUILD}")
+    sets = metadata.setdefault("sets", ["train"])
+    if not isinstance(sets, list) or not sets or not all(map(_is_set_name, sets)):
+        raise DataError(f'{path}: sets must be a list of names, such as ["all"]. {_REBUILD}')
+    return metadata
+
+
+def _is_set_name(name: object) -> bool:
+    return isinstance(name, str) and name.isprintable() and not set(name) & set("/\\")
+
+
+def map_npy(path: Path, dimensions: int) -> np.ndarray:
+    """Map an array of integers. Its header is checked against the file's size, and pickles are refused."""
+    with reading(path) as file:
+        try:
+            major, _ = npy.read_magic(file)
+            start = file.tell()
+            if int.from_bytes(file.read(2 if major == 1 else 4), "little") > _MAX_HEADER_BYTES:
+                raise ValueError("its header is too long")
+            file.seek(start)
+            read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
+            with warnings.catch_warnings(action="ignore"):
+                shape, fortran, dtype = read_header(file)
+        except Exception as error:  # NumPy's parser has no one type for a damaged header
+            raise DataError(f"{path}: not a NumPy array ({str(error)[:80]}). {_REBUILD}") from None
+        if dtype.kind not in "iu" or len(shape) != dimensions or min(shape) < 1:
+            raise DataError(
+                f"{path}: holds {dtype} of shape {shape}, not {dimensions}-dimensional integers. {_REBUILD}"
+            )
+        claimed, present = math.prod(shape) * dtype.itemsize, os.fstat(file.fileno()).st_size - file.tell()
+        if claimed != present:
+            raise DataError(
+                f"{path}: its header claims {claimed:,} bytes, but {present:,} follow. {_REBUILD}"
+            )
+        # A plain view, because indexing a memmap costs several times as much.
+        return np.asarray(np.memmap(file, dtype, "r", file.tell(), shape, "F" if fortran else "C"))
+
+
+class Arrays:
+    """One set of one split. The indices are read and checked at once, and the tokens mapped when needed."""
+
+    def __init__(self, folder: Path, name: str, metadata: dict[str, Any]) -> None:
+        self.files = {field: folder.resolve() / f"{name}__{field}.npy" for field in FIELDS}
+        self.where = str(folder / name)
+        self.length, self.vocabulary = metadata["seq_len"], metadata["vocab_size"]
+        ignored = metadata.get("ignore_label_id")
+        self._lowest = ignored if type(ignored) is int and -(2**31) <= ignored < 0 else 0
+        self._dtype = np.uint8 if self._lowest == 0 and self.vocabulary <= 256 else np.int32
+        self._shape = len(map_npy(self.files["inputs"], 2)), self.length
+        self._map()
+        self._starts = self._indices("puzzle_indices", self._shape[0], "examples")
+        puzzles = len(self._starts) - 1
+        self.groups = self._indices("group_indices", puzzles, "puzzles")
+        self.per_example = False
+        self._ids = self._identifiers(puzzles)
+
+    def starts(self, puzzles: np.ndarray) -> np.ndarray:
+        return self._starts[puzzles]
+
+    def puzzles_of(self, rows: np.ndarray) -> np.ndarray:
+        return self._starts.searchsorted(rows, "right") - 1
+
+    def ids(self, puzzles: np.ndarray) -> np.ndarray:
+        return self._ids[puzzles]
+
+    def find(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The first row and the number of rows of the puzzle with each id. The number is 0 if none has it."""
+        at = self._ids.searchsorted(ids, sorter=self._by_id)
+        puzzles = self._by_id[np.minimum(at, len(self._ids) - 1)]
+        first = self._starts[puzzles]
+        return first, (self._starts[puzzles + 1] - first) * (self._ids[puzzles] == ids)
+
+    def read(self, rows: np.ndarray) -> Sequence[np.ndarray]:
+        pair = []
+        for field, array in self._tokens.items():
+            tokens = array[rows]
+            if tokens.size and (
+                tokens.max() >= self.vocabulary or (tokens.dtype.kind == "i" and tokens.min() < self._lowest)
+            ):
+                row, cell = np.argwhere((tokens >= self.vocabulary) | (tokens < self._lowest))[0]
+                raise DataError(
+                    f"{self.files[field]}, example {rows[row]}: token {tokens[row, cell]} is outside "
+                    f"the vocabulary of {self.vocabulary}. {_REBUILD}"
+                )
+            pair.append(np.ascontiguousarray(tokens, self._dtype))
+        return pair
+
+    @cached_property
+    def digest(self) -> str:
+        return content_digest(list(self.files.values()))
+
+    @cached_property
+    def _by_id(self) -> np.ndarray:
+        return self._ids.argsort(kind="stable")
+
+    @cached_property
+    def _tokens(self) -> dict[str, np.ndarray]:
+        return self._map()
+
+    def _map(self) -> dict[str, np.ndarray]:
+        maps = {field: map_npy(self.files[field], 2) for field in ("inputs", "labels")}
+        for field, array in maps.items():
+            if array.shape != self._shape:
+                raise DataError(
+                    f"{self.files[field]}: its shape is {array.shape}, where the inputs and "
+                    f"dataset.json's seq_len call for {self._shape}. {_REBUILD}"
+                )
+        return maps
+
+    def _indices(self, field: str, total: int, unit: str) -> np.ndarray:
+        indices = map_npy(self.files[field], 1).astype(np.int64)
+        stalls = np.flatnonzero(indices[1:] <= indices[:-1]) + 1
+        if indices[0] != 0 or indices[-1] != total or stalls.size:
+            at = 0 if indices[0] else stalls[0] if stalls.size else len(indices) - 1
+            raise DataError(
+                f"{self.files[field]}: index {at} is {indices[at]}, but the indices must rise "
+                f"from 0 to the {total:,} {unit}. {_REBUILD}"
+            )
+        return indices
+
+    def _identifiers(self, puzzles: int) -> np.ndarray:
+        path = self.files["puzzle_identifiers"]
+        ids = map_npy(path, 1).astype(np.int64)
+        if len(ids) not in (puzzles, self._shape[0]):
+            raise DataError(
+                f"{path}: holds {len(ids):,} ids, for {puzzles:,} puzzles and {self._shape[0]:,} examples. "
+                f"There must be one id for each puzzle, or one for each example. {_REBUILD}"
+            )
+        if ids.min() < 0 or ids.max() >= 2**31:
+            raise DataError(f"{path}: its ids run from {ids.min()} to {ids.max()}, past int32's. {_REBUILD}")
+        self.per_example = len(ids) > puzzles
+        return ids[self._starts[:-1]] if self.per_example else ids
+
+    def close(self) -> None:
+        vars(self).pop("_tokens", None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_tokens"}

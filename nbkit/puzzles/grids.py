@@ -1,0 +1,99 @@
+"""One grid at a time: its tokens, its symmetries and colourings, and finding it on a canvas."""
+
+import math
+import re
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+PAD, EDGE, BLACK = 0, 1, 2  # ARC's tokens: colour c is BLACK + c
+COLOURS = 10
+VOCABULARY = BLACK + COLOURS
+SIDE = 30
+
+# TRM's and HRM's t0 to t7, as: transpose, then reverse the rows, then reverse the columns.
+SYMMETRIES = np.array(
+    [(0, 0, 0), (1, 1, 0), (0, 1, 1), (1, 0, 1), (0, 0, 1), (0, 1, 0), (1, 0, 0), (1, 1, 1)], bool
+)
+SYMMETRY_NAMES = (
+    *("not turned", "turned 90° anticlockwise", "turned 180°", "turned 90° clockwise"),
+    *("flipped left to right", "flipped top to bottom", "transposed", "flipped on the other diagonal"),
+)
+_INVERSES = (0, 3, 2, 1, 4, 5, 6, 7)
+_SAME_COLOURS = tuple(range(COLOURS))
+_VARIANT_NAME = re.compile(r"(.*)(\|\|\||_)t([0-7])\2([0-9]{10})", re.DOTALL)
+
+
+def turn(grids: np.ndarray, symmetry: int) -> np.ndarray:
+    """A view of one grid, or of a stack of them, under a symmetry."""
+    transpose, rows, columns = SYMMETRIES[symmetry].tolist()
+    grids = grids.swapaxes(-1, -2) if transpose else grids
+    return grids[..., :: -1 if rows else 1, :: -1 if columns else 1]
+
+
+class Variant(NamedTuple):
+    """A task under a symmetry (0 to 7) and a recolouring, in which colour c becomes `colours[c]`."""
+
+    task: str
+    symmetry: int = 0
+    colours: tuple[int, ...] = _SAME_COLOURS
+
+    @classmethod
+    def parse(cls, name: str) -> Self:
+        """Read an entry of TRM's or HRM's identifiers.json."""
+        match = _VARIANT_NAME.fullmatch(name)
+        if not match or len(set(match[4])) < COLOURS:
+            return cls(name)
+        return cls(match[1], int(match[3]), tuple(map(int, match[4])))
+
+    @property
+    def name(self) -> str:
+        if self == Variant(self.task):
+            return self.task
+        return f"{self.task}|||t{self.symmetry}|||{''.join(map(str, self.colours))}"
+
+    def apply(self, grid: ArrayLike) -> np.ndarray:
+        return np.array(self.colours, np.uint8)[turn(np.asarray(grid), self.symmetry)]
+
+    def undo(self, grid: ArrayLike) -> np.ndarray:
+        return np.argsort(self.colours).astype(np.uint8)[turn(np.asarray(grid), _INVERSES[self.symmetry])]
+
+
+class Box(NamedTuple):
+    top: int
+    left: int
+    height: int
+    width: int
+
+    def cut(self, canvas: np.ndarray) -> np.ndarray:
+        return canvas[self.top : self.top + self.height, self.left : self.left + self.width]
+
+
+def square(tokens: np.ndarray) -> np.ndarray:
+    """Rows of tokens as square canvases."""
+    side = math.isqrt(tokens.shape[-1])
+    return tokens.reshape(*tokens.shape[:-1], side, side)
+
+
+def box_of(mask: np.ndarray) -> Box:
+    """The smallest box around the true cells."""
+    rows, columns = (np.flatnonzero(mask.any(axis)).tolist() for axis in (1, 0))
+    if not rows:
+        return Box(0, 0, 0, 0)
+    return Box(rows[0], columns[0], rows[-1] + 1 - rows[0], columns[-1] + 1 - columns[0])
+
+
+def decode(canvas: np.ndarray, top: int | None = None, left: int | None = None) -> np.ndarray:
+    """The colours of the largest rectangle with no padding or edge marker that starts at a corner.
+
+    The corner defaults to that of the coloured cells. A model's output may be ragged, so give it the
+    corner of its input; this is then the crop that TRM's and HRM's evaluators make.
+    """
+    coloured = (canvas >= BLACK) & (canvas < VOCABULARY)
+    if top is None or left is None:
+        top, left, _, _ = box_of(coloured)
+    widths = np.minimum.accumulate(np.logical_and.accumulate(coloured[top:, left:], axis=1).sum(axis=1))
+    last = int(np.argmax(widths * np.arange(1, len(widths) + 1)))
+    width = int(widths[last])
+    return (Box(top, left, last + 1 if width else 0, width).cut(canvas) - BLACK).astype(np.uint8)

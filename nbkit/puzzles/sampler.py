@@ -1,0 +1,85 @@
+"""Which puzzles each position of an epoch holds, and their tokens."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from nbkit.device import Compact
+from nbkit.puzzles.batch import one_hot_batch, sequence_batch
+from nbkit.puzzles.store import PuzzleSet, Store
+
+_BLOCK = 256  # items read at once, which spreads the cost of each NumPy call over several batches
+
+
+@dataclass
+class Sampler:
+    """In training a position is a global batch. In evaluation it is one item, and ranks take turns."""
+
+    store: Store
+    evaluating: bool
+    one_hot: bool
+    max_demos: int
+    channels: int
+    seed: int = 0
+    repeats: int = 1
+    batch_size: int = 1
+    rank: int = 0
+    ranks: int = 1
+
+    @cached_property
+    def lengths(self) -> list[int]:
+        """The positions that each set fills."""
+        if self.evaluating:
+            return [len(each.targets) for each in self.store.sets]
+        return [(len(each.table.groups) - 1) * self.repeats // self.batch_size for each in self.store.sets]
+
+    def __call__(self, epoch: int, positions: range) -> Iterator[Compact]:
+        first = 0
+        for number, (each, length) in enumerate(zip(self.store.sets, self.lengths, strict=True)):
+            here = range(positions.start - first, min(positions.stop - first, length), positions.step)
+            positions, first = positions[len(here) :], first + length
+            if not here:
+                continue
+            order = None if self.evaluating else self._shuffle(each, epoch * len(self.lengths) + number)
+            per_block = _BLOCK if order is None else -(-_BLOCK // order.shape[1])
+            for start in range(0, len(here), per_block):
+                steps = here[start : start + per_block]
+                if order is None:
+                    rows = np.asarray(each.targets[steps.start : steps.stop : steps.step])
+                    puzzles = each.table.puzzles_of(rows)
+                else:
+                    puzzles = order[steps.start : steps.stop : steps.step].ravel()
+                    rows = each.table.starts(puzzles + 1) - 1
+                yield from self.gather(each, puzzles, rows, len(rows) // len(steps))
+
+    def gather(self, each: PuzzleSet, puzzles: np.ndarray, rows: np.ndarray, size: int) -> Iterator[Compact]:
+        """Batches of `size` items, each a puzzle with the row that is its test pair."""
+        inputs, labels = each.table.read(rows)
+        ids = each.table.ids(puzzles) + each.offset
+        parts = [slice(start, start + size) for start in range(0, len(rows), size)]
+        if not self.one_hot:
+            return (sequence_batch(inputs[part], labels[part], ids[part]) for part in parts)
+        slots = np.arange(self.max_demos)
+        demos = np.zeros((2, len(rows), self.max_demos, self.store.length), np.uint8)
+        padded = np.ones((len(rows), self.max_demos), bool)
+        for table, first, counts in each.demos(puzzles):
+            if (filled := slots < counts[:, None]).any():
+                demos[0, filled], demos[1, filled] = table.read((first[:, None] + slots)[filled])
+                padded &= ~filled
+        return (
+            one_hot_batch(
+                demos[:, part], [inputs[part], labels[part]], padded[part], ids[part], self.channels
+            )
+            for part in parts
+        )
+
+    def _shuffle(self, each: PuzzleSet, earlier_passes: int) -> np.ndarray:
+        """This rank's puzzles, a row a batch. The generator and the order of its draws are TOPAS's."""
+        generator = np.random.Generator(np.random.Philox(self.seed + earlier_passes + 1))
+        bounds = each.table.groups
+        groups = np.concatenate([generator.permutation(len(bounds) - 1) for _ in range(self.repeats)])
+        puzzles = generator.integers(bounds[groups], bounds[groups + 1])
+        whole = len(puzzles) - len(puzzles) % self.batch_size
+        return puzzles[:whole].reshape(-1, self.ranks, self.batch_size // self.ranks)[:, self.rank]

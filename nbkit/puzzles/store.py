@@ -1,0 +1,318 @@
+"""One split of some paths, arrays or JSON alike: its sets, where their demos are, and what their ids mean."""
+
+import itertools
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nbkit.errors import DataError, check_choice, some, warn
+from nbkit.puzzles.arrays import Arrays, read_metadata, splits_of
+from nbkit.puzzles.grids import SIDE, VOCABULARY, Variant
+from nbkit.puzzles.tasks import Pair, Task, TaskSource, as_tasks, merge
+from nbkit.puzzles.variants import Recipes, Variants
+from nbkit.text import read_json
+
+Table = Arrays | Variants
+Sources = TaskSource | Iterable[TaskSource]
+
+_KINDS = {(81, 11): "sudoku", (900, 6): "maze"}
+
+
+def all_ids(table: Table) -> np.ndarray:
+    return table.ids(np.arange(table.groups[-1]))
+
+
+def count_rows(table: Table) -> int:
+    return int(table.starts(table.groups[-1:])[0])
+
+
+class ArraySource:
+    """A folder of arrays."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.where, self.splits = folder.resolve(), str(folder), splits_of(folder)
+        self._given = folder
+        self._tables: dict[str, list[Arrays]] = {}
+
+    def metadata(self, split: str) -> dict[str, Any]:
+        # Counted here, because HRM's total_puzzles is absent and that of Sudoku and mazes is wrong.
+        return read_metadata(self._given, split) | totals(self.tables(split))
+
+    def tables(self, split: str) -> list[Arrays]:
+        if split not in self._tables:
+            metadata = read_metadata(self._given, split)
+            self._tables[split] = [Arrays(self._given / split, name, metadata) for name in metadata["sets"]]
+        return self._tables[split]
+
+    @cached_property
+    def used_ids(self) -> np.ndarray:
+        """Over all splits, so that each split gets the same offset. Sudoku's and mazes' 0 is no id."""
+        ids = np.unique(np.concatenate([all_ids(t) for split in self.splits for t in self.tables(split)]))
+        return ids if ids.any() else ids[:0]
+
+    def owns(self, identifier: int) -> bool:
+        at = self.used_ids.searchsorted(identifier)
+        return bool(identifier in self.used_ids[at : at + 1])
+
+    def variant(self, identifier: int) -> Variant:
+        if identifier >= len(self.names):
+            raise DataError(
+                f"{self.folder / 'identifiers.json'} is missing or has no entry {identifier}, "
+                "so the variant is not known. Copy it from where the arrays were built."
+            )
+        return Variant.parse(self.names[identifier])
+
+    @cached_property
+    def names(self) -> list[str]:
+        path = self.folder / "identifiers.json"
+        names = read_json(path) if path.exists() else []
+        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+            raise DataError(f"{path}: expected a list of names, one for each id. Build the arrays again.")
+        return names
+
+
+class JsonSource:
+    """ARC tasks, laid out as TRM's builder would: a held-out task gives only its demos to the train split.
+
+    With nothing held out, the train split has every pair and the test split has every test pair.
+    """
+
+    def __init__(
+        self, sources: Sources, held_out: Sources = (), augment: int = 0, side: int = SIDE, shift: bool = True
+    ) -> None:
+        trained, tested = [], listed(held_out)
+        for training, evaluation in map(divide, listed(sources)):
+            trained += training
+            tested += evaluation
+        self.held_out = merge(item for source in tested for item in as_tasks(source, side).items())
+        # Held-out tasks come first, so that a copy among the others is held out too.
+        others = (item for source in trained for item in as_tasks(source, side).items())
+        self.tasks = dict(sorted(merge(itertools.chain(self.held_out.items(), others)).items()))
+        self.recipes, self.side, self.shift = Recipes(self.tasks, augment), side, shift
+        self.where, self.splits = "the ARC tasks", ["train", "test"]
+        self._tables: dict[str, list[Variants]] = {}
+
+    @property
+    def tested(self) -> dict[str, Task]:
+        return {name: task for name, task in self.tasks.items() if name in (self.held_out or self.tasks)}
+
+    def metadata(self, split: str) -> dict[str, Any]:
+        constants = {"pad_id": 0, "ignore_label_id": 0, "blank_identifier_id": 0, "vocab_size": VOCABULARY}
+        sizes = {"seq_len": self.side**2, "num_puzzle_identifiers": self.recipes.identifiers}
+        return constants | sizes | totals(self.tables(split)) | {"sets": ["all"]}
+
+    def tables(self, split: str) -> list[Variants]:
+        if check_choice("split", split, self.splits) not in self._tables:
+            if split == "train":
+                runs = {name: self._training_pairs(name) for name in self.tasks}
+            else:
+                runs = {name: task.test for name, task in self.tested.items()}
+            if not any(runs.values()):
+                raise DataError(f"None of these tasks has {split} pairs. Use the other split.")
+            if lacking := [name for name, pairs in runs.items() if not pairs]:
+                warn(f"{len(lacking):,} task(s) have no {split} pairs, and are left out: {some(lacking)}.")
+            self._tables[split] = [self.table(runs.items(), shift=self.shift and split == "train")]
+        return self._tables[split]
+
+    def demo_tables(self) -> list[Variants]:
+        runs = [(name, task.train) for name, task in self.tested.items()]
+        return [self.table(runs, shift=self.shift)] if any(pairs for _, pairs in runs) else []
+
+    def table(self, runs: Iterable[tuple[str, list[Pair]]], *, shift: bool) -> Variants:
+        return Variants(self.recipes, [run for run in runs if run[1]], self.side, shift=shift)
+
+    @property
+    def used_ids(self) -> np.ndarray:
+        return np.arange(1, self.recipes.identifiers)
+
+    def owns(self, identifier: int) -> bool:
+        return 0 < identifier < self.recipes.identifiers
+
+    def variant(self, identifier: int) -> Variant:
+        return self.recipes.named(np.array([identifier]))[0]
+
+    def _training_pairs(self, name: str) -> list[Pair]:
+        train, test = self.tasks[name]
+        return train + [pair for pair in test if pair.output is not None and name not in self.held_out]
+
+
+Source = ArraySource | JsonSource
+
+
+@dataclass
+class PuzzleSet:
+    """A table to draw from, the tables that hold its demos by id, and what is added to its ids."""
+
+    source: Source
+    table: Table
+    donors: Sequence[Table]
+    offset: int = 0
+    joined: np.ndarray | bool = False  # for each puzzle or for all: whether its demos are in the donors
+
+    @cached_property
+    def targets(self) -> np.ndarray | range:
+        """The rows that evaluation visits: all of a puzzle whose demos are elsewhere, else its last."""
+        if self.joined is True:
+            return range(count_rows(self.table))
+        starts = self.table.starts(np.arange(self.table.groups[-1] + 1))
+        wanted = np.repeat(np.broadcast_to(self.joined, len(starts) - 1), np.diff(starts))
+        wanted[starts[1:] - 1] = True
+        return np.flatnonzero(wanted)
+
+    def demos(self, puzzles: np.ndarray) -> Iterator[tuple[Table, np.ndarray, np.ndarray]]:
+        """Each table that may hold demos, with each puzzle's first row there and its count, or 0."""
+        joined = self.joined[puzzles] if isinstance(self.joined, np.ndarray) else self.joined
+        if self.joined is not True:
+            first = self.table.starts(puzzles)
+            yield self.table, first, np.where(joined, 0, self.table.starts(puzzles + 1) - first - 1)
+        for donor in self.donors:
+            first, counts = donor.find(self.table.ids(puzzles))
+            yield donor, first, counts * joined
+            joined = joined & (counts == 0)
+
+
+class Store:
+    """The sets of one split, in the order in which they are iterated."""
+
+    def __init__(self, sources: Sequence[Source], split: str, demos: str = "auto") -> None:
+        self.sources, self.split = sources, split
+        found = [source.metadata(split) for source in sources]
+        shapes = [(each["seq_len"], each["vocab_size"]) for each in found]
+        if len(set(shapes)) > 1:
+            described = some(f"{source.where} {shape}" for source, shape in zip(sources, shapes, strict=True))
+            raise DataError(f"These differ in (seq_len, vocab_size): {described}. Load them apart.")
+        self.length, self.vocabulary = shapes[0]
+        square = math.isqrt(self.length) ** 2 == self.length
+        self.kind = "arc" if square and self.vocabulary == VOCABULARY else _KINDS.get(shapes[0], "other")
+        self.offsets, identifiers = _offsets(
+            sources, [each.get("num_puzzle_identifiers", 0) for each in found]
+        )
+        by_source = [
+            [
+                _join(PuzzleSet(source, table, [], offset), split, demos, meta)
+                for table in source.tables(split)
+            ]
+            for source, offset, meta in zip(sources, self.offsets, found, strict=True)
+        ]
+        self.sets = [each for sets in itertools.zip_longest(*by_source) for each in sets if each]
+        self.metadata = found[0] | totals([each.table for each in self.sets])
+        self.metadata["num_puzzle_identifiers"] = identifiers
+
+    def variant(self, identifier: int) -> Variant:
+        for source, offset in zip(self.sources, self.offsets, strict=True):
+            if source.owns(identifier - offset):
+                return source.variant(identifier - offset)
+        raise DataError(f"No puzzle here has the id {identifier}. Use the data that the ids came from.")
+
+    def close(self) -> None:
+        for each in self.sets:
+            for table in (each.table, *each.donors):
+                table.close()
+
+
+def open_sources(
+    paths: Sources, held_out: Sources = (), augment: int = 0, side: int = SIDE, shift: bool = True
+) -> list[Source]:
+    """A source for each folder of arrays, then one for all the JSON together."""
+    sources: list[Source] = []
+    json = []
+    for path in listed(paths):
+        if folder := array_folder(path):
+            sources.append(ArraySource(folder))
+        else:
+            json.append(path)
+    if json or listed(held_out):
+        sources.append(JsonSource(json, held_out, augment, side, shift))
+    elif not sources:
+        raise ValueError("no path was given")
+    elif augment:
+        raise ValueError("augment needs ARC JSON: arrays hold the variants that they were built with")
+    return sources
+
+
+def listed(sources: Sources) -> list[TaskSource]:
+    return [sources] if isinstance(sources, str | os.PathLike | Mapping) else list(sources)
+
+
+def array_folder(path: TaskSource) -> Path | None:
+    if isinstance(path, Mapping):
+        return None
+    folder = Path(path).expanduser()
+    if os.path.isfile(folder / "dataset.json") and any(folder.glob("*__inputs.npy")):
+        raise DataError(f"{folder} is one split of a folder of arrays. Give {folder.resolve().parent}.")
+    if splits_of(folder):
+        return folder
+    if os.path.isdir(folder) and (stray := next(folder.glob("*/*__inputs.npy"), None)):
+        raise DataError(f"{stray.parent / 'dataset.json'} is missing. Build or copy the arrays again.")
+    return None
+
+
+def divide(source: TaskSource) -> tuple[list[TaskSource], list[TaskSource]]:
+    """What to train on and what to hold out. ARC's own folder, or Kaggle's, has both."""
+    if not isinstance(source, Mapping) and os.path.isdir(folder := Path(source).expanduser()):
+        training, evaluation = (
+            [*folder.glob(name), *folder.glob(f"*{name}*challenges.json")]
+            for name in ("training", "evaluation")
+        )
+        if training and evaluation:
+            return [*sorted(training)], [*sorted(evaluation)]
+    return [source], []
+
+
+def totals(tables: Sequence[Table]) -> dict[str, Any]:
+    puzzles = sum(int(table.groups[-1]) for table in tables)
+    return {
+        "total_groups": sum(len(table.groups) - 1 for table in tables),
+        "total_puzzles": puzzles,
+        "mean_puzzle_examples": sum(map(count_rows, tables)) / puzzles,
+    }
+
+
+def _offsets(sources: Sequence[Source], declared: Sequence[int]) -> tuple[list[int], int]:
+    """What to add to each source's ids to keep them apart, and how many ids there are then."""
+    if len(sources) == 1:
+        return [0], declared[0]
+    offsets, taken, total = [], np.zeros(0, np.int64), 0
+    for source, count in zip(sources, declared, strict=True):
+        ids = source.used_ids
+        shared = np.isin(ids, taken).sum()
+        offsets.append(total if shared else 0)
+        if shared:
+            warn(f"{shared:,} ids of {source.where} collide with earlier ones, so its ids rise by {total:,}.")
+        taken = np.concatenate([taken, ids + offsets[-1]])
+        total = max(total + count, int(taken.max(initial=0)) + 1)
+    if total > 2**31:
+        raise DataError(f"These paths have {total:,} ids in all, more than int32 holds. Load fewer.")
+    return offsets, total
+
+
+def _join(plain: PuzzleSet, split: str, demos: str, metadata: Mapping[str, Any]) -> PuzzleSet:
+    """Say where a set's demos are."""
+    if demos == "auto":
+        demos = metadata.get("demos", demos)
+    if split == "train" or demos == "own":
+        return plain
+    if isinstance(plain.source, JsonSource):
+        return replace(plain, donors=plain.source.demo_tables(), joined=True)
+    donors = plain.source.tables("train") if "train" in plain.source.splits else []
+    donors = [donor for donor in donors if donor.length == plain.table.length]
+    ids = all_ids(plain.table)
+    theirs = np.sort(np.concatenate([ids[:0], *map(all_ids, donors)]))
+    matches = (theirs.searchsorted(ids, "right") - theirs.searchsorted(ids)) * theirs.any()
+    if demos == "train" and not matches.all():
+        raise DataError(
+            f"{plain.table.where}: the train split lacks the ids {some(ids[matches == 0])}, "
+            'so it has no demos for them. Use demos="auto".'
+        )
+    if doubtful := np.count_nonzero(matches > 1):
+        warn(
+            f"{plain.table.where}: {doubtful:,} puzzle(s) have an id that several puzzles of the train split "
+            'share, and get the demos of the first. Use demos="own" if each puzzle holds its demos.'
+        )
+    return replace(plain, donors=donors, joined=bool(matches.all()) or matches > 0)
