@@ -89,7 +89,7 @@ class Tokenizer:
         if self._fast is None:
             self._full.save_pretrained(folder)
             return
-        config = {"tokenizer_class": _GENERIC_CLASS, **self._named_tokens, **config}
+        config = {"tokenizer_class": _GENERIC_CLASS, **self.named_tokens, **config}
         if self.chat_template:
             config.setdefault("chat_template", self.chat_template)
         write_text(folder / "tokenizer_config.json", json.dumps(config, indent=2) + "\n")
@@ -126,15 +126,21 @@ class Tokenizer:
             return bytes.fromhex(byte[1]).decode(errors="backslashreplace")
         return spelling.replace("▁", " ")
 
-    def render(self, messages: list[dict[str, Any]], **options: Any) -> str:
-        """A chat as text that ends with the generation prompt. `options` go to `apply_chat_template`."""
-        if self._full is None:
-            transformers = import_extra("transformers", "chat", "Rendering a chat template")
-            empty = tokenizers.Tokenizer(tokenizers.models.BPE())  # a template needs no vocabulary
-            self._full = transformers.PreTrainedTokenizerFast(
-                tokenizer_object=empty, chat_template=self.chat_template, **self._named_tokens
-            )
-        return self._full.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **options)
+    def markers(self, template: object = "") -> re.Pattern[str]:
+        """Matches text that would become a control token: a special one, or one that `template` writes."""
+        added = [token for token in self._added.values() if token.content.strip()]
+        marks = [token.content for token in added if token.special or token.content in str(template)]
+        return re.compile("|".join(map(re.escape, marks)) or "(?!)")
+
+    def for_chats(self) -> Any:
+        """An object with `apply_chat_template`."""
+        if self._full is not None:
+            return self._full
+        transformers = import_extra("transformers", "chat", "Rendering a chat template")
+        empty = tokenizers.Tokenizer(tokenizers.models.BPE())  # a template needs no vocabulary
+        return transformers.PreTrainedTokenizerFast(
+            tokenizer_object=empty, chat_template=self.chat_template, **self.named_tokens
+        )
 
     @property
     def chat_template(self) -> Any:
@@ -143,10 +149,6 @@ class Tokenizer:
     @cached_property
     def vocab_size(self) -> int:
         return max(self._spellings, default=-1) + 1
-
-    @property
-    def bos_id(self) -> int | None:
-        return self._id_of("bos_token")
 
     @property
     def eos_id(self) -> int | None:
@@ -167,6 +169,15 @@ class Tokenizer:
         return hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:16]
 
     @cached_property
+    def checksum(self) -> str:
+        """For caches. Stricter than `fingerprint`, but a new release of tokenizers may change it."""
+        with contextlib.suppress(Exception):  # one written in Python, even in part, cannot be serialised
+            return hashlib.sha256(
+                f"{self._fast.to_str()}{self._fast.encode_special_tokens}".encode()
+            ).hexdigest()
+        return self.fingerprint
+
+    @cached_property
     def _spellings(self) -> dict[int, str]:
         return {token: spelling for spelling, token in (self._fast or self._full).get_vocab().items()}
 
@@ -179,7 +190,7 @@ class Tokenizer:
         return self._fast is not None and "ByteLevel" in repr((self._fast.decoder, self._fast.pre_tokenizer))
 
     @cached_property
-    def _named_tokens(self) -> dict[str, str]:
+    def named_tokens(self) -> dict[str, str]:
         named = {role: self._config[role] for role in _ROLES if self._config.get(role)}
         named = {
             role: token["content"] if isinstance(token, dict) else token for role, token in named.items()
@@ -189,7 +200,7 @@ class Tokenizer:
         return {"eos_token": usual[0]} | named if usual else named
 
     def _id_of(self, role: str) -> int | None:
-        if (token := self._named_tokens.get(role)) is None:
+        if (token := self.named_tokens.get(role)) is None:
             return None
         return self._fast.token_to_id(token) if self._fast else self._full.convert_tokens_to_ids(token)
 

@@ -1,0 +1,12 @@
+"""A progress bar that appears only when the work turns out to be long."""
+
+from typing import Any
+
+from tqdm import tqdm
+
+
+class Progress(tqdm):
+    monitor_interval = 0  # or tqdm starts a thread that never ends
+
+    def __init__(self, description: str, unit: str, total: int | None = None, **options: Any) -> None:
+        super().__init__(desc=description, unit=unit, total=total, unit_scale=True, delay=2, **options)

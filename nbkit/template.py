@@ -1,0 +1,59 @@
+"""Chats as text. transformers renders the template; this prepares its input and explains its failures."""
+
+import os
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from nbkit.errors import DataError
+from nbkit.fields import Chat, Message, check_unicode, text_of
+from nbkit.files import StrPath
+from nbkit.records import BadRow
+from nbkit.text import read_text
+from nbkit.tokenizer import Tokenizer
+
+
+class Template:
+    """`source` is Jinja text or a file of it; None is the tokenizer's. `options` go to the template."""
+
+    def __init__(self, tokenizer: Tokenizer, source: StrPath | None, options: Mapping[str, Any]) -> None:
+        self.tokenizer, self.options = tokenizer, dict(options)
+        self.source = tokenizer.chat_template
+        if source is not None:
+            text = os.fspath(source)
+            self.source = self.options["chat_template"] = text if "{{" in text else read_text(text)
+
+    def render(self, chat: Chat) -> str:
+        messages = chat.messages
+        if any(isinstance(message["content"], list) for message in messages) and not self._takes_parts:
+            messages = [
+                m | {"content": text_of(m)} if isinstance(m["content"], list) else m for m in messages
+            ]
+        return check_unicode(self._apply(messages, chat.tools))
+
+    def _apply(self, messages: list[Message], tools: list[Any] | None = None) -> str:
+        if not self.source:
+            raise DataError(
+                f"These rows are chats, but the tokenizer {self.tokenizer.name} has no chat template. Use an "
+                "instruct model's tokenizer, or supply one: chat_template= takes Jinja text or a file."
+            )
+        engine = self._engine
+        try:
+            return engine.apply_chat_template(messages, tokenize=False, **{"tools": tools, **self.options})
+        except ImportError:
+            raise
+        except Exception as error:  # a template is a program, and may raise anything
+            raise BadRow(f"the chat template refuses this chat ({error}). Mend one of them.") from error
+
+    @cached_property
+    def _engine(self) -> Any:
+        return self.tokenizer.for_chats()
+
+    @cached_property
+    def _takes_parts(self) -> bool:
+        """A template that does not would fail on a list of parts, or print it as Python."""
+        try:
+            text = self._apply([{"role": "user", "content": [{"type": "text", "text": "a probe"}]}])
+        except BadRow:
+            return False
+        return "a probe" in text and not ("a probe'}" in text or 'a probe"}' in text)
