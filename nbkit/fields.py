@@ -29,7 +29,7 @@ def content_of(record: dict[str, Any], field: str | None) -> str | list[str] | C
     """The field's text, list of texts or chat. `field` may be a path such as "data.turns.0"."""
     name, value = _first_known(record) if field is None else (field, _follow(record, field))
     if isinstance(value, str) and value and not value.isspace():
-        return check_unicode(value)
+        return value if value.isascii() else check_unicode(value)
     if isinstance(value, list) and value:
         if all(isinstance(item, dict) for item in value):
             return _chat(value, record)
@@ -48,8 +48,7 @@ def text_of(message: Message) -> str:
 def check_unicode(text: str) -> str:
     """Half of a surrogate pair is valid JSON, but fails a tokenizer's whole batch."""
     try:
-        if not text.isascii():
-            text.encode()
+        text.encode()
     except UnicodeEncodeError as error:
         raise BadRow(f"{text[error.start]!a} is half of a character (a lone surrogate). Mend it.") from None
     return text
@@ -67,7 +66,7 @@ def _key(record: dict[str, Any], name: str) -> str | None:
 
 def _first_known(record: dict[str, Any]) -> tuple[str, Any]:
     for name in FIELDS:
-        if (key := _key(record, name)) is not None:
+        if (key := name if name in record else _key(record, name)) is not None:
             return key, record[key]
     raise BadRow(
         f"its fields are {some(map(repr, record), 20) or 'none'}, and the text is looked for in "

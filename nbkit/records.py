@@ -1,6 +1,7 @@
 """Rows of JSONL, JSON and Parquet files. `scan` finds them without parsing, and `parse` reads one."""
 
 import codecs
+import functools
 import itertools
 import json
 import re
@@ -21,7 +22,7 @@ RECORD_FILE = re.compile(r".*\.(json|jsonl|ndjson|parquet)(\.gz|\.zst|\.zstd)?",
 # An array or an indented object, unless its first line is a whole array with another line after it.
 _SPANS_LINES = re.compile(rb'\s*+(?!\[[^\n]*\][ \t\r]*\n\s*\S)(\[\s*[{\]"]|\{[ \t\r]*\n[ \t]+")')
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
-_DECODER = json.JSONDecoder(object_pairs_hook=lambda pairs: unique_keys(pairs, ""))
+_DECODER = json.JSONDecoder(object_pairs_hook=functools.partial(unique_keys, where=""))
 
 
 class BadRow(DataError):

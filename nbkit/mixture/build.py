@@ -18,7 +18,7 @@ from nbkit.errors import DataError, check_choice, check_int
 from nbkit.fields import Chat, text_of
 from nbkit.files import StrPath, write_text
 from nbkit.mixture.corpus import META_FORMAT, _read_meta
-from nbkit.mixture.documents import Notes, Reader
+from nbkit.mixture.inputs import Notes, Reader
 from nbkit.mixture.intake import Intake, stamp
 from nbkit.mixture.parts import SPLITS, lot_of, write_part
 from nbkit.order import derive_key

@@ -15,7 +15,7 @@ from nbkit.errors import DataError, warn
 from nbkit.fields import Chat
 from nbkit.files import StrPath, write_text
 from nbkit.limits import MAX_SETTINGS_BYTES
-from nbkit.mixture.documents import Notes, Reader, list_files
+from nbkit.mixture.inputs import Notes, Reader, list_files
 from nbkit.mixture.parts import SPLITS, read_part, write_shards
 from nbkit.order import derive_key
 from nbkit.progress import Progress
@@ -25,7 +25,7 @@ from nbkit.text import read_json
 
 FORMAT = 1
 _GROUP_BYTES = 32 << 20  # the most work that an interruption loses, unless one file is larger
-_SPECIAL = "{} documents spell out a special token, which becomes the real one"
+_SPECIAL = "Documents that spell out a special token, which becomes the real one"
 
 
 class Intake:

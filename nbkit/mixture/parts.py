@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from nbkit.files import writing
-from nbkit.mixture.documents import Notes
+from nbkit.mixture.inputs import Notes
 from nbkit.tokenizer import Tokenizer
 
 SPLITS = ("train", "val")

@@ -105,7 +105,7 @@ class RLJSONLDataset(Dataset[dict[str, torch.Tensor]]):
         rows = [self._row(index) for index in indices]
         found = [self._from_chunk(row) for row in rows]
         if missing := [row for row, ids in zip(rows, found, strict=True) if ids is None]:
-            chunk = self._tally.add(self._source.encode(self._source.prepare(np.array(missing))))
+            chunk = self._tally.add(self._source.chunk(np.array(missing)))
             fresh = (prompt.ids for prompt in chunk.prompts)
             found = [ids or next(fresh) for ids in found]
         ids, mask = self._padding.on_cpu(*self._padding.pack(found), self.max_seq_length)  # type: ignore[arg-type]

@@ -40,7 +40,7 @@ class Refusal(NamedTuple):
 class Screen(NamedTuple):
     """Decides, once, which rows count. A verdict is a Refusal, or bytes to store with the row."""
 
-    judge: Callable[["IndexedFile", Block], list[Refusal | bytes]]
+    judge: Callable[["IndexedFile", Block], list[Refusal | bytes] | None]  # None keeps them all
     settings: object  # all that the verdicts depend on
     stores: bool = False
 

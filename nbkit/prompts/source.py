@@ -1,6 +1,5 @@
 """The usable rows of several files, read and tokenised a chunk at a time."""
 
-import contextlib
 import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ import numpy as np
 from nbkit.errors import DataError, warn
 from nbkit.prefetch import Prefetcher
 from nbkit.prompts.index import IndexedFile, Refusal, Screen
-from nbkit.prompts.render import Prompt, Renderer
+from nbkit.prompts.render import Prompt, Renderer, read_prompt
 from nbkit.prompts.rows import Paths, Rows, find_files
 from nbkit.prompts.truncate import clip, truncate
 from nbkit.records import BadRow, Block, parse
@@ -39,14 +38,15 @@ class PromptSource:
         self._skips, self._stores = on_bad_line == "skip", overlong != "truncate"
         found = find_files(paths)
         screen = None
-        if self._skips or self._stores or sum(path.stat().st_size for path in found) <= _CHECKED_BYTES:
-            rendering = self.rendering() if self._skips or self._stores else renderer.field
+        if self._skips or self._stores:
             encoding = self._stores and (limit, renderer.tokenizer.checksum)
-            screen = Screen(self._judge, (self._skips, rendering, encoding), self._stores)
+            screen = Screen(self._judge, (self._skips, self.rendering(), encoding), self._stores)
+        elif sum(path.stat().st_size for path in found) <= _CHECKED_BYTES:
+            screen = Screen(self._check, [renderer.field])
         self.rows = Rows([IndexedFile(path, screen) for path in found])
         self._report_refusals()
         # A wrong field, a missing template or a half-written last line shows now, at any size.
-        self.prepare(np.array([0]) if screen else self.rows.ends())
+        self._prepare(np.array([0]) if screen else self.rows.ends())
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -73,8 +73,18 @@ class PromptSource:
         except BadRow as fault:
             raise fault.at(file.place(number)) from None
 
-    def prepare(self, rows: np.ndarray) -> Chunk:
-        """The part of the work that needs the GIL: read, parse and render."""
+    def chunk(self, rows: np.ndarray) -> Chunk:
+        return self._encode(self._prepare(rows))
+
+    def chunks(self, plan: Iterable[np.ndarray], background: bool) -> Iterator[Chunk]:
+        """In the background, one thread parses and renders a chunk while another waits for the tokenizer."""
+        with (
+            Prefetcher(map(self._prepare, plan), int(background), "cpu") as prepared,
+            Prefetcher(map(self._encode, prepared), int(background), "cpu") as encoded,
+        ):
+            yield from encoded
+
+    def _prepare(self, rows: np.ndarray) -> Chunk:
         prompts = []
         for file, number, data in self.rows.read(rows):
             line, _, stored = data.partition(b"\n")
@@ -86,7 +96,7 @@ class PromptSource:
                 prompts[-1].ids = np.frombuffer(stored, "<i4").tolist()
         return Chunk(rows, prompts)
 
-    def encode(self, chunk: Chunk) -> Chunk:
+    def _encode(self, chunk: Chunk) -> Chunk:
         if self._stores:
             return chunk
         self.renderer.encode(chunk.prompts)
@@ -104,14 +114,6 @@ class PromptSource:
                 prompt.ids, prompt.cut = ids, True
         return chunk
 
-    def chunks(self, plan: Iterable[np.ndarray], background: bool) -> Iterator[Chunk]:
-        """In the background, one thread prepares a chunk while another waits for the tokenizer."""
-        with contextlib.ExitStack() as threads:
-            stream: Iterable[Any] = plan
-            for step in (self.prepare, self.encode):
-                stream = threads.enter_context(Prefetcher(map(step, stream), int(background), "cpu"))
-            yield from stream
-
     def _prompt(self, line: bytes, unit: str, render: bool) -> Prompt:
         prompt = self.renderer.read(parse(line, unit))
         if len(line) > 1 << 20:
@@ -120,11 +122,18 @@ class PromptSource:
             prompt.text = self.renderer.render(prompt.content)
         return prompt
 
+    def _check(self, file: IndexedFile, block: Block) -> None:
+        for number, line in zip(block.numbers.tolist(), block.rows(), strict=True):
+            try:
+                read_prompt(parse(line, block.unit), self.renderer.field)
+            except BadRow as fault:
+                raise fault.at(f"{file.name}, {block.unit} {number}") from None
+
     def _judge(self, file: IndexedFile, block: Block) -> list[Refusal | bytes]:
         found: list[Prompt | Refusal] = []
         for number, line in zip(block.numbers.tolist(), block.rows(), strict=True):
             try:
-                found.append(self._prompt(line, block.unit, render=self._skips or self._stores))
+                found.append(self._prompt(line, block.unit, render=True))
             except BadRow as fault:
                 if not self._skips:
                     raise fault.at(f"{file.name}, {block.unit} {number}") from None

@@ -18,11 +18,12 @@ from nbkit.streams import open_utf8
 PASSAGE_CHARS = 4000
 LARGE_FILE_CHARS = 4 << 20  # as one document, its tokens would take hundreds of megabytes to make
 
-HIDDEN = "Skipped {} hidden files, caches and links to folders"
-NOT_TEXT = "Skipped {} files that are binary, damaged or not UTF-8"
-EMPTY = "Skipped {} empty files"
-BAD_ROW = "Skipped {} bad rows"
-CUT = f"Cut {{}} text files into documents of about {PASSAGE_CHARS:,} characters (a separator chooses where)"
+HIDDEN = "Skipped as hidden, a cache, installed packages or a link to a folder"
+NOT_TEXT = "Files skipped as binary, unreadable or not UTF-8"
+EMPTY = "Files skipped as empty"
+BAD_ROW = "Rows skipped as bad"
+CUT = f"Files cut into documents of about {PASSAGE_CHARS:,} characters, as no separator was given"
+_NOT_THE_USERS = ("__pycache__", "node_modules", "site-packages")
 
 
 @dataclass
@@ -37,28 +38,33 @@ class Notes:
 
     def lines(self) -> list[str]:
         return [
-            f"{text.format(f'{count:,}')}. The first: {first}" for text, (count, first) in self.found.items()
+            f"{message}: {count:,}. The first is {first}" for message, (count, first) in self.found.items()
         ]
 
 
 def list_files(pattern: StrPath, output: Path, notes: Notes) -> list[Path]:
     """The files of a path, a folder or a glob, in an order that is the same on every machine."""
-    files = []
-    for match in matching(pattern):
-        files += [] if match.is_dir() else [match]
-        for folder, inner, names in os.walk(match, onerror=lambda error: notes.add(NOT_TEXT, error.filename)):
-            for name in sorted(inner + names):
-                path = Path(folder, name)
-                if name.startswith(".") or name == "__pycache__" or (name in inner and path.is_symlink()):
-                    notes.add(HIDDEN, path)
-                elif name not in inner:
-                    files.append(path)
-            inner[:] = sorted(name for name in inner if not name.startswith(".") and name != "__pycache__")
+    files = [file for match in matching(pattern) for file in _walk(match, notes)]
     output = output.resolve()
     files = [path for path in dict.fromkeys(files) if output not in path.resolve().parents]
     if not files:
         raise DataError(f"{pattern}: no file is there. Give a file, a folder or a glob.")
     return files
+
+
+def _walk(path: Path, notes: Notes) -> Iterator[Path]:
+    if not path.is_dir() or not os.access(path, os.R_OK):  # reading it will say what is wrong
+        yield path
+        return
+    for inner in sorted(path.iterdir()):
+        if (
+            inner.name.startswith(".")
+            or inner.name in _NOT_THE_USERS
+            or (inner.is_symlink() and inner.is_dir())
+        ):
+            notes.add(HIDDEN, inner)
+        else:
+            yield from _walk(inner, notes)
 
 
 @dataclass(frozen=True)
