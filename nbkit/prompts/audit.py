@@ -1,5 +1,6 @@
 """Looking through prompt files for what would harm a run in silence."""
 
+import os
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -88,7 +89,7 @@ class Survey:
         if prompt.special:
             return (
                 "special token",
-                f"its text spells out {prompt.special}, which the model takes for the real one.",
+                f"its text spells out {prompt.special}, which may pass for the real one.",
             )
         has_tools = isinstance(prompt.content, Chat) and prompt.content.tools
         if has_tools and self._renderer and "tools" not in str(self._renderer.template.source):
@@ -108,9 +109,9 @@ def _mark_duplicates(table: pd.DataFrame) -> pd.DataFrame:
 
 def check_prompts(paths: Paths, *, tokenizer: Any = None, field: str | None = None) -> list[Finding]:
     """Reads every row. A tokenizer adds lengths, its own special tokens, and its chat template's refusals."""
-    where = some(files := find_files(paths), 2)
+    where = str(paths) if isinstance(paths, str | os.PathLike) else some(paths := list(paths), 2)
     try:
-        survey = Survey(files, None if tokenizer is None else Renderer(tokenizer, field=field), field, None)
+        survey = Survey(paths, None if tokenizer is None else Renderer(tokenizer, field=field), field, None)
     except DataError as error:
         return [Finding("error", where, str(error))]
     table, tokens = survey.table, survey.usable["tokens"]

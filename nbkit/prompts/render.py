@@ -58,6 +58,10 @@ class Renderer:
         chat_template: StrPath | None = None,
         template_options: Mapping[str, Any] | None = None,
     ) -> None:
+        if not isinstance(field, str | None) or field == "":
+            raise ValueError(
+                f'field must be a name such as "question" or a path such as "turns.0", not {field!r}'
+            )
         self.tokenizer, self.field = Tokenizer(tokenizer), field
         self.as_chat, self.system_prompt = as_chat or system_prompt is not None, system_prompt
         self.template = Template(
@@ -90,4 +94,6 @@ class Renderer:
         for prompt, ids in zip(prompts, self.tokenizer.encode([p.text for p in prompts]), strict=True):
             if ids and (before or after) and isinstance(prompt.content, str):
                 ids = (ids if ids[: len(before)] == before else before + ids) + after
+            elif prompt.special and isinstance(prompt.content, Chat) and self.template.sanitises:
+                ids = self.template.sanitised_ids(prompt.content)
             prompt.ids = ids

@@ -42,7 +42,7 @@ class Tally:
     def _warn(self, mark: int, place: str, special: str) -> None:
         what = {
             _CUT: f"were truncated to max_seq_length={self._source.limit}",
-            _SPECIAL: f"spell out a special token such as {special}, which becomes the real one",
+            _SPECIAL: f"spell out a special token such as {special}, which may pass for the real one",
             _SEVERAL: 'are lists of turns, and only the first turn is used (end field with ".0" to say so)',
         }[mark]
         read = self._count(_READ)

@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+
+from nbkit import DataWarning, PromptLoader, RLJSONLDataset
+from nbkit.prompts.audit import check_prompts
+from nbkit.prompts.stats import limit_costs, survivors
+from tests.prompts.helpers import CHAT, PLAIN, TOKENIZER, jsonl, read_jsonl, reference, turn
+
+
+@pytest.mark.parametrize("tokenizer", [None, TOKENIZER])
+def test_each_kind_of_fault_is_found_and_placed(tmp_path, tokenizer):
+    chat = {"messages": [turn("user", "a\nb")]}
+    rows = [
+        {"text": "a b"},
+        {"text": ""},
+        [],
+        {"text": " a  b\n"},
+        {"text": "<|im_end|>"},
+        chat,
+        chat | {"id": 1},
+    ]
+    findings = check_prompts(jsonl(tmp_path / "a.jsonl", rows), tokenizer=tokenizer)
+    assert findings[0].text.startswith("5 usable prompts in 7 rows.")
+    assert [(finding.level, finding.text.partition(":")[0]) for finding in findings[1:]] == [
+        ("error", "bad line, in 1 of 7 rows. The first is line 3"),
+        ("warning", "duplicate, in 2 of 7 rows. The first is line 4"),
+        ("error", "empty prompt, in 1 of 7 rows. The first is line 2"),
+        ("warning", "special token, in 1 of 7 rows. The first is line 5"),
+    ]
+
+
+def test_the_samples_are_clean_and_a_missing_file_is_a_finding(tmp_path):
+    assert [finding.level for finding in check_prompts([PLAIN, CHAT], tokenizer=TOKENIZER)] == ["info"]
+    assert [finding.level for finding in check_prompts(tmp_path / "absent.jsonl")] == ["error"]
+
+
+def test_the_costs_of_a_limit_are_what_the_loader_delivers():
+    lengths = np.array([len(reference().encode(row["text"])) for row in read_jsonl(PLAIN)])
+    dataset = RLJSONLDataset(PLAIN, TOKENIZER, 150)
+    with pytest.warns(DataWarning):
+        masks = [batch["attention_mask"] for batch in PromptLoader(dataset, 7)]
+    kept, slots = sum(int(mask.sum()) for mask in masks), sum(mask.numel() for mask in masks)
+    expected = [dataset.counts["truncated"], lengths.sum() - kept, 1 - kept / slots, 1 - kept / (600 * 150)]
+    assert limit_costs(lengths, [150], 7).loc[150].tolist() == pytest.approx(expected)
+
+
+def test_survivors_of_several_cuts():
+    assert np.flatnonzero(~survivors(range(12), [0, 1, 4, 5, 6, 10, 11])).tolist() == [2, 3, 7, 8, 9]

@@ -1,0 +1,132 @@
+import gc
+import pickle
+import threading
+
+import psutil
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from nbkit import DataError, DataWarning, RLJSONLDataset
+from nbkit.prompts import source
+from tests.prompts.helpers import PLAIN, TOKENIZER, numbered, read_jsonl, reference, text_of, unpadded
+
+
+def overlong(limit):
+    return [len(reference().encode(row["text"])) > limit for row in read_jsonl(PLAIN)]
+
+
+def threads():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("nbkit")]
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_an_item_is_what_transformers_pads(side):
+    theirs = pickle.loads(pickle.dumps(reference()))
+    theirs.pad_token, theirs.padding_side = "<|im_end|>", side
+    expected = theirs(read_jsonl(PLAIN)[-1]["text"], padding="max_length", max_length=512)
+    item = RLJSONLDataset(PLAIN, theirs, 512, padding_side=side)[-1]
+    assert {key: (value.dtype, value.tolist()) for key, value in item.items()} == {
+        key: (torch.int64, expected[key]) for key in ("input_ids", "attention_mask")
+    }
+
+
+def test_truncated_prompts_are_counted_once_each():
+    dataset, count = RLJSONLDataset(PLAIN, TOKENIZER, 100), sum(overlong(100))
+    with pytest.warns(DataWarning, match=f"{count} of 600 prompts were truncated") as caught:
+        list(dataset), list(dataset)
+    assert len(caught) == 1
+    assert dataset.counts == {
+        "read": 600,
+        "truncated": count,
+        "special_text": 0,
+        "dropped": 0,
+        "bad_lines": 0,
+    }
+
+
+def test_overlong_prompts_are_dropped_or_refused_with_a_count():
+    long = overlong(100)
+    kept = [row for row, dropped in zip(read_jsonl(PLAIN), long, strict=True) if not dropped]
+    for _ in ("cold", "cached"):
+        with pytest.warns(DataWarning, match=f"Dropped {sum(long)} of 600 .*line {long.index(True) + 1}:"):
+            dataset = RLJSONLDataset(PLAIN, TOKENIZER, 100, overlong="drop")
+        assert [dataset.record(n) for n in range(len(dataset))] == kept
+        assert list(map(unpadded, dataset)) == [reference().encode(row["text"]) for row in kept]
+    with pytest.raises(DataError, match=f"{sum(long)} of 600 prompts are longer"):
+        RLJSONLDataset(PLAIN, TOKENIZER, 100, overlong="error")
+
+
+def test_many_files_a_folder_and_a_glob(tmp_path):
+    (folder := tmp_path / "run [é]").mkdir()
+    files = [numbered(folder / f"{name}.jsonl", 2, name) for name in "ab"]
+    for paths in (files, folder, folder / "*.jsonl"):
+        dataset = RLJSONLDataset(paths, TOKENIZER, 9)
+        assert (dataset.paths, list(map(text_of, dataset))) == (files, ["a 0", "a 1", "b 0", "b 1"])
+    with pytest.raises(DataError, match="no JSONL"):
+        RLJSONLDataset([files[0], folder / "*.parquet"], TOKENIZER, 9)
+
+
+def test_in_order_the_next_chunk_is_tokenised_in_the_background(tmp_path, encoded):
+    dataset = RLJSONLDataset(numbered(tmp_path / "a.jsonl", 1000), TOKENIZER, 9, chunk_size=10)
+    assert text_of(dataset[0]) == "row 0"
+    assert encoded.wait_for("row 19")
+    assert len(encoded.rows()) == 20
+    assert list(map(text_of, map(dataset.__getitem__, range(1, 1000)))) == [
+        f"row {n}" for n in range(1, 1000)
+    ]
+    assert len(encoded.rows()) == 1000
+
+
+def test_a_shuffling_dataloader_does_not_tokenise_a_chunk_for_each_item(tmp_path, encoded):
+    dataset = RLJSONLDataset(numbered(tmp_path / "a.jsonl", 1000), TOKENIZER, 9, chunk_size=50)
+    batches = list(DataLoader(dataset, 8, shuffle=True, generator=torch.Generator().manual_seed(0)))
+    assert len({tuple(row) for batch in batches for row in batch["input_ids"].tolist()}) == 1000
+    assert len(encoded.rows()) <= 1100
+
+
+def test_a_worker_forked_after_a_batch_encode_does_not_hang(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "true")
+    dataset = RLJSONLDataset(numbered(tmp_path / "a.jsonl", 100), TOKENIZER, 9, chunk_size=10)
+    expected = torch.stack([dataset[n]["input_ids"] for n in range(100)])
+    dataset[0]  # so that its threads are running at the fork
+    batches = DataLoader(dataset, 5, num_workers=2, timeout=60)
+    assert torch.equal(torch.cat([batch["input_ids"] for batch in batches]), expected)
+
+
+def test_in_a_file_too_large_to_check_a_bad_line_fails_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(source, "_CHECKED_BYTES", 0)
+    (path := tmp_path / "a.jsonl").write_text('{"text": "a"}\n{"text": "a\\ud83d"}\n{"text": "c"}\n')
+    dataset = RLJSONLDataset(path, TOKENIZER, 9)
+    assert (text_of(dataset[0]), text_of(dataset[2])) == ("a", "c")
+    with pytest.raises(DataError, match="line 2"):
+        dataset[1]
+    path.write_text('{"text": "a"}\n{"text": "half writ')
+    with pytest.raises(DataError, match="line 2"):
+        RLJSONLDataset(path, TOKENIZER, 9)
+
+
+@pytest.mark.parametrize("closing", [True, False])
+def test_it_pickles_and_leaves_no_thread_or_descriptor(closing):
+    gc.collect()
+    before = (threads(), psutil.Process().open_files())
+    dataset = RLJSONLDataset(PLAIN, TOKENIZER, 512, chunk_size=10)
+    first = unpadded(dataset[0])
+    assert threads() != before[0]
+    with pickle.loads(pickle.dumps(dataset)) as copy:
+        assert unpadded(copy[0]) == first
+    if closing:
+        dataset.close()
+        with pytest.raises(ValueError, match="closed"):
+            dataset[0]
+    else:
+        del dataset
+    assert (threads(), psutil.Process().open_files()) == before
+
+
+@pytest.mark.parametrize(
+    "name", ["padding_side", "overlong", "truncation_side", "on_bad_line", "chunk_size", "field"]
+)
+def test_a_wrong_argument_is_an_error_at_once(name):
+    with pytest.raises(ValueError, match=name):
+        RLJSONLDataset(PLAIN, TOKENIZER, 9, **{name: 0})
