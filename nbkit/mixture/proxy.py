@@ -1,0 +1,125 @@
+"""Held-out loss without any training: a bigram model of the mixture, made by pooling the sources' counts.
+
+Counts are kept only for the pairs that occur in the held-out sample, which has a fixed size. So a
+prediction is two sparse products, however large the corpus is.
+"""
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from nbkit.errors import DataError, some, warn
+from nbkit.files import StrPath
+from nbkit.mixture.budget import check_budget, effective_tokens, marginal_worth
+from nbkit.mixture.corpus import Corpus
+from nbkit.mixture.optimise import Predictor
+from nbkit.mixture.sheets import SizesLike
+from nbkit.mixture.stats import sample_runs
+
+# Tokens to sample: at most for one source, and at most in all.
+_COUNTED = (1_000_000, 12_000_000)
+_HELD_OUT = (16_000, 64_000)
+_BACKOFF = 30.0  # how often a token must be seen before its own bigrams count as much as the unigrams
+
+
+class CountProxy(Predictor):
+    """Estimates each source's held-out loss, in nats a token, after a run of `tokens`.
+
+    `data` is a data folder or a `Corpus`. The targets are the sources of its `val` split. The estimate
+    ranks mixtures for tiny models well. It is unproven for large ones, and is not their loss.
+    """
+
+    def __init__(self, data: StrPath | Corpus | None, tokens: int | str, **settings: Any) -> None:
+        corpus = data if isinstance(data, Corpus) else Corpus(data, **settings)
+        self.tokens = check_budget(tokens)
+        self.sources = list(corpus.sizes)
+        self._sizes = np.array(list(corpus.sizes.values()), float)
+        self._prior = self._sizes / self._sizes.sum()
+        self._sample = min(_COUNTED[0], _COUNTED[1] // len(self.sources))
+        counted, held_out = _samples(corpus, self._sample)
+        self.targets = list(held_out)
+        pairs = np.unique(np.concatenate(list(held_out.values())))
+        ids, places = np.unique([pairs >> 32, pairs & 0xFFFFFFFF], return_inverse=True)
+        self._first, self._second = places.reshape(2, -1)
+        self._vocabulary = max(corpus.vocab_size or int(ids[-1]) + 1, len(ids))
+        self._pair_rates = _rates(pairs, counted)
+        self._token_rates = _rates(ids, [sample >> 32 for sample in counted])
+        self._held_out = _rates(pairs, list(held_out.values()))
+
+    def __repr__(self) -> str:
+        return f"CountProxy({len(self.sources)} sources, {len(self.targets)} targets, {self.tokens:,} tokens)"
+
+    def _losses(self, weights: np.ndarray) -> np.ndarray:
+        _, _, above, below = self._model(weights)
+        return self._held_out @ np.log(below / above)
+
+    def _gradient(self, weights: np.ndarray, importance: np.ndarray) -> np.ndarray:
+        total, unigram, above, below = self._model(weights)
+        matters, ids = importance @ self._held_out, len(unigram)
+        by_unigram = np.bincount(self._second, -_BACKOFF * matters / above, ids)
+        by_token = np.bincount(self._first, matters / below, ids) + by_unigram / total
+        by_source = self._token_rates @ by_token - self._pair_rates @ (matters / above)
+        by_source -= by_unigram @ unigram / total
+        return by_source * marginal_worth(weights * self.tokens, self._sizes) * self.tokens * self._scale()
+
+    def _model(self, weights: np.ndarray) -> tuple[float, np.ndarray, np.ndarray, np.ndarray]:
+        """The pooled total, the unigram probabilities, and each held-out pair's probability as a fraction."""
+        seen = effective_tokens(weights * self.tokens, self._sizes) * self._scale()
+        counts, total = seen @ self._token_rates, seen.sum() + self._vocabulary
+        unigram = (counts + 1) / total
+        above = seen @ self._pair_rates + _BACKOFF * unigram[self._second]
+        return total, unigram, above, counts[self._first] + _BACKOFF
+
+    def _scale(self) -> float:
+        """Counts scaled far past the sample would claim that a pair it lacks never occurs."""
+        return min(1, self._sample / effective_tokens(self._prior * self.tokens, self._sizes).sum())
+
+    def _caps(self, sizes: SizesLike | None, tokens: Any, max_epochs: float | None) -> np.ndarray:
+        own = dict(zip(self.sources, self._sizes, strict=True))
+        return super()._caps(own if sizes is None else sizes, tokens or self.tokens, max_epochs)
+
+
+def _samples(corpus: Corpus, tokens: int) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
+    """Pairs to count for each source, and pairs to score for each target."""
+    val = _validation(corpus)
+    # A `paths` entry with no {split} in it gives the same files for both.
+    trained_on = {shard.path for name in corpus.sizes for shard in corpus.shards(name)}
+    in_val = [name for name in val.sizes if val.shards(name)[0].path not in trained_on] if val else []
+    names = list(dict.fromkeys([*corpus.sizes, *in_val]))
+    each = min(_HELD_OUT[0], _HELD_OUT[1] // len(names))
+    held_out = {name: _pairs(val, name, each) for name in in_val if val}
+    counted = {name: _pairs(corpus, name, tokens) for name in corpus.sizes}
+    if carved := [name for name in counted if name not in held_out]:
+        warn(f"{len(carved)} source(s) have no val split, so part of train is held out: {some(carved)}")
+    for name in carved:
+        cut = len(counted[name]) - min(each, len(counted[name]) // 10)
+        counted[name], held_out[name] = counted[name][:cut], counted[name][cut:]
+    if not any(map(len, held_out.values())):
+        raise DataError("There are too few tokens to hold any out. Add data, or a val split.")
+    return list(counted.values()), {name: held_out[name] for name in names if len(held_out[name])}
+
+
+def _validation(corpus: Corpus) -> Corpus | None:
+    has_folder = corpus.data_dir and any((corpus.data_dir / "tok/val").glob("*/*"))
+    paths = {name: path for name, path in corpus._paths.items() if "{split}" in path}
+    if not has_folder and not paths:
+        return None
+    settings: dict[str, Any] = {"eos_id": corpus.eos_id, "dtype": corpus._dtype}
+    return Corpus(corpus.data_dir, "val", **settings, delimiter=corpus._delimiter, paths=paths)
+
+
+def _pairs(corpus: Corpus, source: str, tokens: int) -> np.ndarray:
+    """Each pair of neighbouring tokens in a sample, as one integer."""
+    runs = [run.astype(np.int64) & 0x7FFFFFFF for run in sample_runs(corpus, source, tokens)]
+    return np.concatenate([run[:-1] << 32 | run[1:] for run in runs])
+
+
+def _rates(keys: np.ndarray, samples: list[np.ndarray]) -> sparse.csr_array:
+    """[samples, keys]: what share of each sample each of the sorted keys makes up."""
+    rows = []
+    for sample in samples:
+        values, counts = np.unique(sample, return_counts=True)
+        _, columns, found = np.intersect1d(keys, values, assume_unique=True, return_indices=True)
+        rows.append(sparse.csr_array((counts[found] / len(sample), columns, [0, len(found)]), (1, len(keys))))
+    return sparse.vstack(rows, format="csr")

@@ -1,0 +1,208 @@
+import html
+
+import ipywidgets as w
+import numpy as np
+import pandas as pd
+import pytest
+
+import nbkit
+from nbkit.figures import to_png
+from nbkit.tokenizer import Tokenizer
+from nbkit.widgets import MixtureTuner
+
+SIZES = {"web": "900B", "code": "90B", "math": "9B", "<b>$x$": "1B"}
+
+
+def shown(widget):
+    own = widget.value if isinstance(widget, w.HTML) else ""
+    return own + "".join(map(shown, getattr(widget, "children", ())))
+
+
+def weights(tuner):
+    assert tuner.error is None
+    return pytest.approx(list(tuner.weights.values()))
+
+
+@pytest.fixture
+def tuner():
+    return MixtureTuner(dict(zip(SIZES, [4, 3, 2, 1], strict=True)), sizes=SIZES, tokens="100B")
+
+
+@pytest.fixture
+def on_samples():
+    tuner = MixtureTuner(T=64, B=8)
+    assert tuner.error is None
+    yield tuner
+    tuner.close()
+
+
+def test_the_others_rebalance_around_locks(tuner):
+    tuner.sliders["web"].value = 0.7
+    assert weights(tuner) == [0.7, 0.15, 0.1, 0.05]
+    assert (tuner.sliders["code"].value, tuner.boxes["code"].value) == (pytest.approx(0.15), "15%")
+    tuner.locks["web"].value = True
+    tuner.boxes["code"].value = "0,04 %"
+    assert weights(tuner) == [0.7, 0.0004, 0.2996 * 2 / 3, 0.2996 / 3]
+    tuner.sliders["math"].value = 0.9
+    assert weights(tuner) == [0.7, 0, 0.3, 0]
+    assert tuner.sliders["math"].value == pytest.approx(0.3)
+    assert "leave only 30.0%" in shown(tuner)
+    tuner.sliders["math"].value = 0.209  # with the others at 0, their sizes decide
+    assert weights(tuner) == [0.7, 0.09, 0.209, 0.001]
+
+
+def test_one_click_weights(tuner):
+    for button, expected in {
+        "Natural": nbkit.temperature(SIZES).values(),
+        "Temperature": nbkit.temperature(SIZES, 2).values(),
+        "UniMax": nbkit.unimax(SIZES, "100B", 4).values(),
+        "Reset": [0.4, 0.3, 0.2, 0.1],
+    }.items():
+        tuner.buttons[button].click()
+        assert weights(tuner) == list(expected)
+    tuner.locks["web"].value = True
+    tuner.buttons["Natural"].click()
+    assert weights(tuner) == [0.4, 0.54, 0.054, 0.006]
+
+
+def test_the_cap_warns_and_names_stay_text(tuner):
+    assert "1 source(s) are read more than 4 times: &lt;b&gt;$x$ 10.0" in shown(tuner)
+    assert "<b>$x$" not in shown(tuner)
+    assert to_png(tuner.figure()).startswith(b"\x89PNG")
+    tuner.buttons["UniMax"].click()
+    assert "read more than" not in shown(tuner)
+    tuner.budget.value = "300B"
+    assert "read more than" in shown(tuner)
+
+
+def test_phases_share_the_budget_and_the_cap(tuner):
+    tuner.buttons["UniMax"].click()
+    tuner.buttons["Add phase"].click()
+    tuner.phase_name.value, tuner.phase_tokens.value = "decay", "40B"
+    tuner.buttons["UniMax"].click()
+    assert tuner.plan["epochs"].max() == pytest.approx(4)
+    tuner.budget.value = "240B"
+    assert [(each["name"], each["tokens"]) for each in tuner.mixture["phases"]] == [
+        ("main", 16e10),
+        ("decay", 8e10),
+    ]
+    pd.testing.assert_frame_equal(tuner.plan, nbkit.plan(tuner.mixture, SIZES))
+    tuner.buttons["Remove phase"].click()
+    assert (tuner.phase.options, tuner.budget.value) == ((1,), "240B")
+
+
+@pytest.mark.parametrize(
+    ("control", "value", "message"),
+    [
+        (lambda tuner: tuner.budget, "lots", "Budget: 'lots' is not"),
+        (lambda tuner: tuner.budget, "0", "Budget must be above 0"),
+        (lambda tuner: tuner.max_epochs, "-1", "Epoch cap must be above 0"),
+        (lambda tuner: tuner.boxes["web"], "30", "like 30% or 0.3"),
+        (lambda tuner: tuner.phase_tokens, "1,400", "thousands or decimals"),
+    ],
+)
+def test_a_bad_value_is_explained_and_undone(tuner, control, value, message):
+    before, mixture = control(tuner).value, tuner.mixture
+    control(tuner).value = value
+    assert html.escape(message) in shown(tuner)
+    assert (control(tuner).value, tuner.mixture) == (before, mixture)
+
+
+def test_a_wrong_path_shows_in_the_panel(tmp_path):
+    for tuner in (MixtureTuner(data_dir=tmp_path / "nowhere"), MixtureTuner(sizes=tmp_path / "nowhere.csv")):
+        assert isinstance(tuner.error, nbkit.DataError)
+        assert "nowhere" in shown(tuner)
+
+
+def test_saving_keeps_a_missing_source_and_asks_before_replacing(tmp_path):
+    tuner, path = MixtureTuner({"web": 0.6, "code": 0.3, "mth": 0.1}, sizes=SIZES), tmp_path / "mix.json"
+    assert "Missing: mth 10% (did you mean" in shown(tuner)
+    path.write_text("precious")
+    tuner.path.value, tuner.sliders["web"].value = str(path), 0.5
+    tuner.buttons["Save"].click()
+    assert path.read_text() == "precious"
+    tuner.buttons["Save"].click()
+    tuner.buttons["Natural"].click()
+    tuner.buttons["Load"].click()
+    assert weights(tuner) == [0.5, 0.5, 0, 0]
+    assert tuner.mixture["phases"][0]["weights"] == pytest.approx({"web": 0.45, "code": 0.45, "mth": 0.1})
+
+
+def test_the_batch_is_the_one_a_loader_gives_from_the_saved_file(on_samples, tmp_path):
+    tuner, corpus = on_samples, nbkit.Corpus()
+    tuner.buttons["Add phase"].click()
+    tuner.step.value, tuner.path.value = "1M", str(tmp_path / "mix.yaml")
+    tuner.sliders["synth_tools"].value = 0.6
+    tuner.buttons["Save"].click()
+    with nbkit.MixtureLoader("train", tmp_path / "mix.yaml", 64, 8, sampling="exact") as loader:
+        batch, places = loader.batch(10**6), loader.locate(10**6)
+    page, decode = shown(tuner), Tokenizer(corpus.tokenizer).decode
+    for number in range(4):
+        text = html.escape(decode(batch.inp[number].tolist())).replace("\n", "↵")
+        assert text.replace("&lt;|endoftext|&gt;", '<span class="nbkit-eos">¶</span>') in page
+        assert f"token {places['offset'][number]:,}<" in page
+    assert batch.doc[:4].any()
+
+
+def test_a_preset_gives_the_loaders_weights(on_samples):
+    on_samples.preset.value = "decay"
+    with pytest.warns(nbkit.DataWarning, match="synth_teacher"):
+        loader = nbkit.MixtureLoader("train", "decay", 64, 8, stream=False)
+    assert {name: w for name, w in on_samples.weights.items() if w} == pytest.approx(loader.describe())
+    assert "Missing: synth_teacher 5.88%" in shown(on_samples)
+
+
+def test_losses_follow_the_slider_and_the_pin(on_samples):
+    tuner = on_samples
+    tuner.sliders["code_go"].value = 0.3
+    expected = nbkit.CountProxy(None, tuner.budget.value).predict(tuner.weights).iloc[0]
+    np.testing.assert_allclose(tuner.losses["estimate"], expected)
+    assert tuner.losses["change"].idxmin() == "code_go"
+    assert f"{tuner.losses['change']['code_go']:+.3f}" in shown(tuner)
+    tuner.buttons["Pin"].click()
+    assert not tuner.losses["change"].any()
+
+
+def test_optimise_keeps_to_locks_and_caps_across_phases(on_samples):
+    tuner = on_samples
+    tuner.buttons["Add phase"].click()
+    tuner.locks["english"].value, tuner.targets.value, tuner.max_epochs.value = True, ["code_go"], "3"
+    tuner.buttons["Optimise"].click()
+    assert tuner.error is None
+    assert tuner.weights["english"] == pytest.approx(0.25)
+    assert tuner.plan["epochs"].max() == pytest.approx(3) == tuner.plan["epochs"]["code_go"]
+    assert tuner.losses["change"]["code_go"] < 0
+
+
+def test_a_law_gives_estimates_for_a_corpus_that_is_elsewhere():
+    runs = nbkit.sample_mixtures(["math", "web", "code"], 20)
+    law = nbkit.fit_law(runs, pd.DataFrame({"exam": 3 - np.log(0.1 + runs["math"] + 0.3 * runs["code"])}))
+    tuner = MixtureTuner({"web": 1, "code": 1, "math": 1}, sizes=SIZES, tokens="100B", law=law)
+    tuner.buttons["Optimise"].click()
+    assert tuner.weights == pytest.approx({"web": 0, "code": 0.64, "math": 0.36, "<b>$x$": 0}, abs=0.01)
+    assert f"{law.predict(tuner.weights).loc[0, 'exam']:.3f}" in shown(tuner)
+    tuner.sliders["<b>$x$"].value = 0.1
+    assert tuner.losses.empty
+    assert "runs had no &lt;b&gt;" in shown(tuner)
+
+
+def test_only_the_open_tab_is_drawn(on_samples):
+    tuner = on_samples
+    tuner.trainer.value = "mosaic"
+    assert "Stream(" not in shown(tuner)
+    tuner.tabs.selected_index = tuner.tabs.titles.index("Export")
+    tuner.sliders["math"].value = 0.625
+    assert "proportion=0.625)" in shown(tuner)
+
+
+def test_a_move_among_300_sources_sends_few_messages_and_closing_frees_all(monkeypatch):
+    tuner = MixtureTuner(sizes={f"source {number}": 1000 + number for number in range(300)})
+    sent = []
+    monkeypatch.setattr(w.Widget, "send_state", lambda widget, key=None: sent.append(widget))
+    tuner.sliders["source 0"].value = 0.9
+    assert 2 < len(sent) < 40
+    tuner._rows.search.value = "ce 299"
+    assert tuner.boxes["source 299"].value == f"{tuner.weights['source 299'] * 100:.3g}%"
+    assert "source 299</span>" in shown(tuner)
+    tuner.close()
+    assert all(slider.comm is None for slider in tuner.sliders.values())
