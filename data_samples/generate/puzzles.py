@@ -168,6 +168,6 @@ def write(root: Path) -> None:
                 text = json.dumps(task(rng, rule), separators=(",", ":")) + "\n"
                 (folder / name / f"{rule.__name__}-{number}.json").write_text(text, newline="\n")
     training, evaluation = folder / "training", folder / "evaluation"
-    build_puzzles(training, folder / "arrays", held_out=evaluation, augment=1, progress=False)
+    build_puzzles(training, folder / "arrays", held_out=evaluation, augment=1)
     write_boards(folder / "sudoku/train", [sudoku(rng) for _ in range(8)], vocabulary=11)
     write_boards(folder / "maze/train", [maze(rng) for _ in range(4)], vocabulary=6)

@@ -1,17 +1,16 @@
-"""From rows of uint8 tokens to the tensors that a model takes, on the CPU or on a device."""
+"""From canvases of uint8 tokens to the tensors that a model takes, on the CPU or on a device."""
 
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+import itertools
+from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from nbkit.device import Compact
-from nbkit.puzzles.grids import BLACK, COLOURS, square
+from nbkit.device import CPU, Compact
+from nbkit.puzzles.grids import BLACK, COLOURS, EDGE
 
 PAD_CLASS = COLOURS
-
-Array = TypeVar("Array", np.ndarray, torch.Tensor)
 
 
 class PuzzleBatch(NamedTuple):
@@ -26,44 +25,37 @@ class PuzzleBatch(NamedTuple):
     content_mask: torch.Tensor  # bool [B, img_size, img_size]: the box of the test output
 
 
-def one_hot_batch(
-    demos: np.ndarray, tests: list[np.ndarray], padded: np.ndarray, ids: np.ndarray, channels: int
-) -> Compact:
-    """`demos` is [input or output, B, slot, cell], and `tests` is inputs and outputs of [B, cell]."""
-    tokens = np.concatenate([*demos, *tests], axis=None).reshape(-1, demos.shape[-1])
-    arrays = (square(tokens), padded, ids.astype(np.int32))
-    return Compact(arrays, partial(_one_hot_on_cpu, channels), partial(_one_hot_on_device, channels))
+def one_hot_batch(parts: tuple[np.ndarray, ...], channels: int) -> Compact:
+    """`parts` are a PuzzleBatch's, but the four grids are tokens, with EDGE wherever there is no colour."""
+    return Compact(parts, partial(_one_hot_on_cpu, channels), partial(_one_hot, channels))
 
 
 def sequence_batch(inputs: np.ndarray, labels: np.ndarray, ids: np.ndarray) -> Compact:
-    return Compact((inputs, labels, ids), _sequence_on_cpu, _sequence_on_device)
+    return Compact((inputs, labels, ids), _sequence_on_cpu, _sequence)
 
 
-def _one_hot_on_cpu(channels: int, tokens: np.ndarray, padded: np.ndarray, ids: np.ndarray) -> PuzzleBatch:
-    classes = tokens - np.uint8(BLACK)  # padding and markers wrap round, past every colour
-    np.minimum(classes, np.full(classes.shape[1:], PAD_CLASS, np.uint8), out=classes)
-    grids = np.empty((len(tokens), channels, *tokens.shape[1:]), np.float32)
-    np.equal(classes[:, None], np.arange(channels, dtype=np.uint8)[:, None, None], out=grids)
-    parts = (*_roles(grids, *padded.shape), padded, ids, _boxes(tokens[-len(ids) :] >= BLACK))
-    return PuzzleBatch(*map(torch.from_numpy, parts))
+def _one_hot_on_cpu(channels: int, *parts: np.ndarray) -> PuzzleBatch:
+    # One allocation, which malloc keeps for the next batch; four would be faulted in afresh each time.
+    ends = list(itertools.accumulate(tokens.size * channels for tokens in parts[:4]))
+    memory = np.empty(ends[-1], np.float32)
+    levels, grids = _levels(channels, CPU), []
+    for tokens, start, end in zip(parts, [0, *ends], ends, strict=False):
+        out = torch.from_numpy(memory[start:end].reshape(*tokens.shape[:-2], channels, *tokens.shape[-2:]))
+        # With floats in and out, this is one vectorised pass that costs little more than its writes.
+        grids.append(torch.eq(torch.from_numpy(tokens[..., None, :, :].astype(np.float32)), levels, out=out))
+    return PuzzleBatch(*grids, *map(torch.from_numpy, parts[4:]))
 
 
-def _one_hot_on_device(
-    channels: int, tokens: torch.Tensor, padded: torch.Tensor, ids: torch.Tensor
-) -> PuzzleBatch:
-    classes = torch.where(tokens < BLACK, PAD_CLASS, tokens - BLACK)
-    grids = classes[:, None] == torch.arange(channels, dtype=torch.uint8, device=tokens.device)[:, None, None]
-    roles = (role.float() for role in _roles(grids, *padded.shape))
-    return PuzzleBatch._make([*roles, padded, ids, _boxes(tokens[-len(ids) :] >= BLACK)])
+def _one_hot(channels: int, *parts: torch.Tensor) -> PuzzleBatch:
+    levels = _levels(channels, parts[0].device)
+    return PuzzleBatch(*((tokens.unsqueeze(-3) == levels).float() for tokens in parts[:4]), *parts[4:])
 
 
-def _roles(grids: Array, size: int, slots: int) -> tuple[Array, Array, Array, Array]:
-    demos = grids[: -2 * size].reshape(2, size, slots, *grids.shape[1:])
-    return demos[0], demos[1], grids[-2 * size : -size], grids[-size:]
-
-
-def _boxes(coloured: Any) -> Any:
-    return coloured.any(2)[:, :, None] & coloured.any(1)[:, None, :]
+@cache
+def _levels(channels: int, device: torch.device) -> torch.Tensor:
+    """The token of each channel. Channels past the padding's match none."""
+    levels = torch.arange(BLACK, BLACK + channels, dtype=torch.float32, device=device)
+    return levels.masked_fill(levels == BLACK + PAD_CLASS, EDGE)[:, None, None]
 
 
 def _sequence_on_cpu(inputs: np.ndarray, labels: np.ndarray, ids: np.ndarray) -> dict[str, torch.Tensor]:
@@ -74,7 +66,5 @@ def _sequence_on_cpu(inputs: np.ndarray, labels: np.ndarray, ids: np.ndarray) ->
     }
 
 
-def _sequence_on_device(
-    inputs: torch.Tensor, labels: torch.Tensor, ids: torch.Tensor
-) -> dict[str, torch.Tensor]:
+def _sequence(inputs: torch.Tensor, labels: torch.Tensor, ids: torch.Tensor) -> dict[str, torch.Tensor]:
     return {"inputs": inputs.long(), "labels": labels.long(), "puzzle_id": ids}

@@ -11,10 +11,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.lib import format as npy
-from tqdm.auto import tqdm
 
 from nbkit.errors import DataError, check_choice, check_int, some, warn
 from nbkit.files import StrPath
+from nbkit.progress import Progress
 from nbkit.puzzles.arrays import FIELDS, FORMAT
 from nbkit.puzzles.grids import SIDE
 from nbkit.puzzles.store import JsonSource, Sources, all_ids, array_folder, count_rows, listed, totals
@@ -34,7 +34,6 @@ def build_puzzles(
     augment: int = 0,
     layout: str = "trm",
     img_size: int = SIDE,
-    progress: bool = True,
 ) -> dict[str, dict[str, Any]]:
     """Write the variants that `PuzzleDataset` draws from the same arguments. Returns each split's metadata.
 
@@ -67,7 +66,7 @@ def build_puzzles(
         raise ValueError(f"{rows:,} examples are more than int32 indices can hold. Lower augment.")
     with (
         _replacing(Path(out), needed=2 * rows * img_size**2) as folder,
-        tqdm(total=rows, unit=" pairs", unit_scale=True, disable=not progress) as bar,
+        Progress("building", " pairs", rows) as bar,
     ):
         for split, table in tables.items():
             name = split if topas else "all"
@@ -88,7 +87,7 @@ def build_puzzles(
     return written
 
 
-def _write_set(stem: Path, table: Variants, per_example: bool, bar: tqdm) -> None:
+def _write_set(stem: Path, table: Variants, per_example: bool, bar: Progress) -> None:
     files = {field: stem.with_name(f"{stem.name}__{field}.npy") for field in FIELDS}
     rows = count_rows(table)
     with _durable(files["inputs"]) as inputs, _durable(files["labels"]) as labels:

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Iterator, Mapping
 from typing import Any, Self, SupportsIndex
 
+import numpy as np
 from torch.utils.data import IterableDataset
 
 from nbkit.cursor import Cursor
@@ -74,7 +75,8 @@ class PuzzleDataset(IterableDataset):
                 f"global_batch_size {global_batch_size} does not divide over {num_replicas} ranks"
             )
 
-        sources = open_sources(self.dataset_paths, listed(held_out), self.augment, self.img_size, shift)
+        self.held_out = listed(held_out)
+        sources = open_sources(self.dataset_paths, self.held_out, self.augment, self.img_size, shift)
         self._store = Store(sources, split, demos)
         self.metadata = self._store.metadata
         self._shifted = bool(shift and augment)
@@ -108,7 +110,7 @@ class PuzzleDataset(IterableDataset):
 
     def variant(self, identifier: SupportsIndex) -> Variant:
         """The task, symmetry and colours behind an id in a batch."""
-        return self._store.variant(operator.index(identifier))
+        return self._store.variants(np.array([operator.index(identifier)]))[0]
 
     def state_dict(self) -> dict[str, Any]:
         return self._cursor.state("puzzle", self._fingerprint())

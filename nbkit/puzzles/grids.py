@@ -73,6 +73,8 @@ class Box(NamedTuple):
 def square(tokens: np.ndarray) -> np.ndarray:
     """Rows of tokens as square canvases."""
     side = math.isqrt(tokens.shape[-1])
+    if side * side != tokens.shape[-1]:
+        raise ValueError(f"{tokens.shape[-1]:,} tokens do not make a square grid")
     return tokens.reshape(*tokens.shape[:-1], side, side)
 
 
@@ -84,15 +86,12 @@ def box_of(mask: np.ndarray) -> Box:
     return Box(rows[0], columns[0], rows[-1] + 1 - rows[0], columns[-1] + 1 - columns[0])
 
 
-def decode(canvas: np.ndarray, top: int | None = None, left: int | None = None) -> np.ndarray:
+def decode(canvas: np.ndarray, top: int, left: int) -> np.ndarray:
     """The colours of the largest rectangle with no padding or edge marker that starts at a corner.
 
-    The corner defaults to that of the coloured cells. A model's output may be ragged, so give it the
-    corner of its input; this is then the crop that TRM's and HRM's evaluators make.
+    A model's output may be ragged. From the top left, this is the crop that TRM's evaluator makes.
     """
     coloured = (canvas >= BLACK) & (canvas < VOCABULARY)
-    if top is None or left is None:
-        top, left, _, _ = box_of(coloured)
     widths = np.minimum.accumulate(np.logical_and.accumulate(coloured[top:, left:], axis=1).sum(axis=1))
     last = int(np.argmax(widths * np.arange(1, len(widths) + 1)))
     width = int(widths[last])

@@ -8,6 +8,7 @@ import numpy as np
 
 from nbkit.device import Compact
 from nbkit.puzzles.batch import one_hot_batch, sequence_batch
+from nbkit.puzzles.grids import BLACK, EDGE, square
 from nbkit.puzzles.store import PuzzleSet, Store
 
 _BLOCK = 256  # items read at once, which spreads the cost of each NumPy call over several batches
@@ -36,6 +37,11 @@ class Sampler:
         return [(len(each.table.groups) - 1) * self.repeats // self.batch_size for each in self.store.sets]
 
     def __call__(self, epoch: int, positions: range) -> Iterator[Compact]:
+        for block in self.plan(epoch, positions):
+            yield from self.gather(*block)
+
+    def plan(self, epoch: int, positions: range) -> Iterator[tuple[PuzzleSet, np.ndarray, np.ndarray, int]]:
+        """The arguments of `gather`, for a block of positions at a time."""
         first = 0
         for number, (each, length) in enumerate(zip(self.store.sets, self.lengths, strict=True)):
             here = range(positions.start - first, min(positions.stop - first, length), positions.step)
@@ -52,7 +58,7 @@ class Sampler:
                 else:
                     puzzles = order[steps.start : steps.stop : steps.step].ravel()
                     rows = each.table.starts(puzzles + 1) - 1
-                yield from self.gather(each, puzzles, rows, len(rows) // len(steps))
+                yield each, puzzles, rows, len(rows) // len(steps)
 
     def gather(self, each: PuzzleSet, puzzles: np.ndarray, rows: np.ndarray, size: int) -> Iterator[Compact]:
         """Batches of `size` items, each a puzzle with the row that is its test pair."""
@@ -68,12 +74,12 @@ class Sampler:
             if (filled := slots < counts[:, None]).any():
                 demos[0, filled], demos[1, filled] = table.read((first[:, None] + slots)[filled])
                 padded &= ~filled
-        return (
-            one_hot_batch(
-                demos[:, part], [inputs[part], labels[part]], padded[part], ids[part], self.channels
-            )
-            for part in parts
-        )
+        coloured = square(labels) >= BLACK
+        boxes = np.logical_and(coloured.any(axis=2, keepdims=True), coloured.any(axis=1, keepdims=True))
+        edges = np.full(self.store.length, EDGE, np.uint8)  # faster than a scalar, for uint8
+        grids = [square(np.maximum(tokens, edges, out=tokens)) for tokens in (*demos, inputs, labels)]
+        whole = [*grids, padded, ids.astype(np.int32), boxes]
+        return (one_hot_batch(tuple(array[part] for array in whole), self.channels) for part in parts)
 
     def _shuffle(self, each: PuzzleSet, earlier_passes: int) -> np.ndarray:
         """This rank's puzzles, a row a batch. The generator and the order of its draws are TOPAS's."""

@@ -21,8 +21,6 @@ from nbkit.text import read_json
 Table = Arrays | Variants
 Sources = TaskSource | Iterable[TaskSource]
 
-_KINDS = {(81, 11): "sudoku", (900, 6): "maze"}
-
 
 def all_ids(table: Table) -> np.ndarray:
     return table.ids(np.arange(table.groups[-1]))
@@ -50,23 +48,22 @@ class ArraySource:
             self._tables[split] = [Arrays(self._given / split, name, metadata) for name in metadata["sets"]]
         return self._tables[split]
 
+    @property
+    def kind(self) -> str:
+        table = self.tables(self.splits[0])[0]
+        return _kind(table.length, table.vocabulary)
+
     @cached_property
     def used_ids(self) -> np.ndarray:
         """Over all splits, so that each split gets the same offset. Sudoku's and mazes' 0 is no id."""
         ids = np.unique(np.concatenate([all_ids(t) for split in self.splits for t in self.tables(split)]))
         return ids if ids.any() else ids[:0]
 
-    def owns(self, identifier: int) -> bool:
-        at = self.used_ids.searchsorted(identifier)
-        return bool(identifier in self.used_ids[at : at + 1])
-
-    def variant(self, identifier: int) -> Variant:
-        if identifier >= len(self.names):
-            raise DataError(
-                f"{self.folder / 'identifiers.json'} is missing or has no entry {identifier}, "
-                "so the variant is not known. Copy it from where the arrays were built."
-            )
-        return Variant.parse(self.names[identifier])
+    def variants(self, ids: np.ndarray) -> list[Variant | None]:
+        """None where the id is not one of this folder's, or has no name."""
+        used = self.used_ids
+        named = (used.searchsorted(ids, "right") > used.searchsorted(ids)) & (ids < len(self.names))
+        return [Variant.parse(self.names[each]) if ok else None for each, ok in zip(ids, named, strict=True)]
 
     @cached_property
     def names(self) -> list[str]:
@@ -94,6 +91,8 @@ class JsonSource:
         # Held-out tasks come first, so that a copy among the others is held out too.
         others = (item for source in trained for item in as_tasks(source, side).items())
         self.tasks = dict(sorted(merge(itertools.chain(self.held_out.items(), others)).items()))
+        if not self.tasks:
+            raise DataError("There are no tasks here. Give a path, or what load_tasks returns.")
         self.recipes, self.side, self.shift = Recipes(self.tasks, augment), side, shift
         self.where, self.splits = "the ARC tasks", ["train", "test"]
         self._tables: dict[str, list[Variants]] = {}
@@ -131,11 +130,10 @@ class JsonSource:
     def used_ids(self) -> np.ndarray:
         return np.arange(1, self.recipes.identifiers)
 
-    def owns(self, identifier: int) -> bool:
-        return 0 < identifier < self.recipes.identifiers
-
-    def variant(self, identifier: int) -> Variant:
-        return self.recipes.named(np.array([identifier]))[0]
+    def variants(self, ids: np.ndarray) -> list[Variant | None]:
+        known = (ids > 0) & (ids < self.recipes.identifiers)
+        found = iter(self.recipes.named(ids[known]))
+        return [next(found) if ok else None for ok in known]
 
     def _training_pairs(self, name: str) -> list[Pair]:
         train, test = self.tasks[name]
@@ -181,15 +179,14 @@ class Store:
     """The sets of one split, in the order in which they are iterated."""
 
     def __init__(self, sources: Sequence[Source], split: str, demos: str = "auto") -> None:
-        self.sources, self.split = sources, split
+        self.sources, self.split, self.demos = sources, split, demos
         found = [source.metadata(split) for source in sources]
         shapes = [(each["seq_len"], each["vocab_size"]) for each in found]
         if len(set(shapes)) > 1:
             described = some(f"{source.where} {shape}" for source, shape in zip(sources, shapes, strict=True))
             raise DataError(f"These differ in (seq_len, vocab_size): {described}. Load them apart.")
         self.length, self.vocabulary = shapes[0]
-        square = math.isqrt(self.length) ** 2 == self.length
-        self.kind = "arc" if square and self.vocabulary == VOCABULARY else _KINDS.get(shapes[0], "other")
+        self.kind = _kind(self.length, self.vocabulary)
         self.offsets, identifiers = _offsets(
             sources, [each.get("num_puzzle_identifiers", 0) for each in found]
         )
@@ -204,11 +201,17 @@ class Store:
         self.metadata = found[0] | totals([each.table for each in self.sets])
         self.metadata["num_puzzle_identifiers"] = identifiers
 
-    def variant(self, identifier: int) -> Variant:
-        for source, offset in zip(self.sources, self.offsets, strict=True):
-            if source.owns(identifier - offset):
-                return source.variant(identifier - offset)
-        raise DataError(f"No puzzle here has the id {identifier}. Use the data that the ids came from.")
+    def variants(self, ids: np.ndarray) -> list[Variant]:
+        answers = [
+            each.variants(ids - offset) for each, offset in zip(self.sources, self.offsets, strict=True)
+        ]
+        found = [next(filter(None, options), None) for options in zip(*answers, strict=True)]
+        if None in found:
+            raise DataError(
+                f"No puzzle here is named for the id {ids[found.index(None)]}. Use the data and the "
+                "augment that the ids came from. Arrays need their identifiers.json."
+            )
+        return list(filter(None, found))
 
     def close(self) -> None:
         for each in self.sets:
@@ -272,6 +275,12 @@ def totals(tables: Sequence[Table]) -> dict[str, Any]:
         "total_puzzles": puzzles,
         "mean_puzzle_examples": sum(map(count_rows, tables)) / puzzles,
     }
+
+
+def _kind(length: int, vocabulary: int) -> str:
+    if math.isqrt(length) ** 2 == length and vocabulary == VOCABULARY:
+        return "arc"
+    return {(81, 11): "sudoku", (900, 6): "maze"}.get((length, vocabulary), "other")
 
 
 def _offsets(sources: Sequence[Source], declared: Sequence[int]) -> tuple[list[int], int]:

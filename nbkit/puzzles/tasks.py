@@ -12,6 +12,7 @@ from nbkit.files import StrPath, matching
 from nbkit.puzzles.grids import COLOURS, SIDE
 from nbkit.text import read_json
 
+ANY_SIZE = 1000  # for work that needs no canvas
 _SHAPES = 'Expected {"train": [{"input": grid, "output": grid}, ...], "test": [...]}.'
 
 
@@ -57,8 +58,6 @@ def load_tasks(path: StrPath, *, max_size: int = SIDE, on_bad_task: str = "error
 def as_tasks(source: TaskSource, max_size: int = SIDE) -> Tasks:
     if not isinstance(source, Mapping):
         return load_tasks(source, max_size=max_size)
-    if not source:
-        raise DataError("There are no tasks in this mapping. Pass what load_tasks returns, or a path.")
     return {name: _task(task, f"task {name}", max_size) for name, task in source.items()}
 
 
@@ -167,7 +166,7 @@ def _solutions_of(file: Path) -> Path | None:
     return file.with_name(f"{before}solutions{after}") if found else None
 
 
-def _fields(raw: Any, where: str = "") -> dict[str, Any]:
+def fields_of(raw: Any, where: str = "") -> dict[str, Any]:
     """An object's fields, whatever the case of their keys and the spaces around them."""
     if isinstance(raw, Task | Pair):
         return raw._asdict()
@@ -180,15 +179,15 @@ def _fields(raw: Any, where: str = "") -> dict[str, Any]:
 
 
 def _is_task(raw: Any) -> bool:
-    return any(isinstance(_fields(raw).get(role), list) for role in Task._fields)
+    return any(isinstance(fields_of(raw).get(role), list) for role in Task._fields)
 
 
 def _is_pairs(raw: Any) -> bool:
-    return isinstance(raw, list) and bool(raw) and "input" in _fields(raw[0])
+    return isinstance(raw, list) and bool(raw) and "input" in fields_of(raw[0])
 
 
 def _task(raw: Any, where: str, max_size: int, answers: Any = None) -> Task:
-    fields = {"train": raw} if isinstance(raw, list) else _fields(raw, where)
+    fields = {"train": raw} if isinstance(raw, list) else fields_of(raw, where)
     if "train" not in fields or not (fields["train"] or fields.get("test")):
         raise DataError(f'{where}: there are no "train" pairs. {_SHAPES}')
     task = Task([], [])
@@ -201,7 +200,7 @@ def _task(raw: Any, where: str, max_size: int, answers: Any = None) -> Task:
             raise DataError(f"{where}: the solutions file must list {len(written)} test output(s) for it.")
         for index, raw_pair in enumerate(written):
             place = f"{where}, {role} pair {index}"
-            pair = _fields(raw_pair, place)
+            pair = fields_of(raw_pair, place)
             output = pair.get("output") if given is None else given[index]
             if "input" not in pair or (output is None and role == "train"):
                 raise DataError(f'{place}: a pair needs an "input" and an "output". {_SHAPES}')

@@ -165,7 +165,7 @@ def _place(
     for symmetry in np.unique(symmetries):
         chosen = np.flatnonzero(symmetries == symmetry)
         spaced[2 * chosen + 1] = turn(canvases[chosen], symmetry)
-    moves = corners - SYMMETRIES[symmetries, 1:] * (side - shapes)
+    moves = corners - SYMMETRIES[symmetries, 1:] * (side - np.maximum(shapes, 1))  # 0 is an absent answer
     offsets = (2 * np.arange(count) + 1) * length - moves[:, 0] * side - moves[:, 1]
     tokens = sliding_window_view(spaced.reshape(-1), length)[offsets]
 

@@ -1,0 +1,165 @@
+"""Grids as pictures. A sheet is columns of tiles; it is drawn here as SVG, and in `plots` as a Figure."""
+
+import html
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nbkit.puzzles.grids import BLACK, Box
+
+ARC = (
+    "#000000",
+    "#0074D9",
+    "#FF4136",
+    "#2ECC40",
+    "#FFDC00",
+    "#AAAAAA",
+    "#F012BE",
+    "#FF851B",
+    "#7FDBFF",
+    "#870C25",
+)
+# Okabe and Ito's eight colours, with grey and white.
+COLOUR_BLIND = (
+    *("#000000", "#0072B2", "#D55E00", "#009E73", "#F0E442"),
+    *("#808080", "#CC79A7", "#E69F00", "#56B4E9", "#FFFFFF"),
+)
+PADDING, MARKER, LOSS = "#E4DFD2", "#A8946A", "#7B2FF7"
+_MAZE = (PADDING, "#263238", "#FAFAFA", "#009E73", "#D55E00", "#56B4E9")
+_MAZE_NAMES = ("padding", "wall", "open", "start", "goal", "path")
+_DIGIT_CELL = 12  # pixels: the least that a digit can be read in
+
+
+class Style(NamedTuple):
+    kind: str = "arc"
+    digits: bool = False
+    colour_blind: bool = False
+
+    @property
+    def palette(self) -> Sequence[str]:
+        """A colour for each token. Tokens past its end go round again."""
+        if self.kind == "sudoku":
+            return (PADDING, *["#FFFFFF"] * 10)
+        return (
+            _MAZE if self.kind == "maze" else (PADDING, MARKER, *(COLOUR_BLIND if self.colour_blind else ARC))
+        )
+
+    def name(self, token: int) -> str:
+        if self.kind == "maze":
+            return _MAZE_NAMES[token]
+        if self.kind == "sudoku":
+            return str(token - 1) if token >= 2 else "blank"
+        return str(token - BLACK if self.kind == "arc" else token)
+
+
+class Tile(NamedTuple):
+    tokens: np.ndarray
+    caption: str = ""
+    size: int = 150  # pixels for the longer side, at most
+    dots: np.ndarray | None = None  # cells to mark
+    frame: Box | None = None  # the loss mask
+    faded: bool = False
+
+
+class Column(NamedTuple):
+    title: str
+    tiles: Sequence[Tile]
+
+
+Sheet = Sequence[Column]
+
+
+class Drawing:
+    """What both renderers draw of a tile. Positions are in cells, and widths in pixels."""
+
+    def __init__(self, tile: Tile, style: Style) -> None:
+        self.tile, self.style = tile, style
+        self.height, self.width = tile.tokens.shape
+        least = _DIGIT_CELL if style.digits and style.kind != "maze" else 1
+        self.cell = max(least, min(tile.size // max(self.height, self.width, 1), 28))
+        self.fills = np.maximum(tile.tokens, 0).astype(int) % len(style.palette)
+        self.lettered = self.cell >= _DIGIT_CELL and (style.kind == "sudoku" or least > 1)
+
+    def lines(self) -> Iterator[tuple[str, float, list[tuple[int, int, int, int]]]]:
+        """Colour, width and segments (x, y, x, y)."""
+
+        def lattice(top: int, left: int, rows: range, columns: range) -> list[tuple[int, int, int, int]]:
+            across = [(left, top + y, left + columns[-1], top + y) for y in rows]
+            return across + [(left + x, top, left + x, top + rows[-1]) for x in columns]
+
+        if self.cell >= 4 and self.style.kind != "maze":
+            yield "#80808066", 1, lattice(0, 0, range(self.height + 1), range(self.width + 1))
+        if self.style.kind == "sudoku":
+            yield "#333333", 2 if self.lettered else 1, lattice(0, 0, range(0, 10, 3), range(0, 10, 3))
+        if (box := self.tile.frame) and box.height:
+            sides = range(0, box.height + 1, box.height), range(0, box.width + 1, box.width)
+            yield "#FFFFFF", 4, lattice(box.top, box.left, *sides)
+            yield LOSS, 2, lattice(box.top, box.left, *sides)
+
+    def letters(self) -> Iterator[tuple[float, float, str, str]]:
+        """x, y, text and colour."""
+        for y, x in np.argwhere(self.tile.tokens >= BLACK) if self.lettered else ():
+            red, green, blue = bytes.fromhex(self.style.palette[self.fills[y, x]][1:])
+            ink = "#000000" if 0.3 * red + 0.6 * green + 0.1 * blue > 125 else "#FFFFFF"
+            yield x + 0.5, y + 0.5, self.style.name(self.tile.tokens[y, x]), ink
+
+    def dots(self) -> Iterator[tuple[float, float, float]]:
+        """x, y and radius. A dot keeps to the corner of a cell that has a digit."""
+        at, radius = (0.2, 0.13) if self.lettered else (0.5, 0.24)
+        for y, x in () if self.tile.dots is None else np.argwhere(self.tile.dots):
+            yield x + at, y + at, radius
+
+
+def svg(tile: Tile, style: Style) -> str:
+    drawing = Drawing(tile, style)
+    if not tile.tokens.size:
+        return ""
+    # One path for each colour, made of its runs of cells.
+    starts = np.diff(drawing.fills, axis=1, prepend=-1) != 0
+    lengths = np.diff(np.flatnonzero(starts), append=starts.size).tolist()
+    runs: dict[int, list[str]] = {}
+    for (y, x), fill, length in zip(
+        np.argwhere(starts).tolist(), drawing.fills[starts].tolist(), lengths, strict=True
+    ):
+        runs.setdefault(fill, []).append(f"M{x} {y}h{length}v1h-{length}z")
+    parts = [f'<path fill="{style.palette[fill]}" d="{"".join(path)}"/>' for fill, path in runs.items()]
+    for colour, width, segments in drawing.lines():
+        path = "".join("M{} {}L{} {}".format(*segment) for segment in segments)
+        parts.append(f'<path stroke="{colour}" stroke-width="{width / drawing.cell:.4f}" d="{path}"/>')
+    parts += [
+        f'<text x="{x}" y="{y + 0.26}" fill="{ink}">{text}</text>' for x, y, text, ink in drawing.letters()
+    ]
+    parts.append('<g fill="#fff" stroke="#000" stroke-width=".08" shape-rendering="auto">')
+    parts += [f'<circle cx="{x}" cy="{y}" r="{radius}"/>' for x, y, radius in drawing.dots()]
+    return (
+        f'<svg viewBox="0 0 {drawing.width} {drawing.height}" width="{drawing.width * drawing.cell}" '
+        f'height="{drawing.height * drawing.cell}" opacity="{0.35 if tile.faded else 1}" overflow="visible" '
+        'shape-rendering="crispEdges" stroke-linecap="square" font-size=".72" text-anchor="middle" '
+        f'style="display:block;outline:1px solid #8888">{"".join(parts)}</g></svg>'
+    )
+
+
+def heights(sheet: Sheet, style: Style) -> list[int]:
+    """The pixels that each row of tiles needs, so that the columns line up."""
+    depth = max((len(column.tiles) for column in sheet), default=0)
+    rows = [
+        [Drawing(column.tiles[at], style) for column in sheet if at < len(column.tiles)]
+        for at in range(depth)
+    ]
+    return [max(each.height * each.cell for each in row) for row in rows]
+
+
+def sheet_html(sheet: Sheet, style: Style) -> str:
+    def text(value: str) -> str:
+        return html.escape(value.encode(errors="backslashreplace").decode())
+
+    rows, columns = heights(sheet, style), []
+    for column in sheet:
+        tiles = (
+            f'<div class="nbkit-muted" style="font-size:11px;margin-top:4px">{text(tile.caption)}&nbsp;</div>'
+            f'<div style="height:{height}px">{svg(tile, style)}</div>'
+            for tile, height in zip(column.tiles, rows, strict=False)
+        )
+        columns.append(f"<div><b>{text(column.title)}</b>&nbsp;{''.join(tiles)}</div>")
+    return f'<div style="display:flex;flex-wrap:wrap;gap:12px 16px;padding:3px">{"".join(columns)}</div>'

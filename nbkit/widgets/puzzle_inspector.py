@@ -1,0 +1,283 @@
+"""What does the model really see for this task?"""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import ipywidgets as w
+import numpy as np
+from matplotlib.figure import Figure
+
+from nbkit.errors import DataError, Finding
+from nbkit.figures import save_figure
+from nbkit.files import SAMPLES, StrPath
+from nbkit.puzzles import sheets
+from nbkit.puzzles.audit import Match, audit, describe
+from nbkit.puzzles.catalog import CHANGES, Catalog
+from nbkit.puzzles.dataset import PuzzleDataset
+from nbkit.puzzles.drawing import LOSS, MARKER, PADDING, Sheet
+from nbkit.puzzles.grids import SYMMETRY_NAMES, Variant
+from nbkit.puzzles.plots import plot_dataset, plot_sheet
+from nbkit.puzzles.store import Sources, Store, array_folder, listed
+from nbkit.widgets.panel import FigureView, escape, findings_html, note, row, tabs
+from nbkit.widgets.puzzle_parts import Gallery, PuzzlePanel, checkbox, counter, dropdown
+
+_PAGE = 12
+_MOST_PAIRS, _MOST_MATCHES = 12, 6
+_TASK, _MODEL, _DATASET, _AUDIT = range(4)
+
+
+class PuzzleInspector(PuzzlePanel):
+    """Browse a `PuzzleDataset`, or the one that these paths and its `options` make; by default the samples.
+
+    `augment` applies to JSON only. The audit also compares the puzzles with those in `against`.
+    """
+
+    def __init__(
+        self, puzzles: PuzzleDataset | Sources | None = None, *, against: Sources = (), **options: Any
+    ) -> None:
+        super().__init__()
+        self.split, self.change = dropdown("split"), dropdown("output shape", ["any", *CHANGES])
+        self.search = w.Text(placeholder="search ids", layout={"width": "150px"})
+        self.size, self.colours, self.demos = (
+            w.IntRangeSlider(description=name, layout={"width": "290px"})
+            for name in ("side", "colours", "demos")
+        )
+        self.page, self.variant, self.pair = counter("page", 1), counter("variant"), dropdown("pair")
+        self.undo, self.compare = checkbox("undo augmentation"), checkbox("mark changed cells")
+        self.step, self.row = counter("batch", most=10**9), counter("row")
+        self._gallery, self._count, self._heading = Gallery(_PAGE), w.HTML(), w.HTML()
+        self._task_view, self._model_view, self._audit_view, self._plot = (
+            w.HTML(),
+            w.HTML(),
+            w.HTML(),
+            FigureView(),
+        )
+        jump = row(w.HTML("Go to the item that the loader puts in"), self.step, self.row)
+        self.tabs = tabs(
+            {
+                "Task": w.VBox([row(self.undo, self.compare), self._task_view]),
+                "Model's view": w.VBox([jump, self._model_view]),
+                "Dataset": w.VBox([self._plot]),
+                "Audit": self._audit_view,
+            }
+        )
+        self._found, self._against = np.zeros(0, int), listed(against)
+        self._catalog: Catalog
+        self._audited: tuple[list[Finding], list[Match]] | None = None
+        with self._reporting():
+            self._open(SAMPLES / "puzzles" if puzzles is None else puzzles, options)
+            self._lay_out()
+
+    @property
+    def matches(self) -> list[str]:
+        """The ids of the tasks that pass the search and the filters. `index` counts along them, from 1."""
+        return list(self._catalog.tasks.name.iloc[self._found]) if len(self._found) else []
+
+    def figure(self) -> Figure:
+        if self.tabs.selected_index == _DATASET:
+            return plot_dataset(self._catalog.pairs, self._catalog.tasks, self._style)
+        if self.tabs.selected_index == _AUDIT:
+            drawn = [
+                column for match in self._audit()[1][:_MOST_MATCHES] for column in sheets.match_sheet(match)
+            ]
+            return plot_sheet(drawn, self._style, "Shared pairs" if drawn else "No task or pair is shared")
+        return plot_sheet(self._sheet()[:_MOST_PAIRS], self._style, self._describe())
+
+    def save(self, path: StrPath) -> None:
+        """Write the open tab as a PNG, SVG or PDF."""
+        save_figure(self.figure(), path)
+
+    def _open(self, puzzles: PuzzleDataset | Sources, options: dict[str, Any]) -> None:
+        if not isinstance(puzzles, PuzzleDataset):
+            paths = listed(puzzles)
+            if all(map(array_folder, paths)):
+                options.pop("augment", None)
+            # These two modes take any kind and number of puzzles. The view's own are settled below.
+            lenient: dict[str, Any] = {"test_set_mode": True, "output_mode": "sequence"}
+            self._dataset = PuzzleDataset(paths, **options | lenient)
+            one_hot = self._dataset._store.kind == "arc" and options.get("output_mode") != "sequence"
+            self._sampler = replace(self._dataset._sampler, one_hot=one_hot)
+            self._evaluating = (
+                {self._dataset.split: options["test_set_mode"]} if "test_set_mode" in options else {}
+            )
+        elif options:
+            raise ValueError(f"a PuzzleDataset has its settings already; leave out {', '.join(options)}")
+        else:
+            self._dataset, self._sampler = puzzles, puzzles._sampler
+            self._evaluating = {puzzles.split: puzzles.test_set_mode}
+        store = self._dataset._store
+        self._kind = store.kind
+        self.split.options = [
+            s for s in store.sources[0].splits if all(s in each.splits for each in store.sources)
+        ]
+        self.split.value = store.split
+        self._load_split()
+
+    def _lay_out(self) -> None:
+        filters = [self.size, self.colours, self.demos]
+        self._on(self.split, self._load_split)
+        self._on([self.search, self.change, *filters], self._filter)
+        self._on(self.page, lambda: self._choose(0))
+        for place, card in enumerate(self._gallery.buttons):
+            self._on(card, partial(self._choose, place))
+        self._on([self.step, self.row], self._jump)
+        self._on([self.variant, self.pair, self.undo, self.compare, self.tabs], self._draw)
+        self._on([self.digits, self.colour_blind], self._draw)
+        arc = self._kind == "arc"
+        self._show(
+            row(self.split, self.search, *[self.change] * arc, self.page, self._count),
+            row(*filters * arc),
+            self._gallery,
+            row(
+                *self._stepper(self._select), self.variant, self.pair, *[self.digits, self.colour_blind] * arc
+            ),
+            self._heading,
+            self.tabs,
+            self._saver("Save figure", "puzzle.png", self.save),
+        )
+
+    def _load_split(self) -> None:
+        store, split, sampler = self._dataset._store, self.split.value, self._sampler
+        try:
+            store = store if split == store.split else Store(store.sources, split, store.demos)
+        except DataError:
+            self.split.value = self._catalog.sampler.store.split
+            raise
+        sampler = replace(sampler, store=store, evaluating=self._evaluating.get(split, split != "train"))
+        if not all(sampler.lengths) or sampler.batch_size % sampler.ranks:
+            fewest = min(len(each.table.groups) - 1 for each in store.sets)
+            sampler = replace(sampler, batch_size=fewest, rank=0, ranks=1)
+        self._catalog = Catalog(sampler)
+        self.row.max = 0 if sampler.evaluating else sampler.batch_size // sampler.ranks - 1
+        self._clear_filters()
+        self._filter()
+
+    def _ranges(self) -> dict[str, w.IntRangeSlider]:
+        return (
+            {"side": self.size, "colours": self.colours, "demos": self.demos} if self._kind == "arc" else {}
+        )
+
+    def _clear_filters(self) -> None:
+        self.search.value, self.change.value = "", "any"
+        for column, slider in self._ranges().items():
+            slider.max = max(1, int(self._catalog.tasks[column].max()))
+            slider.value = 0, slider.max
+
+    def _filter(self, task: int | None = None) -> None:
+        tasks = self._catalog.tasks
+        keep = tasks.name.str.contains(self.search.value.strip(), case=False, regex=False)
+        for column, slider in self._ranges().items():
+            keep &= tasks[column].between(*slider.value)
+        if self.change.value != "any":
+            keep &= tasks.change == self.change.value
+        self._found = np.flatnonzero(keep)
+        self.index.max, self.page.max = max(1, len(self._found)), max(1, -(-len(self._found) // _PAGE))
+        self._count.value = f"of {self.page.max:,}: {len(self._found):,} of {len(tasks):,} tasks"
+        self.index.value = 1 if task is None else task + 1
+        self._select()
+
+    def _choose(self, place: int) -> None:
+        self.index.value = (self.page.value - 1) * _PAGE + place + 1
+        self._select()
+
+    def _select(self) -> None:
+        self.page.value = (self.index.value - 1) // _PAGE + 1
+        if len(self._found):
+            self.variant.max = self._catalog.count_variants(self._task) - 1
+        self.pair.options = ()
+        self._draw()
+
+    def _jump(self) -> None:
+        task, variant, test = self._catalog.locate(self.step.value, self.row.value)
+        self._clear_filters()
+        self._filter(task)
+        self.variant.value = variant
+        self.pair.value = f"test {test}"
+        self._draw()
+
+    @property
+    def _task(self) -> int:
+        return int(self._found[self.index.value - 1])
+
+    def _draw(self) -> None:
+        first = (self.page.value - 1) * _PAGE
+        tasks = self._found[first : first + _PAGE]
+        pairs = [sheets.grids(pair, self._kind) for pair in self._catalog.first_pairs(tasks)]
+        cards = zip(self._catalog.tasks.name.iloc[tasks], pairs, strict=True)
+        self._gallery.show(list(cards), self.index.value - 1 - first, self._style)
+        if len(self._found):
+            titles = ("all", *sheets.titles(self._catalog.examples(self._task, self.variant.value)))
+            if titles != tuple(self.pair.options):
+                self.pair.options, self.pair.value = titles, "all"
+        self._heading.value = escape(self._describe())
+        tab = self.tabs.selected_index
+        if tab == _DATASET:
+            self._plot.show(self.figure())
+        elif tab == _AUDIT:
+            findings, found = self._audit()
+            drawn = (
+                note(describe(each)) + self._html(sheets.match_sheet(each)) for each in found[:_MOST_MATCHES]
+            )
+            self._audit_view.value = findings_html(findings) + "".join(drawn)
+        else:
+            sheet = self._sheet()
+            more = note(f"{len(sheet) - _MOST_PAIRS:,} more pairs are in the pair menu.") * (
+                len(sheet) > _MOST_PAIRS
+            )
+            view, key = (self._model_view, self._key()) if tab == _MODEL else (self._task_view, "")
+            view.value = self._html(sheet[:_MOST_PAIRS]) + more + key
+
+    def _sheet(self) -> Sheet:
+        if not len(self._found):
+            return []
+        examples = self._catalog.examples(self._task, self.variant.value)
+        variant = self._catalog.variant(self._task, self.variant.value)
+        if self.tabs.selected_index == _MODEL:
+            demos = [example for example in examples if example.role != "test"]
+            test = max(self.pair.index - 1 - len(demos), 0)
+            item = self._catalog.item(self._task, self.variant.value, test)
+            return sheets.model_sheet([*demos, examples[len(demos) + test]], item, self._kind, variant)
+        undo = variant if self.undo.value else None
+        titled = zip(sheets.titles(examples), examples, strict=True)
+        pairs = [
+            (title, sheets.grids(each, self._kind, undo))
+            for title, each in titled
+            if self.pair.value in ("all", title)
+        ]
+        return sheets.task_sheet(pairs, self.compare.value)
+
+    def _describe(self) -> str:
+        if not len(self._found):
+            return "No task matches the search and the filters."
+        name, number = self._catalog.tasks.name.iloc[self._task], self.variant.value
+        identifier = self._catalog.identifier(self._task, number)
+        text = f"{name}, variant {number:,} (the last is {self.variant.max:,}), id {identifier}"
+        variant = self._catalog.variant(self._task, number)
+        if variant is None:
+            return text + (
+                ": cannot be undone without identifiers.json" if number and self._kind == "arc" else ""
+            )
+        if variant == Variant(variant.task):
+            return f"{text}: as written"
+        colours = "".join(map(str, variant.colours))
+        return f"{text}: {SYMMETRY_NAMES[variant.symmetry]}, colours 0123456789 → {colours}"
+
+    def _key(self) -> str:
+        marks = {"padding": f"background:{PADDING}", "loss mask": f"border:2px solid {LOSS}"}
+        if self._kind == "arc" and not self._sampler.one_hot:
+            marks["edge marker"] = f"background:{MARKER}"
+        box = "display:inline-block;box-sizing:border-box;width:12px;height:12px;margin:0 4px -1px 12px"
+        swatches = "".join(f'<span style="{box};{look}"></span>{name}' for name, look in marks.items())
+        mode = (
+            "One-hot grids, in which edge markers are padding."
+            if self._sampler.one_hot
+            else "Sequences: no demos."
+        )
+        return f'<div class="nbkit-muted">{mode}{swatches}</div>'
+
+    def _audit(self) -> tuple[list[Finding], list[Match]]:
+        if self._audited is None:
+            paths = [*self._dataset.dataset_paths, *self._dataset.held_out, *self._against]
+            self._audited = audit(paths, self._dataset.img_size)
+        return self._audited

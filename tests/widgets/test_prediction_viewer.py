@@ -1,0 +1,60 @@
+import json
+
+import pytest
+
+from nbkit import SAMPLES, PuzzleDataset, score
+from nbkit.widgets import PredictionViewer
+from tests.puzzles.plain import write_json
+
+PAIR = {"input": [[1, 1, 1]], "output": [[2, 2, 2]]}
+TASKS = {name: {"train": [PAIR], "test": [PAIR]} for name in ("<i>", "far", "near", "right", "shape")}
+
+
+def submission(**grids):
+    return {name: [{"attempt_1": [[0]], "attempt_2": grid}] for name, grid in grids.items()}
+
+
+RUN = submission(far=[[0, 0, 2]], near=[[2, 0, 2]], right=[[2, 2, 2]], shape=[[2, 2]])
+
+
+def names(viewer):
+    return [name for name, _ in viewer.matches]
+
+
+def test_near_misses_come_first_and_two_runs_compare(tmp_path):
+    baseline = write_json(tmp_path / "old.json", submission(far=[[2, 2, 2]], shape=[[2, 2, 2]]))
+    viewer = PredictionViewer(RUN, TASKS, baseline=baseline)
+    assert viewer.scores == {"run": pytest.approx((0.2,) * 3), "baseline": pytest.approx((0.4,) * 3)}
+    assert names(viewer) == ["near", "far", "<i>", "shape", "right"]
+    assert viewer._view.value.count("<circle") == 1
+    viewer._gallery.buttons[2].click()
+    assert "&lt;i&gt;, test 0: no attempt has the right shape" in viewer._view.value
+    for viewer.only.value, expected in [("gained", ["right"]), ("lost", ["far", "shape"])]:
+        assert names(viewer) == expected
+    viewer.search.value = "nothing"
+    assert viewer.matches == [] and viewer.error is None and viewer.figure()
+
+
+def test_token_predictions_are_voted_and_written(tmp_path):
+    arrays = SAMPLES / "puzzles/arrays"
+    dataset = PuzzleDataset(arrays, "test", test_set_mode=True, output_mode="sequence")
+    copies = [{"predictions": batch["inputs"], **batch} for batch in dataset]
+    viewer = PredictionViewer(
+        [{"predictions": batch["labels"], **batch} for batch in dataset], arrays, baseline=copies
+    )
+    assert viewer.scores == {"run": (1, 1, 1), "baseline": (0, 0, 0)}
+    assert "came #1, with 2 of 2 votes" in viewer._view.value
+    viewer.write_submission(tmp_path / "submission.json")
+    assert score(tmp_path / "submission.json", SAMPLES / "puzzles/evaluation") == (1, 1, 1)
+
+
+def test_tasks_with_no_answers_can_still_be_seen_and_submitted(tmp_path):
+    viewer = PredictionViewer(submission(a=[[5]]), {"a": {"train": [PAIR], "test": [{"input": [[1]]}]}})
+    assert viewer.error is None and viewer.scores == {} and viewer.figure()
+    viewer.write_submission(tmp_path / "out.json")
+    assert json.loads((tmp_path / "out.json").read_text()) == submission(a=[[5]])
+
+
+def test_mistakes_show_in_the_panel(tmp_path):
+    assert "cannot be read" in PredictionViewer(tmp_path / "none.json", TASKS)._messages.value
+    assert "pass the tasks" in PredictionViewer(RUN)._messages.value
