@@ -80,7 +80,7 @@ def adopt_device(device: torch.device) -> Callable[[], None]:
 def stage(batch: Any, device: torch.device) -> Any:
     """All that can be done ahead of time: expand for the CPU, or pin for an accelerator."""
     if device.type == "cpu":
-        return batch.expand() if isinstance(batch, Compact) else batch
+        return batch.expand() if isinstance(batch, Compact) else _map_tensors(torch.Tensor.cpu, batch)
     if isinstance(batch, Compact):
         return replace(batch, arrays=tuple(_pin(torch.from_numpy(array), device) for array in batch.arrays))
     return _map_tensors(lambda tensor: _pin(tensor, device), batch)

@@ -1,4 +1,4 @@
-"""What every plot shares: the canvas, colours, users' text, and saving. Never pyplot, which keeps figures."""
+"""What every plot shares: the canvas, colours, users' text, and saving. No pyplot: it keeps figures."""
 
 import colorsys
 import contextlib
@@ -26,9 +26,14 @@ _PALETTE = (
 )
 
 
+class _Figure(Figure):
+    def _repr_png_(self) -> bytes:  # without pyplot, nothing else tells a notebook how to show a figure
+        return to_png(self)
+
+
 def new_figure(height: float, width: float = WIDTH) -> Figure:
     """An opaque figure, which stays legible on a dark page."""
-    return Figure(figsize=(width, height), dpi=DPI, layout="constrained", facecolor="white")
+    return _Figure(figsize=(width, height), dpi=DPI, layout="constrained", facecolor="white")
 
 
 def label(axes: Axes, title: str = "", x: str = "", y: str = "") -> None:

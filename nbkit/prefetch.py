@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import torch
 
-from nbkit.device import Device, adopt_device, deliver, resolve_device, stage
+from nbkit.device import CPU, Device, adopt_device, deliver, resolve_device, stage
 from nbkit.errors import check_int
 
 _POLL_SECONDS = 0.05  # Windows and Jupyter deliver an interrupt only between waits
@@ -64,7 +64,9 @@ class Prefetcher:
             self._ended = True
             raise StopIteration
         # The batch leaves the queue last, so an interrupt before then loses nothing.
-        batch = deliver(self._worker.ready[0], device)
+        batch = self._worker.ready[0]
+        if not device == self.device == CPU:
+            batch = deliver(batch, device)
         self._worker.take()
         return batch
 

@@ -1,4 +1,4 @@
-"""Text and JSON files, as editors on any system save them."""
+"""Text, JSON and YAML files, as editors on any system save them."""
 
 import codecs
 import json
@@ -7,6 +7,7 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
+import yaml
 
 from nbkit.errors import DataError
 from nbkit.files import StrPath, reading
@@ -81,3 +82,29 @@ def read_json(path: StrPath, limit: int = MAX_DOCUMENT_BYTES) -> Any:
         raise
     except ValueError as error:  # an integer of thousands of digits
         raise DataError(f"{path}: not usable JSON ({error})") from None
+
+
+def read_yaml(path: StrPath, limit: int) -> Any:
+    """Every scalar stays text, or a source named `no` would become False."""
+
+    class Loader(yaml.BaseLoader):
+        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+            pairs = [(self.construct_scalar(key), self.construct_object(value)) for key, value in node.value]
+            mapping = unique_keys(pairs, f"{path}, after line {node.start_mark.line}")
+            merged = mapping.pop("<<", {})  # `<<: *stable` takes another phase's weights
+            if not isinstance(merged, dict):
+                raise DataError(f"{path}, after line {node.start_mark.line}: `<<` must name one mapping.")
+            return merged | mapping
+
+    text = read_text(path, limit)
+    try:
+        depth = 0
+        for event in yaml.parse(text, Loader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_NESTING:
+                raise DataError(f"{path}: nested deeper than the limit of {MAX_NESTING} levels. Flatten it.")
+        return yaml.load(text, Loader)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        line = f", line {mark.line + 1}" if mark else ""
+        raise DataError(f"{path}{line}: not valid YAML ({getattr(error, 'problem', error)}).") from None

@@ -1,0 +1,101 @@
+"""Memory maps that hold no file descriptor, and many windows copied out of them in one call."""
+
+import ctypes
+import mmap
+import os
+import sys
+import weakref
+from collections.abc import Sequence
+from types import SimpleNamespace
+
+import numpy as np
+
+from nbkit.errors import DataError
+from nbkit.files import reading
+from nbkit.mixture.shards import Shard
+
+if sys.platform != "win32":
+    _libc = ctypes.PyDLL(None, use_errno=True)  # PyDLL keeps the GIL, which is slow to win back
+    _libc.mmap.restype = ctypes.c_ssize_t
+    _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+    _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def map_file(path: str) -> np.ndarray:
+    """A file's bytes, for random access. Python's own mmap keeps a descriptor, and there are often 256."""
+    with reading(path) as file:
+        size = os.fstat(file.fileno()).st_size
+        if size == 0:
+            return np.empty(0, np.uint8)
+        if sys.platform == "win32":
+            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+        if address == -1:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    _libc.madvise(address, size, mmap.MADV_RANDOM)  # or each miss would read far more than a window
+    array = _memory(address, size, "|u1")
+    weakref.finalize(array, _libc.munmap, address, size).atexit = False  # threads may outlive atexit
+    return array
+
+
+def _memory(address: int, count: int, typestr: str) -> np.ndarray:
+    """Read-only items of any size, one starting at every byte from `address` on."""
+    interface = {
+        "version": 3,
+        "data": (address, True),
+        "shape": (count,),
+        "strides": (1,),
+        "typestr": typestr,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+class MappedShards:
+    """Shards, mapped when first read. The maps last as long as this object."""
+
+    def __init__(self, shards: Sequence[Shard], length: int) -> None:
+        self.shards, self.length = shards, length
+        self._dtypes = sorted({shard.dtype for shard in shards}, key=str)
+        self._kinds = np.array([self._dtypes.index(shard.dtype) for shard in shards])
+        self._widths = np.array([shard.dtype.itemsize for shard in shards])
+        self._starts = np.zeros(len(shards), np.int64)  # the address of each first token, 0 until mapped
+        self._maps: dict[str, np.ndarray] = {}
+
+    def __len__(self) -> int:
+        return len(self._maps)
+
+    def file(self, path: str) -> np.ndarray:
+        # If two threads map a file at once, both must keep the same map: addresses point into it.
+        return self._maps[path] if path in self._maps else self._maps.setdefault(path, map_file(path))
+
+    def gather(self, shards: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        """A row of `length` tokens from each (shard, offset), in the narrowest type that holds all shards."""
+        starts = self._starts[shards]
+        if not starts.all():
+            for number in np.unique(shards[starts == 0]).tolist():
+                self._map(number)
+            starts = self._starts[shards]
+        addresses = starts + offsets * self._widths[shards]
+        if len(self._dtypes) == 1:
+            return self._copy(addresses, self._dtypes[0])
+        widest = np.result_type(*self._dtypes)
+        rows = np.empty((len(shards), self.length), widest if widest.kind != "f" else np.int64)
+        for kind, dtype in enumerate(self._dtypes):
+            if (chosen := self._kinds[shards] == kind).any():
+                rows[chosen] = self._copy(addresses[chosen], dtype)
+        return rows
+
+    def _map(self, number: int) -> None:
+        shard = self.shards[number]
+        data = self.file(shard.path)
+        if data.size != shard.offset + shard.tokens * shard.dtype.itemsize:
+            raise DataError(f"{shard.path}: its size has changed since it was opened. Make the loader again.")
+        self._starts[number] = data.ctypes.data + shard.offset
+
+    def _copy(self, addresses: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        # Seen as one array of overlapping windows, all the maps are read by a single indexing operation,
+        # with no loop over rows. Only the windows asked for are touched, never the gaps between maps.
+        low, high = int(addresses.min()), int(addresses.max())
+        windows = _memory(low, high - low + 1, f"|V{self.length * dtype.itemsize}")
+        return windows[addresses - low].view(dtype).reshape(-1, self.length)
