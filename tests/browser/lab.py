@@ -1,0 +1,141 @@
+"""Real JupyterLab in the system's chromium. Tests get it as the `lab` fixture; a script can do this:
+
+with start_lab(folder) as lab, lab.open("notebooks/02_token_distributions.ipynb", theme="dark") as tab:
+    tab.panel.locator(".noUi-handle").first.press("ArrowRight")   # tab.page is Playwright's page
+    tab.screenshot("dark.png")
+
+`open` takes a notebook's path, or Python source for a notebook of one cell. It runs a copy, since Lab
+autosaves. `settings` is appended to the settings cell. Leaving the block asserts that the log is clean.
+"""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import nbformat
+from playwright.sync_api import expect, sync_playwright
+
+CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+LAPTOP = {"width": 1366, "height": 900}
+SETTINGS = {
+    "notebook-extension/tracker": {"windowingMode": "none"},
+    "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+}
+
+expect.set_options(timeout=30_000)
+
+
+class Tab:
+    def __init__(self, page):
+        self.page = page
+        self.panel = page.locator(".nbkit").first
+        self.problems = []
+        page.on("pageerror", lambda error: self.problems.append(str(error)))
+        page.on("websocket", lambda socket: socket.on("framereceived", self._note_kernel_error))
+
+    def command(self, name, **args):
+        self.page.evaluate(
+            "([name, args]) => jupyterapp.commands.execute(name, args).then(() => 0)", [name, args]
+        )
+
+    def screenshot(self, path):
+        """The whole panel, however tall."""
+        self.page.set_viewport_size(LAPTOP | {"height": int(self.panel.bounding_box()["height"]) + 400})
+        self.panel.screenshot(path=path)
+        self.page.set_viewport_size(LAPTOP)
+
+    def _note_kernel_error(self, frame):
+        # A callback's traceback never reaches the page, only the log console.
+        text = frame if isinstance(frame, str) else frame.decode(errors="replace")
+        if '"traceback": ["' in text or "Traceback (most recent call last)" in text:
+            self.problems.append(text[-2000:])
+
+
+class Lab:
+    def __init__(self, folder, url, token, browser):
+        self.folder, self._url, self._token, self._browser = folder, url, token, browser
+
+    @contextlib.contextmanager
+    def open(self, notebook, *, theme="light", settings=""):
+        name = self._copy(notebook, settings)
+        with self._browser.new_context(viewport=LAPTOP) as context:
+            page = context.new_page()
+            page.set_default_timeout(120_000)
+            tab = Tab(page)
+            page.goto(f"{self._url}lab/workspaces/{name}/tree/{name}.ipynb?token={self._token}")
+            page.wait_for_function(
+                "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'"
+            )
+            wanted = f"JupyterLab {theme.title()}"
+            if page.locator("body").get_attribute("data-jp-theme-name") != wanted:
+                tab.command("apputils:change-theme", theme=wanted)
+                expect(page.locator("body")).to_have_attribute("data-jp-theme-name", wanted)
+            expect(page.locator("#jupyterlab-splash")).to_have_count(0)
+            try:
+                tab.command("notebook:run-all-cells")
+                assert not tab.problems, tab.problems
+                tab.panel.scroll_into_view_if_needed()
+                yield tab
+                assert not tab.problems, tab.problems
+            finally:
+                page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
+
+    def _copy(self, notebook, settings):
+        if str(notebook).endswith(".ipynb"):
+            content = nbformat.read(notebook, as_version=4)
+            for module in Path(notebook).parent.glob("*.py"):
+                shutil.copy(module, self.folder)
+        else:
+            content = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(notebook)])
+        content.metadata.kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
+        for cell in content.cells:
+            if "settings" in cell.metadata.get("tags", ()):
+                cell.source += f"\n{settings}"
+        name = secrets.token_hex(4)
+        nbformat.write(content, self.folder / f"{name}.ipynb")
+        return name
+
+
+@contextlib.contextmanager
+def start_lab(folder):
+    """Serve `folder` on loopback, with none of the user's own Jupyter settings."""
+    folder = Path(folder).resolve()
+    home = folder / ".jupyter"
+    for plugin, values in SETTINGS.items():
+        path = home / f"config/lab/user-settings/@jupyterlab/{plugin}.jupyterlab-settings"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(values))
+    environment = os.environ | {
+        f"JUPYTER_{kind}_DIR": str(home / kind.lower()) for kind in ("CONFIG", "DATA", "RUNTIME")
+    }
+    command = [
+        sys.executable,
+        "-m",
+        "jupyterlab",
+        "--no-browser",
+        "--allow-root",
+        "--ip=127.0.0.1",
+        "--port=0",
+    ]
+    command += ["--LabApp.expose_app_in_browser=True", "--LabApp.extension_manager=readonly"]
+    with open(home / "log", "w") as log:
+        server = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
+    try:
+        deadline = time.monotonic() + 120
+        while "is running at" not in (home / "log").read_text():
+            assert server.poll() is None and time.monotonic() < deadline, (home / "log").read_text()
+            time.sleep(0.1)
+        info = json.loads((home / f"runtime/jpserver-{server.pid}.json").read_text())
+        with sync_playwright() as playwright:
+            yield Lab(
+                folder, info["url"], info["token"], playwright.chromium.launch(executable_path=CHROMIUM)
+            )
+    finally:
+        server.terminate()
+        server.wait(60)
