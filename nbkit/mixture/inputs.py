@@ -21,6 +21,7 @@ LARGE_FILE_CHARS = 4 << 20  # as one document, its tokens would take hundreds of
 HIDDEN = "Skipped as hidden, a cache, installed packages or a link to a folder"
 NOT_TEXT = "Files skipped as binary, unreadable or not UTF-8"
 EMPTY = "Files skipped as empty"
+JSON_AS_TEXT = "JSON files read as plain text, as their first row has no text field"
 BAD_ROW = "Rows skipped as bad"
 CUT = f"Files cut into documents of about {PASSAGE_CHARS:,} characters, as no separator was given"
 _NOT_THE_USERS = ("__pycache__", "node_modules", "site-packages")
@@ -75,10 +76,15 @@ class Reader:
 
     def documents(self, path: Path, alone: bool, notes: Notes) -> Iterator[tuple[str, str | Chat]]:
         """Each document with its place. A file that is not text is skipped, or refused if it is `alone`."""
-        if RECORD_FILE.fullmatch(path.name) and (alone or self._holds_records(path)):
-            yield from self._rows(path, notes)
-            return
-        pieces, count = _decode(path), 0
+        as_rows = RECORD_FILE.fullmatch(path.name) and (alone or self._holds_records(path, notes))
+        skipped, document = notes.found.get(NOT_TEXT), None
+        for document in self._rows(path, notes) if as_rows else self._texts(path, alone, notes):
+            yield document
+        if document is None and skipped == notes.found.get(NOT_TEXT):
+            notes.add(EMPTY, path)
+
+    def _texts(self, path: Path, alone: bool, notes: Notes) -> Iterator[tuple[str, str]]:
+        pieces = _decode(path)
         try:
             head = _take(pieces, LARGE_FILE_CHARS)
         except DataError:
@@ -94,14 +100,9 @@ class Reader:
         ):  # alone, it must fill two splits
             notes.add(CUT, path)
             texts = _passages(itertools.chain([head], pieces))
-        for text in texts:
-            if text.strip():
-                count += 1
-                yield str(path), text
-        if not count:
-            notes.add(EMPTY, path)
+        yield from ((str(path), text) for text in texts if text.strip())
 
-    def _holds_records(self, path: Path) -> bool:
+    def _holds_records(self, path: Path, notes: Notes) -> bool:
         """In a folder of code, a .json file is text like any other unless its first row has the field."""
         if ".json" not in [suffix.lower() for suffix in path.suffixes[-2:]]:
             return True
@@ -109,6 +110,7 @@ class Reader:
             first = next(parse(row, block.unit) for block in scan(path) for row in block.rows())
             return bool(self._content(first))
         except (DataError, StopIteration):
+            notes.add(JSON_AS_TEXT, path)
             return False
 
     def _rows(self, path: Path, notes: Notes) -> Iterator[tuple[str, str | Chat]]:

@@ -12,13 +12,14 @@ from nbkit.errors import DataError, Finding, some
 from nbkit.fields import Chat, EmptyField
 from nbkit.progress import Progress
 from nbkit.prompts.index import IndexedFile
-from nbkit.prompts.render import Prompt, Renderer, read_prompt
+from nbkit.prompts.render import SYSTEM_ROLES, Prompt, Renderer, read_prompt
 from nbkit.prompts.rows import Paths, Rows, find_files
 from nbkit.prompts.truncate import clip
 from nbkit.records import BadRow, parse
 
 UNUSABLE = ("bad line", "empty prompt")
 _COLUMNS = ["row", "place", "text", "tokens", "identity", "problem", "detail"]
+_USUAL_ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool", "function", "ipython")
 _USUAL_MARKERS = re.compile(r"<\|\w{1,40}\|>|\[/?INST\]|<(?:start|end)_of_turn>")  # with no tokenizer to ask
 
 
@@ -26,7 +27,7 @@ class Survey:
     """Every row, bad ones too, as the dataset would read it. Without a renderer there are no token counts.
 
     `table` has a row for each of at most `most` rows, drawn at random. `problem` is "", one of UNUSABLE,
-    "special token", "tools ignored" or "duplicate", and `detail` says more.
+    "special token", "unknown role", "tools ignored" or "duplicate", and `detail` says more.
     """
 
     def __init__(self, paths: Paths, renderer: Renderer | None, field: str | None, most: int | None) -> None:
@@ -91,9 +92,14 @@ class Survey:
                 "special token",
                 f"its text spells out {prompt.special}, which may pass for the real one.",
             )
-        has_tools = isinstance(prompt.content, Chat) and prompt.content.tools
-        if has_tools and self._renderer and "tools" not in str(self._renderer.template.source):
-            return "tools ignored", "it has tools, but this chat template does not show them to the model."
+        if isinstance(chat := prompt.content, Chat):
+            if odd := [message["role"] for message in chat.messages if message["role"] not in _USUAL_ROLES]:
+                return "unknown role", f"a message is from {odd[0]!r}, which a template may leave out."
+            if chat.tools and self._renderer and "tools" not in str(self._renderer.template.source):
+                return (
+                    "tools ignored",
+                    "it has tools, but this chat template does not show them to the model.",
+                )
         return "", ""
 
 

@@ -10,7 +10,7 @@ from nbkit.prompts.stats import limit_costs
 
 def plot_limit(lengths: np.ndarray, limit: int, batch_size: int) -> Figure:
     """The lengths, and what each limit would cost."""
-    figure = new_figure(3.0)
+    figure = new_figure(3.2)
     left, right = figure.subplots(1, 2, sharex=True)
     low, high = min(lengths.min(), limit), max(lengths.max(), limit) + 1
     wide = high > 30 * np.median(lengths)  # a few giants would squeeze all the rest into one bar
@@ -35,5 +35,5 @@ def plot_limit(lengths: np.ndarray, limit: int, batch_size: int) -> Figure:
     right.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     for axes in (left, right):
         axes.axvline(limit, color=GREY, linestyle="--", linewidth=1)
-        axes.legend(fontsize=8, framealpha=0.8, edgecolor="none")
+    figure.legend(loc="outside lower center", ncols=6, fontsize=8, frameon=False)
     return figure

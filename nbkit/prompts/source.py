@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nbkit.errors import DataError, warn
+from nbkit.errors import DataError, some, warn
 from nbkit.prefetch import Prefetcher
 from nbkit.prompts.index import IndexedFile, Refusal, Screen
 from nbkit.prompts.render import Prompt, Renderer, read_prompt
@@ -170,6 +170,8 @@ class PromptSource:
             raise DataError(
                 f"No row is usable. {first_bad}" if bad else f"{self.rows.files[0].name}: has no rows."
             )
+        if empty := [file.name for file in self.rows.files if not len(file) and not file.footer.refused]:
+            warn(f"Files with no rows: {len(empty):,} ({some(empty)}).")
         if bad:
             warn(f"Skipped {bad:,} of {total:,} rows as bad. The first is {first_bad}")
         if long:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import ipywidgets as w
@@ -17,6 +18,7 @@ from nbkit.prompts.render import Prompt, Renderer
 from nbkit.prompts.rows import Paths
 from nbkit.prompts.stats import limit_costs, survivors
 from nbkit.prompts.truncate import SIDES, truncate
+from nbkit.tokenizer import Tokenizer
 from nbkit.widgets.panel import FigureView, Panel, escape, note, row, table, tabs
 
 _MOST_PROBLEMS = 20  # listed of each kind
@@ -69,6 +71,7 @@ class PromptExplorer(Panel):
             control.layout.width = f"{width}px"
         self._summary, self._tokens, self._record, self._problems, self._found = (w.HTML() for _ in range(5))
         self._chart = FigureView()
+        self.text = ""  # of the prompt on show, as the model gets it
         with self._reporting():
             self.batch_size.value = check_int("batch_size", batch_size)
             self.truncation_side.value = check_choice("truncation_side", truncation_side, SIDES)
@@ -161,6 +164,7 @@ class PromptExplorer(Panel):
         self._found.value = f"of {len(matches):,}"
         self._tokens.value = self._record.value = note("No prompt matches.")
         if matches.empty:
+            self.text = ""
             return
         found = matches.iloc[self.position.value - 1]
         prompt = self._survey.prompt(found.name)
@@ -179,15 +183,13 @@ class PromptExplorer(Panel):
             warn(
                 "This prompt cannot be cut to fit: its special tokens, headers and tools alone are too long."
             )
-        fitted, spans = fitted or [], []
+        fitted, spans = fitted or [], list[str]()
+        self.text = tokenizer.decode(fitted)
         for kept, run in itertools.groupby(
             zip(survivors(ids, fitted), ids, strict=True), lambda pair: pair[0]
         ):
             tokens = [token for _, token in run]
-            for token in tokens[:_MOST_IN_A_RUN]:
-                kind = ("special" if token in tokenizer.special_tokens else "") if kept else "cut"
-                text = escape(tokenizer.piece(token)).replace("\n", "↵\n")
-                spans.append(f'<span class="{kind}" title="id {token}">{text}</span>')
+            spans += _spans(tokens[:_MOST_IN_A_RUN], kept, tokenizer)
             if len(tokens) > _MOST_IN_A_RUN:
                 spans.append(f"<i> … and {len(tokens) - _MOST_IN_A_RUN:,} more tokens </i>")
         fate = f"cut to {len(fitted):,}" if len(ids) > limit else f"{limit - len(ids):,} under the limit"
@@ -196,6 +198,21 @@ class PromptExplorer(Panel):
             "Special tokens are purple, and the cut part is struck out.</div>"
             f'<div class="nbkit-text nbkit-tokens">{"".join(spans)}</div>'
         )
+
+
+def _spans(tokens: list[int], kept: bool, tokenizer: Tokenizer) -> Iterator[str]:
+    """A box a token, or one for the few that make up a character between them."""
+    group: list[int] = []
+    for number, token in enumerate(tokens, 1):
+        group.append(token)
+        text = tokenizer.decode(group)
+        if text.endswith("\ufffd") and len(group) < 12 and number < len(tokens):
+            continue
+        if len(group) == 1 or "\ufffd" in text:
+            text = "".join(map(tokenizer.piece, group))
+        kind = ("special" if token in tokenizer.special_tokens else "") if kept else "cut"
+        yield f'<span class="{kind}" title="ids {group}">' + escape(text).replace("\n", "↵\n") + "</span>"
+        group = []
 
 
 def _problems_html(problems: pd.DataFrame) -> str:

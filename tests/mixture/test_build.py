@@ -115,7 +115,7 @@ def test_text_as_people_save_it_and_files_that_are_not_text(tmp_path, out):
         tokenize({"a": folder.parent}, out, tokenizer=TOKENIZER)
     assert both(out) == sorted([text] * 3 + ['{"name": "x"}', "row", "<|im_end|>"])
     for warning, expected in zip(
-        caught, ["folder: 1.", "not UTF-8: 2.", "empty: 1.", "real one: 1."], strict=True
+        caught, ["folder: 1.", "not UTF-8: 2.", "empty: 1.", "real one: 1.", "no text field: 1."], strict=True
     ):
         assert expected in str(warning.message)
     with pytest.raises(DataError, match="line 1: these bytes are not UTF-8"):

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 
@@ -27,6 +29,14 @@ def test_each_kind_of_fault_is_found_and_placed(tmp_path, tokenizer):
         ("error", "empty prompt, in 1 of 7 rows. The first is line 2"),
         ("warning", "special token, in 1 of 7 rows. The first is line 5"),
     ]
+
+
+def test_parts_of_a_chat_that_a_template_would_lose(tmp_path):
+    tokenizer = copy.deepcopy(reference())
+    tokenizer.chat_template = "{{ messages[0].content }}"
+    rows = [{"messages": [turn("user", "a")], "tools": [{"name": "f"}]}, {"messages": [turn("usr", "b")]}]
+    findings = check_prompts(jsonl(tmp_path / "a.jsonl", rows), tokenizer=tokenizer)
+    assert [finding.text.partition(",")[0] for finding in findings[1:]] == ["tools ignored", "unknown role"]
 
 
 def test_the_samples_are_clean_and_a_missing_file_is_a_finding(tmp_path):

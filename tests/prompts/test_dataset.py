@@ -63,6 +63,8 @@ def test_many_files_a_folder_and_a_glob(tmp_path):
     for paths in (files, folder, folder / "*.jsonl"):
         dataset = RLJSONLDataset(paths, TOKENIZER, 9)
         assert (dataset.paths, list(map(text_of, dataset))) == (files, ["a 0", "a 1", "b 0", "b 1"])
+    with pytest.warns(DataWarning, match="no rows: 1"):
+        assert len(RLJSONLDataset([numbered(tmp_path / "empty.jsonl", 0), folder], TOKENIZER, 9)) == 4
     with pytest.raises(DataError, match="no JSONL"):
         RLJSONLDataset([files[0], folder / "*.parquet"], TOKENIZER, 9)
 

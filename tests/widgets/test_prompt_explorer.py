@@ -20,7 +20,7 @@ def test_what_is_not_struck_out_is_what_the_dataset_gives(path):
         item = dataset[explorer.matches.index[0]]
     spans = re.findall(r'<span class="(\w*)"[^>]*>([^<]*)</span>', explorer._tokens.value)
     kept = "".join(text for kind, text in spans if kind != "cut")
-    assert html.unescape(kept).replace("↵", "") == text_of(item)
+    assert html.unescape(kept).replace("↵", "") == explorer.text == text_of(item)
     assert explorer.costs["cut"] == dataset.counts["truncated"]
     explorer.show.value = "cut"
     assert explorer.position.max == dataset.counts["truncated"]
@@ -28,7 +28,7 @@ def test_what_is_not_struck_out_is_what_the_dataset_gives(path):
 
 
 def test_search_problems_and_text_that_looks_like_markup(tmp_path):
-    markup = "<script>alert(1)</script> $x$ ("
+    markup = "<script>alert(1)</script> $x$ (日"
     rows = [{"text": "plain"}, {"text": markup}, {"text": markup}, {markup: 1}, {"text": ""}]
     explorer = PromptExplorer(jsonl(tmp_path / "a.jsonl", rows))
     assert explorer.problems["problem"].tolist() == ["duplicate", "bad line", "empty prompt"]
@@ -36,6 +36,7 @@ def test_search_problems_and_text_that_looks_like_markup(tmp_path):
     assert explorer.matches["place"].tolist() == ["line 2", "line 3"]
     for view in (explorer._tokens, explorer._record, explorer._problems):
         assert "&lt;" in view.value and "<script" not in view.value
+    assert ">日</span>" in explorer._tokens.value  # three tokens, but readable
     explorer.search.value = "absent"
     assert explorer.error is None and "No prompt matches" in explorer._tokens.value
     explorer.close()
