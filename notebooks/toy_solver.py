@@ -32,9 +32,9 @@ STEPS = [
 
 
 def surroundings(grid):
-    """Each cell's 3×3 neighbourhood, with the cell itself counted five times."""
-    patches = sliding_window_view(np.pad(grid, 1), (3, 3)).reshape(-1, 9)
-    return patches[:, [*range(9), 4, 4, 4, 4]]
+    """Each cell's 5×5 neighbourhood. Nearer cells are repeated, so that they count for more."""
+    weights = np.pad(np.pad([[10]], 1, constant_values=2), 1, constant_values=1)
+    return sliding_window_view(np.pad(grid, 2), (5, 5)).reshape(-1, 25).repeat(weights.ravel(), axis=1)
 
 
 def solve(demos, question):

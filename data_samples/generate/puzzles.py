@@ -107,9 +107,12 @@ RULES = [connect, crop, denoise, enlarge, fill, fractal, gravity, mirror, outlin
 
 
 def task(rng: Generator, rule: Rule) -> dict[str, list]:
-    colours = rng.permutation(9)[:3] + 1
+    colours, turns = rng.permutation(9)[:3] + 1, rng.integers(4)
     counts = {"train": rng.choice([2, 3, 4, 5], p=[0.3, 0.5, 0.15, 0.05]), "test": 1 + (rng.random() < 0.15)}
-    pairs = {role: [rule(rng, colours) for _ in range(count)] for role, count in counts.items()}
+    pairs = {
+        role: [[np.rot90(grid, turns) for grid in rule(rng, colours)] for _ in range(count)]
+        for role, count in counts.items()
+    }
     return {role: [{"input": a.tolist(), "output": b.tolist()} for a, b in pairs[role]] for role in pairs}
 
 
@@ -159,7 +162,7 @@ def write_boards(folder: Path, boards: list[Grids], vocabulary: int) -> None:
 
 
 def write(root: Path) -> None:
-    folder, rng = root / "puzzles", np.random.default_rng(5)
+    folder, rng = root / "puzzles", np.random.default_rng(6)
     shutil.rmtree(folder, ignore_errors=True)
     for name, numbers in [("training", range(1, 7)), ("evaluation", range(7, 9))]:
         (folder / name).mkdir(parents=True)

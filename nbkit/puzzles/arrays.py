@@ -6,28 +6,26 @@ variants of one task.
 
 import math
 import os
-import warnings
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.lib import format as npy
 
 from nbkit.errors import DataError, near_match, some
 from nbkit.files import content_digest, reading
 from nbkit.limits import MAX_SETTINGS_BYTES
+from nbkit.npy import read_header
 from nbkit.text import read_json
 
 FORMAT = 1  # of what `nbkit build-puzzles` adds to dataset.json
 FIELDS = ("inputs", "labels", "puzzle_identifiers", "puzzle_indices", "group_indices")
 _REBUILD = "Build or copy the arrays again."
-_MAX_HEADER_BYTES = 10_000
 
 
 def splits_of(folder: Path) -> list[str]:
-    """The splits in a folder of arrays, train first. None, if it is something else."""
+    """The splits in a folder of arrays, train first. Empty, if it is something else."""
     found = [file.parent.name for file in folder.glob("*/dataset.json")] if folder.is_dir() else []
     return sorted(found, key=lambda split: (split != "train", split))
 
@@ -58,17 +56,7 @@ def _is_set_name(name: object) -> bool:
 def map_npy(path: Path, dimensions: int) -> np.ndarray:
     """Map an array of integers. Its header is checked against the file's size, and pickles are refused."""
     with reading(path) as file:
-        try:
-            major, _ = npy.read_magic(file)
-            start = file.tell()
-            if int.from_bytes(file.read(2 if major == 1 else 4), "little") > _MAX_HEADER_BYTES:
-                raise ValueError("its header is too long")
-            file.seek(start)
-            read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
-            with warnings.catch_warnings(action="ignore"):
-                shape, fortran, dtype = read_header(file)
-        except Exception as error:  # NumPy's parser has no one type for a damaged header
-            raise DataError(f"{path}: not a NumPy array ({str(error)[:80]}). {_REBUILD}") from None
+        shape, fortran, dtype = read_header(file, path)
         if dtype.kind not in "iu" or len(shape) != dimensions or min(shape) < 1:
             raise DataError(
                 f"{path}: holds {dtype} of shape {shape}, not {dimensions}-dimensional integers. {_REBUILD}"

@@ -1,7 +1,7 @@
 """A split as people look at it: tasks, their variants and pairs, and the item that a model gets of each."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -154,12 +154,13 @@ class Catalog:
                 found.append(Example("demo" if place < self.sampler.max_demos else "dropped", *pair))
         return found + [Example("test", *pair) for pair in _read(each.table, self._tests(each, puzzle))]
 
-    def item(self, task: int, number: int, test: int = -1) -> Item:
+    def item(self, task: int, number: int, test: int, one_hot: bool) -> Item:
         """Ask the loader for a variant with one of its tests, and decode the tensors that it gives."""
         each, puzzle = self._puzzle(task, number)
-        [compact] = self.sampler.gather(each, puzzle, self._tests(each, puzzle)[[test]], 1)
+        sampler = replace(self.sampler, one_hot=one_hot)
+        [compact] = sampler.gather(each, puzzle, self._tests(each, puzzle)[[test]], 1)
         batch = compact.expand()
-        if not self.sampler.one_hot:
+        if not one_hot:
             inputs, labels = (square(batch[key][0].numpy()) for key in ("inputs", "labels"))
             counted = labels != self.sampler.store.metadata.get("ignore_label_id", PAD)
             return Item([Example("test", inputs, labels)], counted)

@@ -40,7 +40,7 @@ class Style(NamedTuple):
     def palette(self) -> Sequence[str]:
         """A colour for each token. Tokens past its end go round again."""
         if self.kind == "sudoku":
-            return (PADDING, *["#FFFFFF"] * 10)
+            return (PADDING, "#FFFFFF", *["#CFE0F5"] * 9)
         return (
             _MAZE if self.kind == "maze" else (PADDING, MARKER, *(COLOUR_BLIND if self.colour_blind else ARC))
         )
@@ -81,21 +81,21 @@ class Drawing:
         self.fills = np.maximum(tile.tokens, 0).astype(int) % len(style.palette)
         self.lettered = self.cell >= _DIGIT_CELL and (style.kind == "sudoku" or least > 1)
 
-    def lines(self) -> Iterator[tuple[str, float, list[tuple[int, int, int, int]]]]:
+    def lines(self) -> Iterator[tuple[str, float, list[tuple[float, float, float, float]]]]:
         """Colour, width and segments (x, y, x, y)."""
 
-        def lattice(top: int, left: int, rows: range, columns: range) -> list[tuple[int, int, int, int]]:
-            across = [(left, top + y, left + columns[-1], top + y) for y in rows]
-            return across + [(left + x, top, left + x, top + rows[-1]) for x in columns]
+        def lattice(xs: Sequence[float], ys: Sequence[float]) -> list[tuple[float, float, float, float]]:
+            return [(xs[0], y, xs[-1], y) for y in ys] + [(x, ys[0], x, ys[-1]) for x in xs]
 
-        if self.cell >= 4 and self.style.kind != "maze":
-            yield "#80808066", 1, lattice(0, 0, range(self.height + 1), range(self.width + 1))
+        if self.cell >= 5 and self.style.kind != "maze":
+            grey = "#80808070" if self.cell >= 8 else "#80808040"
+            yield grey, 1, lattice(range(self.width + 1), range(self.height + 1))
         if self.style.kind == "sudoku":
-            yield "#333333", 2 if self.lettered else 1, lattice(0, 0, range(0, 10, 3), range(0, 10, 3))
+            yield "#333333", 2 if self.lettered else 1, lattice(range(0, 10, 3), range(0, 10, 3))
         if (box := self.tile.frame) and box.height:
-            sides = range(0, box.height + 1, box.height), range(0, box.width + 1, box.width)
-            yield "#FFFFFF", 4, lattice(box.top, box.left, *sides)
-            yield LOSS, 2, lattice(box.top, box.left, *sides)
+            out = 1 / self.cell  # so that the frame hides no cell
+            xs, ys = (box.left - out, box.left + box.width + out), (box.top - out, box.top + box.height + out)
+            yield LOSS, 2, lattice(xs, ys)
 
     def letters(self) -> Iterator[tuple[float, float, str, str]]:
         """x, y, text and colour."""

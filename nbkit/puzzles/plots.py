@@ -17,16 +17,16 @@ _LINE, _GAP, _LETTER = 18, 16, 6  # pixels
 _POINT = 72 / DPI
 
 
-def plot_sheet(sheet: Sheet, style: Style, title: str = "") -> Figure:
+def plot_sheet(sheet: Sheet, style: Style, title: str = "", below: Sheet = ()) -> Figure:
     """Laid out in whole pixels, as in the widgets, so that every cell of a grid is the same size."""
-    rows = heights(sheet, style)
+    rows = heights([*sheet, *below], style)
     band = _LINE + sum(rows) + _LINE * len(rows) + _GAP
     placed, x, y, right = [], _GAP, _GAP + _LINE * bool(title), int(WIDTH * DPI)
-    for column in sheet:
+    for number, column in enumerate([*sheet, *below]):
         drawings = [Drawing(tile, style) for tile in column.tiles]
         texts = [len(literal(column.title)) + 3, *(len(tile.caption) for tile in column.tiles)]
         width = max([_LETTER * max(texts), *(each.width * each.cell for each in drawings)])
-        if x > _GAP and x + width > right:
+        if x > _GAP and (x + width > right or number == len(sheet)):
             x, y = _GAP, y + band
         placed.append((x, y, column.title, drawings))
         x, right = x + width + _GAP, max(right, width + 2 * _GAP)

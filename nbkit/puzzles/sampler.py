@@ -67,18 +67,19 @@ class Sampler:
         parts = [slice(start, start + size) for start in range(0, len(rows), size)]
         if not self.one_hot:
             return (sequence_batch(inputs[part], labels[part], ids[part]) for part in parts)
-        slots = np.arange(self.max_demos)
-        demos = np.zeros((2, len(rows), self.max_demos, self.store.length), np.uint8)
+        # Each grid is the maximum of what was read and a canvas of EDGE, which stands for no colour.
+        blank = np.full(self.store.length, EDGE, np.uint8)
+        demos, slots = [blank, blank], np.arange(self.max_demos)
         padded = np.ones((len(rows), self.max_demos), bool)
         for table, first, counts in each.demos(puzzles):
-            if (filled := slots < counts[:, None]).any():
-                demos[0, filled], demos[1, filled] = table.read((first[:, None] + slots)[filled])
-                padded &= ~filled
-        coloured = square(labels) >= BLACK
-        boxes = np.logical_and(coloured.any(axis=2, keepdims=True), coloured.any(axis=1, keepdims=True))
-        edges = np.full(self.store.length, EDGE, np.uint8)  # faster than a scalar, for uint8
-        grids = [square(np.maximum(tokens, edges, out=tokens)) for tokens in (*demos, inputs, labels)]
-        whole = [*grids, padded, ids.astype(np.int32), boxes]
+            filled = slots < counts[:, None]
+            padded &= ~filled
+            for role, read in enumerate(table.read((first[:, None] + slots * filled).ravel())):
+                tokens = read.reshape(*filled.shape, len(blank))
+                tokens[~filled] = EDGE
+                demos[role] = np.maximum(tokens, demos[role], out=tokens)
+        tests = [np.maximum(tokens, blank, out=tokens) for tokens in (inputs, labels)]
+        whole = [*map(square, demos + tests), padded, ids.astype(np.int32), square(labels) >= BLACK]
         return (one_hot_batch(tuple(array[part] for array in whole), self.channels) for part in parts)
 
     def _shuffle(self, each: PuzzleSet, earlier_passes: int) -> np.ndarray:

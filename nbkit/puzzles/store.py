@@ -166,7 +166,7 @@ class PuzzleSet:
     def demos(self, puzzles: np.ndarray) -> Iterator[tuple[Table, np.ndarray, np.ndarray]]:
         """Each table that may hold demos, with each puzzle's first row there and its count, or 0."""
         joined = self.joined[puzzles] if isinstance(self.joined, np.ndarray) else self.joined
-        if self.joined is not True:
+        if self.joined is not True or not self.donors:
             first = self.table.starts(puzzles)
             yield self.table, first, np.where(joined, 0, self.table.starts(puzzles + 1) - first - 1)
         for donor in self.donors:

@@ -74,7 +74,7 @@ class PredictionViewer(PuzzlePanel):
         return list(zip(self._found.task, self._found.test, strict=True))
 
     def figure(self) -> Figure:
-        return plot_sheet([*self._sheet(), *self._votes_sheet()], self._style, self._describe())
+        return plot_sheet(self._sheet(), self._style, self._describe(), below=self._votes_sheet())
 
     def save(self, path: StrPath) -> None:
         """Write the test on show as a PNG, SVG or PDF."""

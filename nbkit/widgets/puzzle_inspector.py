@@ -8,7 +8,7 @@ import ipywidgets as w
 import numpy as np
 from matplotlib.figure import Figure
 
-from nbkit.errors import DataError, Finding
+from nbkit.errors import DataError, Finding, check_choice
 from nbkit.figures import save_figure
 from nbkit.files import SAMPLES, StrPath
 from nbkit.puzzles import sheets
@@ -45,6 +45,7 @@ class PuzzleInspector(PuzzlePanel):
         )
         self.page, self.variant, self.pair = counter("page", 1), counter("variant"), dropdown("pair")
         self.undo, self.compare = checkbox("undo augmentation"), checkbox("mark changed cells")
+        self.sequence = checkbox("as token sequences")
         self.step, self.row = counter("batch", most=10**9), counter("row")
         self._gallery, self._count, self._heading = Gallery(_PAGE), w.HTML(), w.HTML()
         self._task_view, self._model_view, self._audit_view, self._plot = (
@@ -53,7 +54,7 @@ class PuzzleInspector(PuzzlePanel):
             w.HTML(),
             FigureView(),
         )
-        jump = row(w.HTML("Go to the item that the loader puts in"), self.step, self.row)
+        jump = row(w.HTML("Go to the item that the loader puts in"), self.step, self.row, self.sequence)
         self.tabs = tabs(
             {
                 "Task": w.VBox([row(self.undo, self.compare), self._task_view]),
@@ -93,21 +94,22 @@ class PuzzleInspector(PuzzlePanel):
             paths = listed(puzzles)
             if all(map(array_folder, paths)):
                 options.pop("augment", None)
-            # These two modes take any kind and number of puzzles. The view's own are settled below.
+            # These two modes take any kind and number of puzzles. The view picks its own.
             lenient: dict[str, Any] = {"test_set_mode": True, "output_mode": "sequence"}
             self._dataset = PuzzleDataset(paths, **options | lenient)
-            one_hot = self._dataset._store.kind == "arc" and options.get("output_mode") != "sequence"
-            self._sampler = replace(self._dataset._sampler, one_hot=one_hot)
+            mode = check_choice("output_mode", options.get("output_mode", "v3"), ("v3", "sequence"))
             self._evaluating = (
                 {self._dataset.split: options["test_set_mode"]} if "test_set_mode" in options else {}
             )
         elif options:
             raise ValueError(f"a PuzzleDataset has its settings already; leave out {', '.join(options)}")
         else:
-            self._dataset, self._sampler = puzzles, puzzles._sampler
+            self._dataset, mode = puzzles, puzzles.output_mode
             self._evaluating = {puzzles.split: puzzles.test_set_mode}
         store = self._dataset._store
         self._kind = store.kind
+        self.sequence.disabled = self.undo.disabled = store.kind != "arc"
+        self.sequence.value = mode == "sequence" or store.kind != "arc"
         self.split.options = [
             s for s in store.sources[0].splits if all(s in each.splits for each in store.sources)
         ]
@@ -123,7 +125,7 @@ class PuzzleInspector(PuzzlePanel):
             self._on(card, partial(self._choose, place))
         self._on([self.step, self.row], self._jump)
         self._on([self.variant, self.pair, self.undo, self.compare, self.tabs], self._draw)
-        self._on([self.digits, self.colour_blind], self._draw)
+        self._on([self.sequence, self.digits, self.colour_blind], self._draw)
         arc = self._kind == "arc"
         self._show(
             row(self.split, self.search, *[self.change] * arc, self.page, self._count),
@@ -138,7 +140,7 @@ class PuzzleInspector(PuzzlePanel):
         )
 
     def _load_split(self) -> None:
-        store, split, sampler = self._dataset._store, self.split.value, self._sampler
+        store, split, sampler = self._dataset._store, self.split.value, self._dataset._sampler
         try:
             store = store if split == store.split else Store(store.sources, split, store.demos)
         except DataError:
@@ -173,7 +175,7 @@ class PuzzleInspector(PuzzlePanel):
             keep &= tasks.change == self.change.value
         self._found = np.flatnonzero(keep)
         self.index.max, self.page.max = max(1, len(self._found)), max(1, -(-len(self._found) // _PAGE))
-        self._count.value = f"of {self.page.max:,}: {len(self._found):,} of {len(tasks):,} tasks"
+        self._count.value = f"of {self.page.max:,} ({len(self._found):,} of {len(tasks):,} tasks)"
         self.index.value = 1 if task is None else task + 1
         self._select()
 
@@ -236,7 +238,7 @@ class PuzzleInspector(PuzzlePanel):
         if self.tabs.selected_index == _MODEL:
             demos = [example for example in examples if example.role != "test"]
             test = max(self.pair.index - 1 - len(demos), 0)
-            item = self._catalog.item(self._task, self.variant.value, test)
+            item = self._catalog.item(self._task, self.variant.value, test, not self.sequence.value)
             return sheets.model_sheet([*demos, examples[len(demos) + test]], item, self._kind, variant)
         undo = variant if self.undo.value else None
         titled = zip(sheets.titles(examples), examples, strict=True)
@@ -265,13 +267,13 @@ class PuzzleInspector(PuzzlePanel):
 
     def _key(self) -> str:
         marks = {"padding": f"background:{PADDING}", "loss mask": f"border:2px solid {LOSS}"}
-        if self._kind == "arc" and not self._sampler.one_hot:
+        if self._kind == "arc" and self.sequence.value:
             marks["edge marker"] = f"background:{MARKER}"
         box = "display:inline-block;box-sizing:border-box;width:12px;height:12px;margin:0 4px -1px 12px"
         swatches = "".join(f'<span style="{box};{look}"></span>{name}' for name, look in marks.items())
         mode = (
             "One-hot grids, in which edge markers are padding."
-            if self._sampler.one_hot
+            if not self.sequence.value
             else "Sequences: no demos."
         )
         return f'<div class="nbkit-muted">{mode}{swatches}</div>'

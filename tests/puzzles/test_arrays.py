@@ -65,7 +65,7 @@ def test_a_header_that_claims_too_much(folder):
     with pytest.raises(DataError, match=r"claims 9,223.* but 0 follow"):
         read(folder)
     path.write_bytes(b"\x93NUMPY\x02\x00\xff\xff\xff\xff")
-    with pytest.raises(DataError, match="header is too long"):
+    with pytest.raises(DataError, match="header is damaged"):
         read(folder)
 
 

@@ -12,19 +12,8 @@ from nbkit.puzzles import sheets
 from nbkit.puzzles.catalog import Catalog
 from nbkit.puzzles.drawing import Column, Style, Tile, svg
 from nbkit.puzzles.plots import plot_sheet
+from tests.puzzles.plain import ARC
 
-ARC = [
-    "#000000",
-    "#0074D9",
-    "#FF4136",
-    "#2ECC40",
-    "#FFDC00",
-    "#AAAAAA",
-    "#F012BE",
-    "#FF851B",
-    "#7FDBFF",
-    "#870C25",
-]
 TOKENS = np.array([[2, 3, 4, 5], [6, 7, 8, 9], [10, 11, 0, 1]])
 
 

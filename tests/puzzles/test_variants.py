@@ -84,3 +84,8 @@ def test_a_task_with_no_demos_gets_none_and_one_with_no_tests_is_counted():
     with pytest.warns(DataWarning, match="1 task.* no test pairs"):
         dataset = PuzzleDataset(tasks, "test", test_set_mode=True)
     assert [int((~batch.demo_mask).sum()) for batch in dataset] == [0, 0, 1]
+    alone = PuzzleDataset({"a": tasks["a"]}, "test", test_set_mode=True, augment=1)
+    assert [batch.train_out[:, :, 10].all() for batch in alone] == [True] * 4
+    assert (
+        next(iter(PuzzleDataset({"b": tasks["b"]}, global_batch_size=1, max_demos=0))).train_in.shape[1] == 0
+    )

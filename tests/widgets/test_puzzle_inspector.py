@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from nbkit import SAMPLES, PuzzleDataset, load_tasks
+from nbkit.puzzles.drawing import MARKER
 from nbkit.widgets import PuzzleInspector
 from tests.puzzles.plain import random_task
 
@@ -80,6 +81,9 @@ def test_padded_and_dropped_demos_are_marked_and_names_stay_text(tmp_path):
         assert (tmp_path / f"view.{ending}").read_bytes().startswith(start)
     inspector.index.value = 2
     assert list(tiles(inspector)) == ["demo 0", "demo 1", "slot 2: padded", "test"]
+    assert MARKER not in inspector._model_view.value
+    inspector.sequence.value = True
+    assert f'fill="{MARKER}"' in inspector._model_view.value
 
 
 @pytest.mark.parametrize("name", ["sudoku", "maze", "training/crop-1.json"])

@@ -1,0 +1,107 @@
+"""Building arrays, starting from JSON with many variants, and stepping through the inspector.
+
+python -m benchmarks.puzzles [FOLDER of ARC-AGI-1's Kaggle files] [--browser]
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.measure import Measured, in_fresh_process, machine, seconds_per_call
+
+STEPS = 100
+# Runs in the page, so that the figure holds no time of Playwright's.
+CLICK_TO_PAINT = """async (panel) => {
+    const grid = () => panel.querySelector(".widget-tab-child:not(.lm-mod-hidden) svg");
+    const before = grid(), start = performance.now();
+    panel.querySelector("button[title=next]").click();
+    while (grid() == before) await new Promise(requestAnimationFrame);
+    await new Promise((painted) => setTimeout(painted));
+    return performance.now() - start;
+}"""
+
+
+def build(tasks: Path, out: Path) -> str:
+    from nbkit import build_puzzles
+
+    with Measured() as run:
+        build_puzzles(tasks, out, augment=100)
+    written = sum(file.stat().st_size for file in out.rglob("*.*")) / 1e6
+    return (
+        f"build, 100 variants: {run.seconds:.2f} s, {run.megabytes:.0f} MB private, {written:.0f} MB written"
+    )
+
+
+def start(tasks: Path, augment: int) -> str:
+    from nbkit import PuzzleDataset
+
+    with Measured() as run:
+        batches = iter(PuzzleDataset(tasks, augment=augment, epochs_per_iter=100))
+        next(batches)
+    each = seconds_per_call(batches.__next__, 1) * 1000
+    first = f"first batch in {run.seconds:.2f} s and {run.megabytes:.0f} MB private"
+    return f"augment={augment:,}: {first}, then {each:.1f} ms a batch"
+
+
+def spread(milliseconds: list[float]) -> str:
+    return f"median {statistics.median(milliseconds):.0f} ms, worst {max(milliseconds):.0f} ms"
+
+
+def step_in_kernel(name: str, puzzles: Path) -> None:
+    from nbkit.widgets import PuzzleInspector
+
+    inspector = PuzzleInspector(puzzles, augment=1000)
+    for tab in (0, 1):
+        inspector.tabs.selected_index, inspector.variant.value, times = tab, 1, []
+        for _ in range(STEPS):
+            began = time.perf_counter()
+            inspector.index.value = inspector.index.value % inspector.index.max + 1
+            times.append((time.perf_counter() - began) * 1000)
+            assert inspector.error is None
+        print(f"next puzzle, {name}, {inspector.tabs.titles[tab]}, in the kernel: {spread(times)}")
+
+
+def step_in_browser(tasks: Path, folder: str) -> None:
+    from tests.browser.lab import start_lab
+
+    source = f"from nbkit.widgets import PuzzleInspector\nPuzzleInspector({str(tasks)!r}, augment=1000)"
+    with start_lab(folder) as lab, lab.open(source) as tab:
+        for title in ("Task", "Model's view"):
+            tab.panel.get_by_text(title, exact=True).click()
+            tab.page.wait_for_timeout(1000)
+            times = [tab.panel.evaluate(CLICK_TO_PAINT) for _ in range(STEPS // 2)]
+            print(f"next puzzle, {title}, click to paint in JupyterLab: {spread(times)}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    real = os.environ.get("NBKIT_REAL_DATA")
+    parser.add_argument(
+        "tasks", type=Path, nargs="?" if real else None, default=Path(real or "", "arc1/kaggle")
+    )
+    parser.add_argument("--browser", action="store_true", help="also time the inspector in chromium")
+    args = parser.parse_args()
+    tasks = args.tasks.resolve()
+    print(machine())
+    with tempfile.TemporaryDirectory() as folder:
+        out = Path(folder, "arrays")
+        print(in_fresh_process(build, tasks, out))
+        command = [sys.executable, "-m", "nbkit", "build-puzzles", tasks, "--augment=100", f"--out={out}2"]
+        began = time.perf_counter()
+        subprocess.run(command, check=True, capture_output=True)
+        print(f"the same as a command, imports included: {time.perf_counter() - began:.2f} s")
+        for augment in (0, 1000, 1_000_000):
+            print(in_fresh_process(start, tasks, augment))
+        step_in_kernel("JSON", tasks)
+        step_in_kernel("arrays", out)
+        if args.browser:
+            step_in_browser(tasks, folder)
+
+
+if __name__ == "__main__":
+    main()
