@@ -114,13 +114,17 @@ def _split_cells(text: str, where: object) -> list[_Row]:
 
 
 def _split_header(rows: list[_Row]) -> tuple[list[str], list[_Row]]:
-    """The header is the first full row of words that has numbers under it. Above it are titles."""
+    """The header is the row with most words above where the numbers start. Above it are titles."""
     filled = [sum(map(bool, cells)) for _, cells in rows]
     numeric = [sum(map(_is_number, cells)) for _, cells in rows]
-    full = max(2, statistics.median_low(filled) - 1)  # an index column may have no name
-    for number in range(len(rows) - 1):
-        if filled[number] >= full and numeric[number] * 2 < numeric[number + 1]:
+    full = statistics.median_low(filled)
+    for start in range(1, len(rows)):
+        if filled[start] * 2 > full and numeric[start] > 2 * numeric[start - 1]:
+            words = [sum(map(_is_word, cells)) for _, cells in rows[:start]]
+            number = max(reversed(range(start)), key=words.__getitem__)
             return rows[number][1], rows[number + 1 :]
+    if not any(numeric):
+        return rows[0][1], rows[1:]
     return [], rows
 
 
@@ -140,3 +144,7 @@ def _is_number(cell: Any) -> bool:
     if isinstance(cell, str):
         return len(cell) < 100 and bool(_NUMBER.fullmatch(cell.strip()))
     return isinstance(cell, int | float | np.number)
+
+
+def _is_word(cell: str) -> bool:
+    return cell[:1].isalpha() and not _is_blank(cell) and cell.lower() not in ("inf", "infinity")

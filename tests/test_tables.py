@@ -47,6 +47,8 @@ def test_another_cell_settles_what_a_comma_means(tmp_path, other, value):
         ("name,n\na,1\nb,2\nc,3,5\n", "line 4: 3 cell"),
         ("name,n\na,1\nb\n", "line 3: 1 cell"),
         ("name,n\na,1\nb,lots\n", "line 3, column 'n': 'lots'"),
+        ("name,n\na,#REF!\nb,2\nc,3\n", "line 2, column 'n': '#REF!'"),
+        ("name,n\n", "no rows of data"),
         ("name,n,N\na,1,2\n", "more than one column is named 'n'"),
         ("just some words\n", "no table here"),
         ("", "no table here"),

@@ -1,14 +1,16 @@
 """A mixture while it is being tuned: what each of the tuner's controls does to it."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from nbkit.errors import DataError, some, warn
-from nbkit.mixture.budget import epoch_caps, fill, plan_table
-from nbkit.mixture.optimise import Predictor, Targets, minimise, positions
+from nbkit.errors import some, warn
+from nbkit.mixture.budget import check_budget, check_positive, fill, plan_table
+from nbkit.mixture.optimise import Predictor, Targets, find_names, minimise
+from nbkit.mixture.proxy import CountProxy
 from nbkit.mixture.schedule import Mixture, Phase, normalise
 from nbkit.quantities import format_count
 
@@ -24,20 +26,30 @@ class Stage:
 class Draft:
     """Phases over the sources in `sizes`. One is `current`, and changes apply to it."""
 
-    def __init__(self, mixture: Mixture, sizes: Mapping[str, int], tokens: int | None = None) -> None:
+    def __init__(
+        self, mixture: Mixture, sizes: Mapping[str, int], tokens: int | str | None, max_epochs: float
+    ) -> None:
         self.names = [name for name, size in sizes.items() if size]
         self.sizes = np.array([sizes[name] for name in self.names], float)
-        self.locked = np.zeros(len(self.names), bool)
-        self.paths = mixture.paths
-        self.stages = [self._stage(phase) for phase in mixture.spelt_as(self.names).phases]
-        self.current, last = self.stages[0], self.stages[-1]
-        earlier = sum(stage.tokens for stage in self.stages[:-1])
+        self.paths, self.max_epochs = mixture.paths, check_positive("max_epochs", max_epochs)
+        self.open(mixture, None if tokens is None else check_budget(tokens))
+
+    def open(self, mixture: Mixture, tokens: int | None) -> None:
+        """As in the loader, the last phase fills what the others leave of `tokens`."""
+        *first, last = map(self._stage, mixture.spelt_as(self.names).phases)
+        earlier = sum(stage.tokens for stage in first)
         if tokens is not None and tokens <= earlier:
             raise ValueError(f"The phases before the last take {format_count(earlier)}. Raise the budget.")
         if tokens is None and earlier and not last.tokens:
             warn(f"Phase {last.name!r} has no length, so it is shown as a tenth of those before it.")
         default = max(earlier // 10, 1) if earlier else int(self.sizes.sum())
         last.tokens = tokens - earlier if tokens else last.tokens or default
+        self._opened = [*first, last]
+        self.reset()
+
+    def reset(self) -> None:
+        self.stages = copy.deepcopy(self._opened)
+        self.current, self.locked = self.stages[0], np.zeros(len(self.names), bool)
 
     @property
     def budget(self) -> int:
@@ -72,10 +84,10 @@ class Draft:
         weights[source] = min(weight, room)
         weights[others] = (room - weights[source]) * shares / shares.sum()
 
-    def set_shares(self, shares: Mapping[str, float], max_epochs: float | None = None) -> None:
-        """Split what the locks leave in these proportions, and within an epoch cap if one is given."""
+    def set_shares(self, shares: Mapping[str, float], capped: bool = False) -> None:
+        """Split what the locks leave in these proportions, and within the epoch cap if `capped`."""
         stage = self._stage(Phase("", None, normalise(shares)))
-        caps = self._caps(max_epochs) if max_epochs else np.ones(len(self.names))
+        caps = self._caps() if capped else np.ones(len(self.names))
         weights, free = self.current.weights * self.locked, ~self.locked & (stage.weights > 0)
         if not free.any():
             raise ValueError("Every source that this would use is locked. Unlock some.")
@@ -111,50 +123,45 @@ class Draft:
         self.current = self.stages[max(number - 1, 0)]
         self.current.tokens += tokens
 
-    def estimate(self, predictor: Predictor) -> np.ndarray:
+    def estimate(self, predictor: Predictor) -> dict[str, float]:
         """Each target's loss, from the whole run's mix. No predictor knows the order of phases."""
-        weights = self._as_seen_by(predictor, self.drawn / float(self.budget))
+        places, weights = self._places(predictor), self.drawn / float(self.budget)
+        if unknown := [self.names[i] for i in np.flatnonzero((places < 0) & (weights > 0))]:
+            warn(f"The law's runs had no {some(unknown)}. Set them to 0 to see an estimate.")
+            return {}
+        if isinstance(predictor, CountProxy):
+            predictor.tokens = self.budget
+        weights = np.bincount(places + 1, weights, len(predictor.sources) + 1)[1:]
         predictor._check_range(weights[None])
-        return predictor._losses(weights)
+        return dict(zip(predictor.targets, predictor._losses(weights).tolist(), strict=True))
 
-    def optimise(self, predictor: Predictor, targets: Targets, max_epochs: float) -> None:
+    def optimise(self, predictor: Predictor, targets: Targets) -> None:
         """The best weights for the current phase, given what the other phases draw."""
         importance, share = predictor._importance(targets), self.current.tokens / self.budget
-        elsewhere, places = self._elsewhere() / self.budget, self._places(predictor)
-        prior = np.append(predictor._prior, 0)[places]
+        elsewhere = self._elsewhere() / float(self.budget)
+        theirs = self._places(predictor)[:, None] == np.arange(len(predictor.sources))  # ours by theirs
 
         def whole_run(weights: np.ndarray) -> np.ndarray:
-            return self._as_seen_by(predictor, elsewhere + share * weights)
+            return (elsewhere + share * weights) @ theirs
 
         self.current.weights = minimise(
             lambda weights: predictor._losses(whole_run(weights)) @ importance / share,
-            lambda weights: np.append(predictor._gradient(whole_run(weights), importance), 0)[places],
-            prior,
-            self._caps(max_epochs),
+            lambda weights: theirs @ predictor._gradient(whole_run(weights), importance),
+            theirs @ predictor._prior,
+            self._caps(),
             np.where(self.locked, self.current.weights, np.nan),
         )
         self.current.missing = {}
 
     def _places(self, predictor: Predictor) -> np.ndarray:
         """Where each source is among the predictor's, or -1."""
-        known = {name.lower() for name in predictor.sources}
-        inside = np.array([name.lower() in known for name in self.names])
-        places = np.full(len(self.names), -1)
-        places[inside] = positions(np.array(self.names)[inside], predictor.sources, "source")
-        return places
-
-    def _as_seen_by(self, predictor: Predictor, weights: np.ndarray) -> np.ndarray:
-        places = self._places(predictor)
-        if unknown := [self.names[i] for i in np.flatnonzero((places < 0) & (weights > 0))]:
-            raise DataError(f"The law's runs had no {some(unknown)}. Set them to 0 to see an estimate.")
-        return np.bincount(places[places >= 0], weights[places >= 0], len(predictor.sources))
+        return np.array([-1 if at is None else at for at in find_names(self.names, predictor.sources)])
 
     def _elsewhere(self) -> np.ndarray:
         return np.maximum(self.drawn - self.current.weights * float(self.current.tokens), 0)
 
-    def _caps(self, max_epochs: float) -> np.ndarray:
-        tokens = self.current.tokens
-        return np.maximum(epoch_caps(self.sizes, tokens, max_epochs) - self._elsewhere() / float(tokens), 0)
+    def _caps(self) -> np.ndarray:
+        return np.maximum(self.sizes * self.max_epochs - self._elsewhere(), 0) / float(self.current.tokens)
 
     def _stage(self, phase: Phase) -> Stage:
         weights = np.array([phase.weights.get(name, 0.0) for name in self.names])

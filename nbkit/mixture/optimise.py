@@ -1,6 +1,6 @@
 """What the count proxy and the mixing law share: predicting for any weights, and finding the best."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,7 @@ class Predictor:
         table = read_weights(weights)
         table = table.loc[:, table.any()]
         rows = np.zeros((len(table), len(self.sources)))
-        rows[:, positions(table.columns, self.sources, "source")] = table.to_numpy()
+        rows[:, _places(table.columns, self.sources, "source")] = table.to_numpy()
         self._check_range(rows)
         return pd.DataFrame([self._losses(row) for row in rows], table.index, self.targets)
 
@@ -94,7 +94,7 @@ class Predictor:
         if sizes is None or tokens is None:
             raise ValueError("An epoch cap needs both sizes and tokens.")
         held = read_sizes(sizes)
-        in_order = np.array(list(held.values()))[positions(self.sources, list(held), "size for")]
+        in_order = np.array(list(held.values()))[_places(self.sources, list(held), "size for")]
         return epoch_caps(in_order, check_budget(tokens), 4 if max_epochs is None else max_epochs)
 
 
@@ -141,21 +141,24 @@ def minimise(
     return weights
 
 
-def positions(names: Iterable[str], known: Sequence[str], kind: str) -> list[int]:
+def find_names(names: Iterable[str], known: Sequence[str]) -> list[int | None]:
     """Where each name is among `known`. Case matters only where it tells two apart."""
     places = {name.lower(): place for place, name in enumerate(known)}
     places |= {name: place for place, name in enumerate(known)}
-    found = []
-    for name in map(str, names):
-        if (place := places.get(name, places.get(name.strip().lower()))) is None:
+    return [places.get(name, places.get(name.lower())) for name in map(str, names)]
+
+
+def _places(names: Collection[str], known: Sequence[str], kind: str) -> list[int]:
+    found = find_names(names, known)
+    for name, place in zip(names, found, strict=True):
+        if place is None:
             raise DataError(f"There is no {kind} {name!r}{near_match(name, known)}, only {some(known, 20)}.")
-        found.append(place)
-    return found
+    return [place for place in found if place is not None]
 
 
 def _vector(values: Mapping[str, float], known: Sequence[str], kind: str, default: float) -> np.ndarray:
     vector = np.full(len(known), default, float)
-    for place, (name, value) in zip(positions(values.keys(), known, kind), values.items(), strict=True):
+    for place, (name, value) in zip(_places(values.keys(), known, kind), values.items(), strict=True):
         vector[place] = parse_number(value, f"{kind} {name!r}")
         if vector[place] < 0:
             raise ValueError(f"{kind} {name!r}: {value!r} is negative. Use 0 or more.")

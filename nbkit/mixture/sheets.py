@@ -97,6 +97,8 @@ def read_runs(weights: TableLike, losses: TableLike | None) -> tuple[pd.DataFram
         mixes, scores = mixes.loc[:, ~is_loss], mixes.loc[:, is_loss]
     else:
         mixes, scores = _match(mixes, _read_numbers(losses, "losses"))
+    if unused := [name for name in scores if scores[name].isna().all()]:
+        raise DataError(f"No run has a value for {some(unused)}. Fill in the column, or remove it.")
     if (failed := scores.isna().any(axis=1).to_numpy()).any():
         warn(f"Left out {failed.sum()} run(s) with an empty loss: {some(scores.index[failed])}")
     return _normalised(mixes[~failed]), scores[~failed]

@@ -119,6 +119,7 @@ class _Trial:
             optimiser.param_groups[0]["lr"] = _LEARNING_RATE * min(10 * done, 1, 2 * (1 - done))
             optimiser.zero_grad()
             self.loss(loader.next()).backward()
+            nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)  # or one spike outweighs the mixture
             optimiser.step()
 
     @torch.no_grad()

@@ -31,7 +31,7 @@ def plot_plan(
     for phase, start in zip(mixture.phases, starts, strict=False):
         weights = pd.Series(phase.weights)
         paint = [colours[name] for name in weights.index]
-        timeline.bar(start, weights, phase.tokens, 1 - weights.cumsum(), align="edge", color=paint)
+        timeline.bar(start, weights, phase.tokens or 0, 1 - weights.cumsum(), align="edge", color=paint)
         timeline.axvline(start, color="white", linewidth=2)
     names = " → ".join(
         f"{literal(each.name, 20)} {format_count(each.tokens or 0)}" for each in mixture.phases

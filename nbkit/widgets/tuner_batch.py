@@ -7,7 +7,7 @@ from typing import Any
 import ipywidgets as w
 import numpy as np
 
-from nbkit.errors import DataWarning, check_int
+from nbkit.errors import DataWarning, check_int, warn
 from nbkit.mixture.corpus import Corpus
 from nbkit.mixture.draft import Draft
 from nbkit.mixture.loader import MixtureLoader
@@ -15,6 +15,7 @@ from nbkit.quantities import parse_count
 from nbkit.tokenizer import Tokenizer
 from nbkit.widgets import tuner_html
 from nbkit.widgets.panel import escape, row
+from nbkit.widgets.tuner_parts import text_box
 
 _ROWS = 4
 _PREVIEW_TOKENS = 128
@@ -25,18 +26,25 @@ class BatchView(w.VBox):
         self._corpus, self._colours, self._settings = corpus, colours, settings
         self._loader: MixtureLoader | None = None
         self._decode: Callable[[Any], str] = lambda ids: " ".join(map(str, ids))
-        if tokenizer is not None:
+        if (tokenizer := corpus.tokenizer if tokenizer is None else tokenizer) is None:
+            warn("No tokenizer is known, so the batch shows token ids. Pass tokenizer= to see text.")
+        else:
             self._decode = Tokenizer(tokenizer).decode
         B = check_int("B", settings["B"])
         pages = [(f"{first}–{min(first + _ROWS, B) - 1}", first) for first in range(0, B, _ROWS)]
-        self.step = w.Text("0", description="Step", continuous_update=False, layout={"width": "170px"})
+        self.step = text_box("Step", 170, "0")
         self.rows = w.Dropdown(options=pages, description="Rows", layout={"width": "150px"})
         self.whole = w.Checkbox(description="Whole rows", indent=False, layout={"width": "120px"})
         self.text = w.HTML()
-        super().__init__([row(self.step, self.rows, self.whole), self.text])
+        self.controls = [self.step, self.rows, self.whole]
+        super().__init__([row(*self.controls), self.text])
 
     def draw(self, draft: Draft) -> None:
-        self.text.value = self._html(self._loader_for(draft), parse_count(self.step.value, "Step"), draft)
+        page = ""
+        try:
+            page = self._html(self._loader_for(draft), parse_count(self.step.value, "Step"), draft)
+        finally:  # after an error, the last batch must not stand
+            self.text.value = page
 
     def close(self) -> None:
         if self._loader:

@@ -7,9 +7,12 @@ import numpy as np
 from nbkit.errors import near_match, some
 from nbkit.mixture.budget import effective_tokens
 from nbkit.mixture.draft import Draft
+from nbkit.mixture.law import MixingLaw
+from nbkit.mixture.optimise import Predictor
 from nbkit.quantities import format_count
 from nbkit.widgets.panel import escape, note, table
 
+Losses = Mapping[str, tuple[float, float]]  # each target's estimate, now and when pinned
 ROW = 24  # pixels: the names, the controls and the numbers are three columns that must line up
 STYLE = f"""<style>
 .nbkit-grid table {{ table-layout: fixed; width: 100%; font-size: 12px; }}
@@ -59,13 +62,13 @@ def timeline(draft: Draft, colours: Mapping[str, str]) -> str:
     return f'<div style="display:flex;gap:4px">{"".join(blocks)}</div>'
 
 
-def numbers(draft: Draft, shown: Sequence[int], cap: float, losses: Mapping[str, tuple[float, float]]) -> str:
-    """A row for each source shown, and one for all. `losses` has each target's estimate, now and pinned."""
-    drawn = draft.drawn
+def numbers(draft: Draft, shown: Sequence[int], losses: Losses) -> str:
+    """A row for each source shown, and one for all."""
+    drawn, cap = draft.drawn, draft.max_epochs
     effective, epochs = effective_tokens(drawn, draft.sizes), drawn / draft.sizes
     header, rows = ["share", "size", "drawn", "epochs", "effective"], []
     for i in shown:
-        repeats = f'<span class="{"nbkit-up" * past(epochs[i], cap)}">{format_count(epochs[i])}</span>'
+        repeats = f'<span class="{"nbkit-up" * _past(epochs[i], cap)}">{format_count(epochs[i])}</span>'
         cells = [percent(drawn[i] / draft.budget), format_count(draft.sizes[i]), format_count(drawn[i])]
         rows.append([*cells, repeats, format_count(effective[i])])
     totals = (draft.sizes.sum(), draft.budget, draft.budget / draft.sizes.sum(), effective.sum())
@@ -78,13 +81,13 @@ def numbers(draft: Draft, shown: Sequence[int], cap: float, losses: Mapping[str,
     return table(header, [*rows[:-1], [f"<b>{cell}</b>" for cell in rows[-1]]])
 
 
-def remarks(draft: Draft, cap: float, losses: Mapping[str, tuple[float, float]]) -> str:
+def remarks(draft: Draft, losses: Losses) -> str:
     """Sources past the cap, sources that are missing, and targets that have no row of their own."""
-    drawn, parts = draft.drawn, []
+    drawn, cap, parts = draft.drawn, draft.max_epochs, []
     epochs, worth = drawn / draft.sizes, effective_tokens(drawn, draft.sizes) / draft.sizes
-    if over := [i for i in np.argsort(-epochs) if past(epochs[i], cap)]:
+    if over := [i for i in np.argsort(-epochs) if _past(epochs[i], cap)]:
         listed = some((f"{draft.names[i]} {epochs[i]:,.1f} (worth {worth[i]:.1f})" for i in over), 4)
-        parts.append(note(f"{len(over)} source(s) are read more than {cap:g} times: {listed}.", "warning"))
+        parts.append(note(f"Past the cap of {cap:g} epochs: {listed}.", "warning"))
     if missing := draft.current.missing:
         listed = some(f"{name} {percent(w)}{near_match(name, draft.names)}" for name, w in missing.items())
         parts.append(note(f"Missing: {listed}. The others share that weight, as in the loader.", "warning"))
@@ -93,8 +96,18 @@ def remarks(draft: Draft, cap: float, losses: Mapping[str, tuple[float, float]])
     return "".join(parts)
 
 
-def past(epochs: float, cap: float) -> bool:
+def _past(epochs: float, cap: float) -> bool:
     return bool(epochs > cap * (1 + 1e-6))  # a weight set exactly at its cap may be a rounding over
+
+
+def basis(predictor: Predictor | None) -> str:
+    if predictor is None:
+        text = "From sizes alone there is no loss to estimate or batch to show. Pass law= for estimates."
+    elif isinstance(predictor, MixingLaw):
+        text = f"Losses are estimates from a law fitted to {len(predictor.weights)} runs, at their scale."
+    else:
+        text = "Losses are estimates from bigram counts: a guide to direction, not your model's loss."
+    return f'<span class="nbkit-muted">{text}</span>'
 
 
 def code(text: str) -> str:

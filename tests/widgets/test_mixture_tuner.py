@@ -37,17 +37,17 @@ def on_samples():
 
 
 def test_the_others_rebalance_around_locks(tuner):
-    tuner.sliders["web"].value = 0.7
+    tuner.sliders["web"].value = 70
     assert weights(tuner) == [0.7, 0.15, 0.1, 0.05]
-    assert (tuner.sliders["code"].value, tuner.boxes["code"].value) == (pytest.approx(0.15), "15%")
+    assert (tuner.sliders["code"].value, tuner.boxes["code"].value) == (15, "15%")
     tuner.locks["web"].value = True
     tuner.boxes["code"].value = "0,04 %"
     assert weights(tuner) == [0.7, 0.0004, 0.2996 * 2 / 3, 0.2996 / 3]
-    tuner.sliders["math"].value = 0.9
+    tuner.sliders["math"].value = 90
     assert weights(tuner) == [0.7, 0, 0.3, 0]
-    assert tuner.sliders["math"].value == pytest.approx(0.3)
+    assert tuner.sliders["math"].value == 30
     assert "leave only 30.0%" in shown(tuner)
-    tuner.sliders["math"].value = 0.209  # with the others at 0, their sizes decide
+    tuner.sliders["math"].value = 20.9  # with the others at 0, their sizes decide
     assert weights(tuner) == [0.7, 0.09, 0.209, 0.001]
 
 
@@ -66,13 +66,13 @@ def test_one_click_weights(tuner):
 
 
 def test_the_cap_warns_and_names_stay_text(tuner):
-    assert "1 source(s) are read more than 4 times: &lt;b&gt;$x$ 10.0" in shown(tuner)
+    assert "Past the cap of 4 epochs: &lt;b&gt;$x$ 10.0" in shown(tuner)
     assert "<b>$x$" not in shown(tuner)
     assert to_png(tuner.figure()).startswith(b"\x89PNG")
     tuner.buttons["UniMax"].click()
-    assert "read more than" not in shown(tuner)
+    assert "Past the cap" not in shown(tuner)
     tuner.budget.value = "300B"
-    assert "read more than" in shown(tuner)
+    assert "Past the cap" in shown(tuner)
 
 
 def test_phases_share_the_budget_and_the_cap(tuner):
@@ -88,7 +88,7 @@ def test_phases_share_the_budget_and_the_cap(tuner):
     ]
     pd.testing.assert_frame_equal(tuner.plan, nbkit.plan(tuner.mixture, SIZES))
     tuner.buttons["Remove phase"].click()
-    assert (tuner.phase.options, tuner.budget.value) == ((1,), "240B")
+    assert (list(tuner.phase.options), tuner.budget.value) == ([1], "240B")
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_saving_keeps_a_missing_source_and_asks_before_replacing(tmp_path):
     tuner, path = MixtureTuner({"web": 0.6, "code": 0.3, "mth": 0.1}, sizes=SIZES), tmp_path / "mix.json"
     assert "Missing: mth 10% (did you mean" in shown(tuner)
     path.write_text("precious")
-    tuner.path.value, tuner.sliders["web"].value = str(path), 0.5
+    tuner.path.value, tuner.sliders["web"].value = str(path), 50
     tuner.buttons["Save"].click()
     assert path.read_text() == "precious"
     tuner.buttons["Save"].click()
@@ -132,7 +132,7 @@ def test_the_batch_is_the_one_a_loader_gives_from_the_saved_file(on_samples, tmp
     tuner, corpus = on_samples, nbkit.Corpus()
     tuner.buttons["Add phase"].click()
     tuner.step.value, tuner.path.value = "1M", str(tmp_path / "mix.yaml")
-    tuner.sliders["synth_tools"].value = 0.6
+    tuner.sliders["synth_tools"].value = 60
     tuner.buttons["Save"].click()
     with nbkit.MixtureLoader("train", tmp_path / "mix.yaml", 64, 8, sampling="exact") as loader:
         batch, places = loader.batch(10**6), loader.locate(10**6)
@@ -154,7 +154,7 @@ def test_a_preset_gives_the_loaders_weights(on_samples):
 
 def test_losses_follow_the_slider_and_the_pin(on_samples):
     tuner = on_samples
-    tuner.sliders["code_go"].value = 0.3
+    tuner.sliders["code_go"].value = 30
     expected = nbkit.CountProxy(None, tuner.budget.value).predict(tuner.weights).iloc[0]
     np.testing.assert_allclose(tuner.losses["estimate"], expected)
     assert tuner.losses["change"].idxmin() == "code_go"
@@ -181,7 +181,7 @@ def test_a_law_gives_estimates_for_a_corpus_that_is_elsewhere():
     tuner.buttons["Optimise"].click()
     assert tuner.weights == pytest.approx({"web": 0, "code": 0.64, "math": 0.36, "<b>$x$": 0}, abs=0.01)
     assert f"{law.predict(tuner.weights).loc[0, 'exam']:.3f}" in shown(tuner)
-    tuner.sliders["<b>$x$"].value = 0.1
+    tuner.sliders["<b>$x$"].value = 10
     assert tuner.losses.empty
     assert "runs had no &lt;b&gt;" in shown(tuner)
 
@@ -191,7 +191,7 @@ def test_only_the_open_tab_is_drawn(on_samples):
     tuner.trainer.value = "mosaic"
     assert "Stream(" not in shown(tuner)
     tuner.tabs.selected_index = tuner.tabs.titles.index("Export")
-    tuner.sliders["math"].value = 0.625
+    tuner.sliders["math"].value = 62.5
     assert "proportion=0.625)" in shown(tuner)
 
 
@@ -199,7 +199,7 @@ def test_a_move_among_300_sources_sends_few_messages_and_closing_frees_all(monke
     tuner = MixtureTuner(sizes={f"source {number}": 1000 + number for number in range(300)})
     sent = []
     monkeypatch.setattr(w.Widget, "send_state", lambda widget, key=None: sent.append(widget))
-    tuner.sliders["source 0"].value = 0.9
+    tuner.sliders["source 0"].value = 90
     assert 2 < len(sent) < 40
     tuner._rows.search.value = "ce 299"
     assert tuner.boxes["source 299"].value == f"{tuner.weights['source 299'] * 100:.3g}%"
