@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import importlib.util
 import itertools
 import json
 import os
@@ -14,16 +13,12 @@ from typing import Any, Self
 
 import tokenizers
 
-from nbkit.errors import DataError, import_extra
+from nbkit.errors import import_extra
 from nbkit.files import write_text
-from nbkit.limits import MAX_SETTINGS_BYTES
-from nbkit.text import read_json, read_text
+from nbkit.tokenizer_files import GENERIC_CLASS, ROLES, load
 
 END_OF_TEXT = "<|endoftext|>"
 _USUAL_EOS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
-_ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
-_GENERIC_CLASS = "PreTrainedTokenizerFast"
-_PLAIN_SETTINGS = {*_ROLES, "tokenizer_class", "chat_template"}
 _PROBE = "A probe: 12345 + naïve_Words\n\n\t  don't 日本語 🙂"
 
 # Byte-level vocabularies spell each byte as one visible character: itself, or the next from U+0100 on.
@@ -52,7 +47,7 @@ class Tokenizer:
             return
         if isinstance(source, str | os.PathLike):
             self.name = os.fspath(source)
-            source, self._config = _load(self.name)
+            source, self._config = load(self.name)
         else:
             self.name = getattr(source, "name_or_path", "") or type(source).__name__
         if isinstance(source, tokenizers.Tokenizer):
@@ -89,7 +84,7 @@ class Tokenizer:
         if self._fast is None:
             self._full.save_pretrained(folder)
             return
-        config = {"tokenizer_class": _GENERIC_CLASS, **self.named_tokens, **config}
+        config = {"tokenizer_class": GENERIC_CLASS, **self.named_tokens, **config}
         if self.chat_template:
             config.setdefault("chat_template", self.chat_template)
         write_text(folder / "tokenizer_config.json", json.dumps(config, indent=2) + "\n")
@@ -191,7 +186,7 @@ class Tokenizer:
 
     @cached_property
     def named_tokens(self) -> dict[str, str]:
-        named = {role: self._config[role] for role in _ROLES if self._config.get(role)}
+        named = {role: self._config[role] for role in ROLES if self._config.get(role)}
         named = {
             role: token["content"] if isinstance(token, dict) else token for role, token in named.items()
         }
@@ -222,49 +217,3 @@ def _private_view(backend: Any, split_special_tokens: bool) -> Any:
         view.no_truncation()
     view.encode_special_tokens = split_special_tokens
     return view
-
-
-def _load(name: str) -> tuple[Any, dict[str, Any]]:
-    """A tokenizer object, and its tokenizer_config.json if it is a bare one."""
-    path = Path(name).expanduser()
-    if not path.exists() and (name.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)):
-        raise DataError(f"{name}: there is no such tokenizer. Give a hub name, a folder or a tokenizer.json.")
-    file = path if path.is_file() else path / "tokenizer.json"
-    config = _read_config(file.parent)
-    # transformers rebuilds a model's tokenizer from its class and settings, and the ids can then differ
-    # from the bare file's. Its import takes seconds, so do without only where that cannot happen.
-    plain = config.get("tokenizer_class") == _GENERIC_CLASS and config.keys() <= _PLAIN_SETTINGS
-    try:
-        if not (path.is_file() or (plain and file.is_file())) and importlib.util.find_spec("transformers"):
-            from transformers import AutoTokenizer
-
-            where = path if path.exists() else name
-            return AutoTokenizer.from_pretrained(where, trust_remote_code=False), {}
-        if not path.exists():
-            file = _download(name)
-            config = _read_config(file.parent)
-        return tokenizers.Tokenizer.from_str(read_text(file)), config
-    except DataError:
-        raise
-    except Exception as error:  # both libraries raise all kinds, a bare Exception included
-        raise DataError(
-            f"{name}: cannot be loaded as a tokenizer ({str(error).partition(chr(10))[0]}). "
-            "Give a hub name that can be reached, a folder from save_pretrained, or a tokenizer.json."
-        ) from error
-
-
-def _read_config(folder: Path) -> dict[str, Any]:
-    settings, template = folder / "tokenizer_config.json", folder / "chat_template.jinja"
-    config = read_json(settings, MAX_SETTINGS_BYTES) if settings.is_file() else {}
-    if not isinstance(config, dict):
-        raise DataError(f"{settings}: not a JSON object. Save the tokenizer again.")
-    return config | ({"chat_template": read_text(template)} if template.is_file() else {})
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import hf_hub_download  # comes with tokenizers
-
-    file = Path(hf_hub_download(name, "tokenizer.json"))
-    with contextlib.suppress(OSError):  # not every model has one
-        hf_hub_download(name, "tokenizer_config.json")
-    return file

@@ -34,7 +34,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--separator", metavar="TEXT", help=r"what lies between documents in text files, such as '\n\n'")
     add("--on-bad-line", choices=["error", "skip"], default="error", help="(default: error)")
     add("--chat-template", metavar="FILE", help="Jinja for chat records (default: the tokenizer's)")
-    add("--overwrite", action="store_true", help="replace a source of the same name made from other files")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -56,7 +55,6 @@ def run(args: argparse.Namespace) -> int:
             and re.sub(r"\\[ntf\\]", lambda found: _ESCAPES[found[0]], args.separator),
             on_bad_line=args.on_bad_line,
             chat_template=args.chat_template,
-            overwrite=args.overwrite,
             distributed=distributed,
         )
     if not distributed or os.environ["RANK"] == "0":

@@ -42,7 +42,6 @@ def tokenize(
     separator: str | None = None,
     on_bad_line: str = "error",
     chat_template: StrPath | None = None,
-    overwrite: bool = False,
     distributed: bool = False,
 ) -> dict[str, dict[str, int]]:
     """Write `<data_dir>/tok/{train,val}/<name>/` for each name and its file, folder or glob.
@@ -61,7 +60,7 @@ def tokenize(
     fields = (field,) if isinstance(field, str | None) else tuple(field)
     reader = Reader(fields, separator, check_choice("on_bad_line", on_bad_line, ("error", "skip")) == "skip")
     tok = Path(data_dir).expanduser() / "tok"
-    intakes = [Intake(name, path, tok, reader, overwrite) for name, path in sources.items()]
+    intakes = [Intake(name, path, tok, reader) for name, path in sources.items()]
     given = None if tokenizer is None else Tokenizer(tokenizer)
     rank, ranks, barrier = _join_ranks() if distributed else (0, 1, lambda: None)
 
@@ -77,9 +76,7 @@ def tokenize(
     barrier()  # every rank must have the same lists before any of them changes the folder
 
     jobs = jobs[rank::ranks]
-    files = [file for intake, part in jobs for file in intake.parts[part]]
-    packed = any(file.suffix in (".gz", ".zst", ".parquet") for file in files)  # their text's size is unknown
-    size = None if packed else sum(stamp(file)[0] for file in files)
+    size = sum(stamp(file)[0] for intake, part in jobs for file in intake.parts[part])
     with Progress(f"Tokenising on rank {rank}" if ranks > 1 else "Tokenising", "B", size) as progress:
         for intake, part in jobs:
             notes = Notes()

@@ -29,7 +29,7 @@ _SPECIAL = "Documents that spell out a special token, which becomes the real one
 
 
 class Intake:
-    def __init__(self, name: str, path: StrPath, tok: Path, reader: Reader, overwrite: bool) -> None:
+    def __init__(self, name: str, path: StrPath, tok: Path, reader: Reader) -> None:
         if not re.fullmatch(r'[^./\\*?:"<>|\0][^/\\*?:"<>|\0]*', name):
             raise ValueError(f"{name!r} cannot name a source's folder. Use letters, digits and _.")
         self.name, self._tok, self._reader, self._notes = name, tok, reader, Notes()
@@ -37,10 +37,10 @@ class Intake:
         self._origin = os.path.abspath(os.path.expanduser(path))
         self._receipt, self._work = tok / ".sources" / f"{name}.json", tok / ".work" / name
         there = any((tok / split / name).exists() for split in SPLITS)
-        if there and not overwrite and self._read_receipt().get("origin") != self._origin:
+        if there and self._read_receipt().get("origin") != self._origin:
             raise DataError(
                 f"{tok} already has a source {name!r} that was not made from {path}. "
-                "Choose another name, or replace it with overwrite=True or --overwrite."
+                "Choose another name, or delete its folders in train and val."
             )
 
     def identify(self, *settings: object) -> None:
@@ -72,9 +72,9 @@ class Intake:
                     continue
                 if text is content and (found := markers.search(text)):
                     notes.add(_SPECIAL, f"{place}: {found[0]}")
-                progress.update(len(text))
+                progress.update(min(len(text), end - progress.n))  # a packed file has more text than bytes
                 yield text
-            progress.update(max(0, end - progress.n))
+            progress.update(end - progress.n)
 
     def publish(self, dtype: np.dtype, val_fraction: float) -> None:
         if missing := [part for part in self.parts if not part.exists()]:

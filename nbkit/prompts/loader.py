@@ -52,7 +52,6 @@ class PromptLoader(IterableDataset[PromptBatch]):
         seed: int = 0,
         pad_to: int | None = None,
         weights: Weights | None = None,
-        drop_last: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
         prefetch: int = 4,
@@ -74,7 +73,6 @@ class PromptLoader(IterableDataset[PromptBatch]):
             *resolve_rank(rank, world_size),
             seed=check_int("seed", seed, least=0),
             shuffle=bool(shuffle),
-            drop_last=bool(drop_last),
             quotas=None if weights is None else quotas_of(weights, dataset.paths, sizes),
         )
         self._batches = _Batches(
@@ -88,7 +86,11 @@ class PromptLoader(IterableDataset[PromptBatch]):
             background=bool(prefetch),
         )
         self._cursor = Cursor(self._batches, sampler.steps, prefetch=prefetch, device=device)
-        _report_last_batch(sampler)
+        if 0 < (left := sampler.total % sampler.global_batch) < sampler.world_size:
+            warn(
+                f"An epoch's last batch has {left} prompts for {sampler.world_size} ranks, so "
+                f"{sampler.world_size - left} are repeated to give every rank one."
+            )
 
     def __len__(self) -> int:
         return self._batches.sampler.steps
@@ -135,7 +137,6 @@ class PromptLoader(IterableDataset[PromptBatch]):
             "group_size": self._batches.group_size,
             "seed": sampler.seed,
             "shuffle": sampler.shuffle,
-            "drop_last": sampler.drop_last,
             "weights (as draws an epoch)": sampler.quotas,
         }
 
@@ -179,19 +180,3 @@ class _Batches:
         tensors = [*self.padding.on_device(tokens, lengths, width), rows]
         ids, mask, index = (tensor.repeat_interleave(self.group_size, dim=0) for tensor in tensors)
         return PromptBatch(input_ids=ids, attention_mask=mask, index=index, records=records)
-
-
-def _report_last_batch(sampler: Sampler) -> None:
-    total, ranks, left = sampler.total, sampler.world_size, sampler.total % sampler.global_batch
-    if not sampler.steps:
-        raise ValueError(
-            f"drop_last leaves no batch: there are {total:,} prompts, and a global batch takes "
-            f"{sampler.global_batch:,}. Lower batch_size."
-        )
-    if left and sampler.drop_last:
-        warn(f"drop_last leaves out {left:,} of {total:,} prompts in each epoch.")
-    elif 0 < left < ranks:
-        warn(
-            f"An epoch's last batch has {left} prompts for {ranks} ranks, so {ranks - left} are repeated "
-            "to give every rank one. Set drop_last=True to leave that batch out."
-        )

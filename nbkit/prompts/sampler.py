@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from nbkit.errors import near_match, some, warn
-from nbkit.order import derive_key, permute
+from nbkit.errors import some, warn
+from nbkit.order import derive_key, permute, random_bits
 from nbkit.quantities import parse_number
 
 Weights = Sequence[float] | Mapping[str | Path, float]
@@ -24,7 +24,6 @@ class Sampler:
     world_size: int = 1
     seed: int = 0
     shuffle: bool = True
-    drop_last: bool = False
     quotas: list[int] | None = None  # draws from each file in an epoch; None is each row once
 
     @property
@@ -37,7 +36,7 @@ class Sampler:
 
     @property
     def steps(self) -> int:
-        return (self.total + (0 if self.drop_last else self.global_batch - 1)) // self.global_batch
+        return math.ceil(self.total / self.global_batch)
 
     def rows(self, epoch: int, steps: range) -> np.ndarray:
         """This rank's batches at those steps, end to end."""
@@ -46,10 +45,7 @@ class Sampler:
         # it runs on into the epoch's first rows: a rank with nothing would leave the others waiting.
         counts = np.clip(self.total - firsts, self.world_size, self.global_batch)
         starts, stops = (firsts + counts * rank // self.world_size for rank in (self.rank, self.rank + 1))
-        positions = (
-            np.concatenate([np.arange(*span) for span in zip(starts, stops, strict=True)]) % self.total
-        )
-        return self._rows_at(epoch, positions)
+        return self._rows_at(epoch, np.concatenate([*map(np.arange, starts, stops)]) % self.total)
 
     def _rows_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         if not self.shuffle:
@@ -61,44 +57,22 @@ class Sampler:
         sizes, quotas = np.array(self.sizes), np.array(self.quotas)
         files = quotas.cumsum().searchsorted(slots, "right")
         laps, places = np.divmod(slots - quotas.cumsum()[files] + (epoch + 1) * quotas[files], sizes[files])
-        keys = [
-            derive_key(self.seed, "file", *lap) for lap in zip(files.tolist(), laps.tolist(), strict=True)
-        ]
-        return (sizes.cumsum() - sizes)[files] + permute(np.array(keys, np.uint64), places, sizes[files])
+        keys = random_bits(random_bits(derive_key(self.seed, "files"), files), laps)
+        return (sizes.cumsum() - sizes)[files] + permute(keys, places, sizes[files])
 
 
 def quotas_of(weights: Weights, paths: list[Path], sizes: list[int]) -> list[int]:
     """An epoch's draws from each file, in whole rows that add up to the number of rows."""
-    if isinstance(weights, Mapping):
-        groups = [(_files_named(name, paths), weight) for name, weight in weights.items()]
-    elif len(weights) == len(paths):
-        groups = [([file], weight) for file, weight in enumerate(weights)]
-    else:
-        raise ValueError(f"there are {len(weights)} weights for {len(paths)} files: {some(paths)}")
-    named = [file for files, _ in groups for file in files]
-    if wrong := [path for file, path in enumerate(paths) if named.count(file) != 1]:
-        raise ValueError(f"weights must name every file exactly once, and do not for {some(wrong)}")
-    shares = np.zeros(len(paths))
-    for files, value in groups:
-        weight, rows = parse_number(value, "weights"), sum(sizes[file] for file in files)
-        if weight < 0 or (weight and not rows):
-            cause = "is negative" if weight < 0 else "is for a file with no usable rows"
-            raise ValueError(f"the weight {value!r} of {paths[files[0]]} {cause}")
-        shares[files] = [weight * sizes[file] / max(rows, 1) for file in files]
-    if not 0 < shares.sum() < math.inf:
-        raise ValueError("at least one weight must be above 0")
-    quotas = np.diff(np.rint(shares.cumsum() / shares.sum() * sum(sizes)), prepend=0).astype(int).tolist()
-    if unseen := [
-        path for path, share, quota in zip(paths, shares, quotas, strict=True) if share and not quota
-    ]:
-        warn(f"{len(unseen)} files weigh under one row an epoch, and are never drawn: {some(unseen)}")
-    return quotas
-
-
-def _files_named(name: str | Path, paths: list[Path]) -> list[int]:
-    """A name is a path, the end of one, or a glob."""
-    exact = [file for file, path in enumerate(paths) if path.absolute() == Path(name).expanduser().absolute()]
-    if files := exact or [file for file, path in enumerate(paths) if path.match(str(name))]:
-        return files
-    hint = near_match(name, [path.name for path in paths])
-    raise ValueError(f"weights names {str(name)!r}{hint}, which is none of the files: {some(paths)}")
+    if isinstance(weights, Mapping):  # by path or by file name
+        named = {Path(name): weight for name, weight in weights.items()}
+        keys = [path if path in named else Path(path.name) for path in paths]
+        weights = [named[key] for key in keys] if set(keys) == set(named) else []
+    if len(weights) != len(paths):
+        raise ValueError(f"weights must have one number for each of these files: {some(paths)}")
+    shares = np.array([parse_number(weight, "weights") for weight in weights])
+    if shares.min() < 0 or not shares.any() or shares[np.equal(sizes, 0)].any():
+        raise ValueError("weights must not be negative or all 0, and an empty file's must be 0")
+    quotas = np.diff(np.rint(shares.cumsum() / shares.sum() * sum(sizes)), prepend=0).astype(int)
+    if unseen := [paths[file] for file in np.flatnonzero((shares > 0) & (quotas == 0))]:
+        warn(f"Files never drawn, as they weigh under one row an epoch: {len(unseen):,} ({some(unseen)}).")
+    return quotas.tolist()

@@ -1,5 +1,6 @@
 import gzip
 import json
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -138,7 +139,9 @@ def test_records_take_fields_chats_and_bad_lines(tmp_path, out):
     assert both(out) == ["one\n1", "three\n3"]
     with pytest.raises(DataError, match="already has a source 'a'"):
         tokenize({"a": CHAT}, out)
-    tokenize({"a": CHAT}, out, overwrite=True)
+    for split in ("train", "val"):
+        shutil.rmtree(out / "tok" / split / "a")
+    tokenize({"a": CHAT}, out)
     render = reference().apply_chat_template
     assert both(out) == sorted(
         render(row["messages"], tools=row.get("tools"), tokenize=False) for row in read_jsonl(CHAT)

@@ -121,34 +121,33 @@ def test_any_number_of_ranks_resumes_the_same_global_stream(tmp_path, seed):
     assert stream == (epochs[0] + epochs[1])[stop:]
 
 
-def test_rows_repeated_or_dropped_to_even_out_ranks_are_reported(tmp_path):
+def test_rows_repeated_to_even_out_ranks_are_reported(tmp_path):
     dataset = RLJSONLDataset(numbered(tmp_path / "a.jsonl", 9), TOKENIZER, 9)
     with pytest.warns(DataWarning, match="3 are repeated"):
         assert global_batches(loaders(dataset, 4, 8, shuffle=False)) == [list(range(8)), [8, 0, 1, 2]]
-    with pytest.warns(DataWarning, match="leaves out 1 of 9"):
-        assert global_batches(loaders(dataset, 4, 8, shuffle=False, drop_last=True)) == [list(range(8))]
 
 
 def test_weights_set_each_files_share_and_a_file_is_drawn_without_replacement(tmp_path):
-    files = [numbered(tmp_path / f"{name}.jsonl", size) for name, size in [("big", 90), ("s1", 4), ("s2", 6)]]
-    loader = PromptLoader(RLJSONLDataset(files, TOKENIZER, 9), 100, weights={"big.jsonl": "30%", "s*": 0.7})
+    big, small = numbered(tmp_path / "big.jsonl", 90), numbered(tmp_path / "small.jsonl", 10)
+    dataset = RLJSONLDataset([big, small], TOKENIZER, 9)
+    loader = PromptLoader(dataset, 100, weights={small: 0.7, "big.jsonl": "30%"})
     drawn = Counter(row for _ in range(3) for row in indices(loader)[0])
     assert drawn == dict.fromkeys(range(90), 1) | dict.fromkeys(range(90, 100), 21)
+    with pytest.warns(DataWarning, match=r"never drawn.*small\.jsonl"):
+        PromptLoader(dataset, 100, weights=[1, 1e-4])
 
 
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"weights": [1, 2]}, "2 weights for 1 files"),
-        ({"weights": {"plian.jsonl": 1}}, "did you mean 'plain.jsonl'"),
-        ({"weights": {}}, "every file exactly once"),
+        ({"weights": [1, 2]}, "one number for each"),
+        ({"weights": {"plian.jsonl": 1}}, "these files: .*plain.jsonl"),
         ({"weights": [-1]}, "negative"),
-        ({"weights": [0]}, "above 0"),
+        ({"weights": [0]}, "all 0"),
         ({"weights": [float("nan")]}, "not a finite number"),
         ({"weights": [1], "shuffle": False}, "need shuffle"),
         ({"pad_to": 8}, "no room"),
         ({"group_size": 0}, "group_size"),
-        ({"drop_last": True}, "leaves no batch"),
     ],
 )
 def test_a_wrong_argument_is_an_error_at_once(plain, options, cause):
