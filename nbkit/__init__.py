@@ -32,6 +32,7 @@ _EXPORTS = {
     "puzzles.score": ["Score", "score"],
     "puzzles.tasks": ["Pair", "Task", "load_tasks"],
     "puzzles.votes": ["Votes", "vote"],
+    "throughput.measure": ["Throughput", "measure_throughput"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOMES)

@@ -2,9 +2,11 @@
 
 import contextlib
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from queue import Empty, SimpleQueue
 from typing import Any, Self
 
@@ -15,6 +17,9 @@ from nbkit.errors import check_int
 
 _POLL_SECONDS = 0.05  # Windows and Jupyter deliver an interrupt only between waits
 _JOIN_SECONDS = 2.0  # a source that is stuck must not make `close` hang
+
+# The throughput lab sets this to a list, to learn when each batch was begun and finished.
+making_times: ContextVar[list[tuple[float, float]] | None] = ContextVar("making_times", default=None)
 
 
 class Prefetcher:
@@ -82,6 +87,7 @@ class _Worker:
         self.error: BaseException | None = None
         self._source, self._depth, self._device = source, depth, device
         self._done = False
+        self._times = making_times.get()
         self._arrived: SimpleQueue[None] = SimpleQueue()
         self._taken: SimpleQueue[None] = SimpleQueue()
         self._thread = None
@@ -130,10 +136,15 @@ class _Worker:
             _ring(self._arrived)
 
     def _make(self) -> None:
+        began = time.perf_counter()
         try:
-            self.ready.append(stage(next(self._source), self._device))
+            batch = stage(next(self._source), self._device)
         except StopIteration:
             self._done = True
+            return
+        if self._times is not None:
+            self._times.append((began, time.perf_counter()))
+        self.ready.append(batch)
 
 
 def _ring(bell: SimpleQueue[None]) -> None:

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 from nbkit.errors import DataError, check_choice, check_int, near_match, some, warn
 from nbkit.files import SAMPLES, StrPath, content_digest
 from nbkit.limits import MAX_SETTINGS_BYTES
+from nbkit.mixture.schedule import Mixture
 from nbkit.mixture.shards import Shard, find_shards, open_shard
 from nbkit.text import read_json
 
@@ -201,6 +202,14 @@ class Corpus:
                 if (left := left - piece.size) <= 0:
                     return False
         return False
+
+
+def open_for_mixture(
+    mixture: Mixture | None, data_dir: StrPath | None, split: str = "train", **settings: Any
+) -> Corpus:
+    """Every source in the folder, and those that the mixture gives as paths."""
+    paths = {name: name for name in mixture.sources if _is_path(name)} | mixture.paths if mixture else {}
+    return Corpus(data_dir, split, **settings, paths=paths)
 
 
 def _is_path(name: str) -> bool:

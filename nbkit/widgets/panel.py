@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import ipywidgets as w
+from IPython.core.getipython import get_ipython
 from matplotlib.figure import Figure
 
 from nbkit.errors import DataWarning, Finding
@@ -27,6 +28,7 @@ _STYLE = """<style>
 .nbkit-muted { color: var(--jp-ui-font-color2); }
 .nbkit-text { font-family: var(--jp-code-font-family); white-space: pre-wrap; overflow-wrap: anywhere; }
 </style>"""
+_PANELS_BY_CELL: dict[str, tuple[str, list["Panel"]]] = {}
 
 
 class Panel(w.VBox):
@@ -44,6 +46,7 @@ class Panel(w.VBox):
         style = w.HTML(_STYLE, layout={"display": "none"})
         super().__init__([style, self._messages, self._body], layout={"max_width": "940px"})
         self.add_class("nbkit")
+        _replace_earlier_panels(self)
 
     def figure(self) -> Figure:
         """What the panel shows now, as one figure."""
@@ -108,6 +111,18 @@ class FigureView(w.Image):
         self.value = to_png(figure)
 
 
+def _replace_earlier_panels(panel: Panel) -> None:
+    """Close the panels that this cell made when it last ran, or each rerun would leave one in the kernel."""
+    kernel = getattr(get_ipython(), "kernel", None)
+    request = kernel.get_parent() if kernel else {}
+    if cell := request.get("metadata", {}).get("cellId"):
+        run, panels = _PANELS_BY_CELL.get(cell, (None, []))
+        if run != request["header"]["msg_id"]:
+            while panels:
+                panels.pop().close()
+        _PANELS_BY_CELL[cell] = request["header"]["msg_id"], [*panels, panel]
+
+
 def close_tree(widget: w.Widget) -> None:
     """Close a widget, its children, and the layout and style widgets that each of them owns."""
     for part in (*getattr(widget, "children", ()), getattr(widget, "layout", 0), getattr(widget, "style", 0)):
@@ -117,7 +132,7 @@ def close_tree(widget: w.Widget) -> None:
 
 
 def escape(text: object) -> str:
-    """Users' text for HTML. Lab runs MathJax over HTML widgets' descriptions, but not over their values."""
+    """Users' text for HTML. Keep it out of a widget's description, which Lab typesets as mathematics."""
     return html.escape(str(text).encode(errors="backslashreplace").decode())
 
 

@@ -1,0 +1,1 @@
+"""Will the accelerator wait for data?"""
