@@ -9,7 +9,7 @@ import hashlib
 import numpy as np
 from numpy.typing import ArrayLike
 
-_ROUNDS = 6
+_ROUNDS = 8  # with six, neighbours in a range of ten were measurably related
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 

@@ -125,15 +125,14 @@ class _Worker:
     def _fill(self, enter_device: Callable[[], None]) -> None:
         try:
             enter_device()
-            while not self._done:
-                if len(self.ready) < self._depth:
-                    self._make()
-                    _ring(self._arrived)
-                else:
-                    self._taken.get()
-        except BaseException as error:
+        except Exception as error:
             self.error, self._done = error, True
-            _ring(self._arrived)
+        while not self._done:
+            if len(self.ready) < self._depth:
+                self._make()
+                _ring(self._arrived)
+            else:
+                self._taken.get()
 
     def _make(self) -> None:
         began = time.perf_counter()
@@ -141,10 +140,12 @@ class _Worker:
             batch = stage(next(self._source), self._device)
         except StopIteration:
             self._done = True
-            return
-        if self._times is not None:
-            self._times.append((began, time.perf_counter()))
-        self.ready.append(batch)
+        except BaseException as error:  # kept, since a generator that has raised then only says it has ended
+            self.error, self._done = error, True
+        else:
+            if self._times is not None:
+                self._times.append((began, time.perf_counter()))
+            self.ready.append(batch)
 
 
 def _ring(bell: SimpleQueue[None]) -> None:

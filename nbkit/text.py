@@ -91,10 +91,8 @@ def read_yaml(path: StrPath, limit: int) -> Any:
         def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
             pairs = [(self.construct_scalar(key), self.construct_object(value)) for key, value in node.value]
             mapping = unique_keys(pairs, f"{path}, after line {node.start_mark.line}")
-            merged = mapping.pop("<<", {})  # `<<: *stable` takes another phase's weights
-            if not isinstance(merged, dict):
-                raise DataError(f"{path}, after line {node.start_mark.line}: `<<` must name one mapping.")
-            return merged | mapping
+            # `<<: *stable` starts from another phase's weights.
+            return mapping.pop("<<") | mapping if isinstance(mapping.get("<<"), dict) else mapping
 
     text = read_text(path, limit)
     try:

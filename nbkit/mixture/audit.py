@@ -91,7 +91,10 @@ def _passages(runs: list[np.ndarray], eos_id: int) -> tuple[np.ndarray, np.ndarr
     for run in runs:
         run = np.concatenate([[eos_id], run.astype(np.int64), [eos_id]])
         pairs = random_bits(0, (run[:-1] << 32) + run[1:])
-        cuts = np.flatnonzero((pairs < 2**64 // _PASSAGE_TOKENS) | (run[:-1] == eos_id))
+        ends, picked = np.flatnonzero(run == eos_id), np.flatnonzero(pairs < 2**64 // _PASSAGE_TOKENS)
+        after = ends.searchsorted(picked, side="right")
+        room = np.minimum(picked - ends[after - 1], ends[after] - picked)  # a short document stays whole
+        cuts = np.union1d(ends[:-1], picked[room >= _SHORTEST_PASSAGE])
         sizes = np.diff(cuts, append=pairs.size)
         keys.append(np.add.reduceat(pairs, cuts)[sizes >= _SHORTEST_PASSAGE])
         lengths.append(sizes[sizes >= _SHORTEST_PASSAGE])

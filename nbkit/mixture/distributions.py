@@ -55,12 +55,12 @@ def summarise(
 
 
 def distinctive(own: pd.Series, others: pd.Series, count: int) -> pd.DataFrame:
-    """The tokens that most set `own` apart: the largest terms of its divergence from the two's midpoint.
+    """The tokens that most set `own` apart: their share, times a factor from 0 (as common elsewhere) to 1.
 
-    A bare ratio would pick tokens seen once.
+    The share alone would pick full stops, and the ratio alone tokens seen once.
     """
     own, others = own[own > others], others[own > others]
-    best = (own * np.log2(2 * own / (own + others))).nlargest(count).index
+    best = (own * np.log2(2 * own / (own + others)) ** 2).nlargest(count).index
     return pd.DataFrame({"share": own[best], "elsewhere": others[best]})
 
 

@@ -17,7 +17,7 @@ from nbkit.figures import to_png
 # Colours come from Lab's variables, or are translucent, so both themes work.
 _STYLE = """<style>
 .nbkit .widget-html-content { line-height: 1.45; min-width: 0; color: var(--jp-ui-font-color1); }
-.nbkit .widget-inline-hbox .widget-label { width: auto; }
+.nbkit .widget-inline-hbox .widget-label { width: auto; margin-left: 4px; }
 .nbkit table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 .nbkit th, .nbkit td { padding: 2px 14px 2px 0; text-align: left; vertical-align: top; }
 .nbkit th { border-bottom: 1px solid var(--jp-border-color1); }

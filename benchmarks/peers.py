@@ -1,0 +1,173 @@
+"""nbkit beside its peers and beside the limit, on the same data in one run.
+
+pip install -r benchmarks/requirements.txt
+python -m benchmarks.peers [--prompts FILE --field NAME --tokenizer NAME]
+"""
+
+import argparse
+import gc
+import itertools
+import json
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import nbkit
+from benchmarks.corpora import WEIGHTS, evict, write_corpus
+from benchmarks.measure import Measured, by_turns, in_fresh_process, machine, seconds_per_call
+from benchmarks.mixture_peers import PEERS, Ways
+
+B, T = 64, 2048
+COLD_BATCHES = 50
+
+
+def ours(folder: Path, sampling: str = "random") -> Iterator:
+    return nbkit.MixtureLoader(
+        "train", WEIGHTS, T, B, data_dir=folder, stream=False, sampling=sampling, device="cpu"
+    )
+
+
+def write_only() -> Iterator:
+    while True:
+        block = np.empty((3, B, T), np.int64)
+        block.fill(1)
+        yield tuple(map(torch.from_numpy, block))
+
+
+def mixtures(folder: Path) -> None:
+    loaders: dict[str, Ways] = {"nbkit": {mode: partial(ours, folder, mode) for mode in ("random", "exact")}}
+    for name, prepare in PEERS.items():
+        try:
+            loaders[name] = prepare(folder, B, T)
+        except ImportError as error:
+            print(f"{name} is left out: {error}")
+    ways = {f"{name}, {way}": open_ for name, each in loaders.items() for way, open_ in each.items()}
+    cold = {}
+    for name, open_ in ways.items():
+        gc.collect()  # an earlier loader's maps would keep its pages cached
+        evict(folder)
+        batches = open_()
+        start = time.perf_counter()
+        for _ in range(COLD_BATCHES):
+            next(batches)
+        cold[name] = (time.perf_counter() - start) / COLD_BATCHES
+        del batches
+    for path in filter(Path.is_file, folder.rglob("*")):
+        path.read_bytes()
+    streams = {name: open_() for name, open_ in ways.items()} | {"writing the tensors alone": write_only()}
+    warm = by_turns({name: partial(next, stream) for name, stream in streams.items()}, budget=1)
+    print(f"\nMixture {B}×{T}, million tokens a second (warm cache; the first {COLD_BATCHES} batches, cold)")
+    for name, seconds in warm.items():
+        print(
+            f"  {name:28} {B * T / seconds / 1e6:7.1f}",
+            f"{B * T / cold[name] / 1e6:7.1f}" if name in cold else "",
+        )
+    if peers := [seconds for name, seconds in warm.items() if name.startswith(tuple(PEERS)[1:])]:
+        ratio = min(peers) / max(warm["nbkit, random"], warm["nbkit, exact"])
+        print(f"  nbkit's slower sampling is {ratio:.1f} times the fastest peer")
+
+
+def footprint(folder: Path) -> tuple[float, float, float]:
+    torch.set_num_threads(1)
+    ours(folder).close()  # imports
+    with Measured() as run:
+        start, loader = time.perf_counter(), ours(folder, "exact")
+        next(loader)
+        first = time.perf_counter() - start
+        seconds_per_call(loader.next, 2)
+        each = seconds_per_call(loader.next, 2)
+    return first, each, run.megabytes
+
+
+def growth(small: Path, large: Path) -> None:
+    print("\nAt ten times the data (first batch, ms; a batch, ms; private memory, MB)")
+    for folder in (small, large):
+        first, each, megabytes = in_fresh_process(footprint, folder)
+        tokens = sum(nbkit.Corpus(folder).sizes.values())
+        print(f"  {tokens / 1e6:4.0f}M tokens {1000 * first:7.1f} {1000 * each:7.3f} {megabytes:7.1f}")
+
+
+def prompts(folder: Path, source: Path, field: str, tokenizer_name: str) -> None:
+    """From a file never opened before to its last batch, shuffled and padded to 512."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name, padding_side="left")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    texts = [json.loads(line)[field] for line in source.read_bytes().splitlines()]
+    padded = {"truncation": True, "max_length": 512, "padding": "max_length"}
+
+    def with_nbkit(path: Path) -> int:
+        with nbkit.PromptLoader(
+            nbkit.RLJSONLDataset(path, tokenizer, 512), 64, pad_to=512, device="cpu"
+        ) as loader:
+            return sum(len(batch["input_ids"]) for batch in loader)
+
+    def with_loop(path: Path) -> int:
+        rows = [tokenizer(json.loads(line)["text"], **padded) for line in path.read_bytes().splitlines()]
+        batches = (rows[start : start + 64] for start in range(0, len(rows), 64))
+        return sum(len(torch.tensor([[*row.values()] for row in batch])) for batch in batches)
+
+    def with_datasets(path: Path, on_the_fly: bool) -> int:
+        import datasets
+
+        datasets.disable_progress_bars()
+        table = datasets.Dataset.from_json(str(path), cache_dir=str(folder / "datasets"))
+        if on_the_fly:
+            table = table.with_transform(lambda rows: tokenizer(rows["text"], **padded, return_tensors="pt"))
+        else:
+            table = table.map(lambda rows: tokenizer(rows["text"], **padded), batched=True).with_format(
+                "torch"
+            )
+        return sum(len(batch["input_ids"]) for batch in table.shuffle(seed=0).iter(64))
+
+    bare = type(tokenizer.backend_tokenizer).from_str(tokenizer.backend_tokenizer.to_str())
+    sides = {
+        "nbkit": with_nbkit,
+        "plain loop": with_loop,
+        "the tokenizer alone": lambda _: len(bare.encode_batch_fast(texts)),
+    }
+    sides |= {
+        f"datasets, {way}": partial(with_datasets, on_the_fly=way != "map") for way in ("map", "transform")
+    }
+    times: dict[str, list[float]] = {name: [] for name in sides}
+    for turn, name in itertools.product(range(6), sides):
+        path = folder / f"{turn} {name}.jsonl"
+        path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts[turn:] + texts[:turn]))
+        try:
+            start = time.perf_counter()
+            assert sides[name](path) == len(texts)
+            times[name].append(time.perf_counter() - start)
+        except ImportError as error:
+            if turn == 0:
+                print(f"{name} is left out: {error}")
+    seconds = {name: statistics.median(each[1:]) for name, each in times.items() if each}
+    print(f"\n{len(texts):,} prompts, cold file to last batch (thousands a second; nbkit's multiple of that)")
+    for name, each in seconds.items():
+        print(f"  {name:28} {len(texts) / each / 1e3:7.1f} {each / seconds['nbkit']:7.2f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--prompts", type=Path, default=nbkit.SAMPLES / "prompts/plain.jsonl")
+    parser.add_argument("--field", default="text")
+    parser.add_argument("--tokenizer", default=str(nbkit.SAMPLES / "tok/tokenizer"))
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    print(machine())
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        os.environ["NBKIT_CACHE"] = str(folder / "cache")
+        mixtures(write_corpus(folder / "small"))
+        growth(folder / "small", write_corpus(folder / "large", tokens=20_000_000))
+        prompts(folder, args.prompts, args.field, args.tokenizer)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,177 @@
+import hashlib
+import json
+import os
+import struct
+import subprocess
+import sys
+import warnings
+from functools import partial
+
+import numpy as np
+import pytest
+
+from nbkit import Corpus, DataError, DataWarning, MixtureLoader
+from nbkit.device import CPU, deliver, resolve_device, stage
+from nbkit.mixture.stats import source_stats
+from tests.mixture import formats
+from tests.mixture.formats import EOS, random_documents, source_folder, write_corpus
+
+NARROW = {name: getattr(formats, name) for name in ("raw", "numpy", "llmc", "megatron", "datatrove")}
+WIDE = {name: partial(write, dtype="<i4" if name == "megatron" else "<u4") for name, write in NARROW.items()}
+WIDE["olmo"] = partial(formats.raw, dtype="<u4", name="0.npy")
+NO_EOD = partial(formats.megatron, eod=False)
+
+
+def load(mixture, data_dir=None, T=16, **options):
+    options = {"eos_id": EOS, "stream": False, "device": "cpu"} | options
+    return MixtureLoader("train", mixture, T, 64, data_dir=data_dir, **options)
+
+
+@pytest.mark.parametrize("device_path", [False, True])
+def test_every_format_in_one_mixture_gives_its_tokens_and_its_documents(tmp_path, device_path):
+    writers = NARROW | {"no_eod": NO_EOD} | {f"wide_{name}": write for name, write in WIDE.items()}
+    tokens, numbers = {}, {}
+    for seed, (name, write) in enumerate(writers.items()):
+        documents = random_documents(seed, top=150_000 if "wide" in name else 60_000)
+        tokens[name] = write(source_folder(tmp_path, name), documents)
+        numbers[name] = np.repeat(
+            range(len(documents)), [len(each) + (name != "no_eod") for each in documents]
+        )
+    with pytest.warns(DataWarning) as caught:
+        loader = load(dict.fromkeys(writers, 1), tmp_path, sampling="exact")
+    assert len(caught) == 2
+    assert "come from the index" in str(caught[0].message)
+    assert "(wide_raw, wide_olmo): no width is declared" in str(caught[1].message)
+    for step in range(8):
+        inp, tgt, doc = loader.batch(step)
+        if device_path:
+            compact = next(loader._stream.batches(0, range(step, step + 1)))
+            inp, tgt, doc = deliver(stage(compact, resolve_device("meta")), CPU)
+        for row, (name, _, start) in enumerate(loader.locate(step).itertuples(index=False)):
+            assert inp[row].tolist() == tokens[name][start : start + 16].tolist()
+            assert tgt[row].tolist() == tokens[name][start + 1 : start + 17].tolist()
+            assert doc[row].tolist() == (numbers[name][start : start + 16] - numbers[name][start]).tolist()
+
+
+def test_real_shards_match_their_published_values(real_data):
+    expected = json.loads((real_data / "shards/expected.json").read_text())
+    with pytest.warns(DataWarning):
+        corpus = Corpus(real_data / "shards", eos_id=50256)
+    assert corpus.sizes == {name: facts["tokens"] for name, facts in expected.items()}
+    for name, facts in expected.items():
+        tokens = corpus.read(name, 0, facts["tokens"])
+        assert hashlib.sha256(tokens.astype("<i8")).hexdigest() == facts["sha256_int64"]
+        assert corpus._source(name).delimiter == facts["delimiter"].split()[0]
+        assert source_stats(corpus, name).documents == facts["documents"]
+
+
+def test_a_raw_shard_that_starts_with_eos_is_read_so_with_a_warning(tmp_path):
+    formats.joined([[100, 101], [102], [103, 104]], "<u2", before=True).tofile(tmp_path / "0.bin")
+    with pytest.warns(DataWarning, match="taken to start each document"):
+        assert load({tmp_path: 1}, T=7).next().doc[0].tolist() == [0, 0, 0, 1, 1, 2, 2]
+    assert load({tmp_path: 1}, T=7, delimiter="after").next().doc[0].tolist() == [0, 1, 1, 1, 2, 2, 3]
+
+
+def test_doubts_about_eos_and_width_are_warnings(tmp_path):
+    formats.raw(tmp_path, random_documents(0), "<u4")
+    with pytest.warns(DataWarning, match="EOS id 9 occurs nowhere"):
+        load({tmp_path: 1}, eos_id=9, dtype="uint32")
+    with pytest.warns(DataWarning, match="as declared, but the tokens look like uint32"):
+        load({tmp_path: 1}, dtype="uint16")
+    with pytest.raises(DataError, match="eos_id is required"):
+        load({tmp_path: 1}, eos_id=None)
+
+
+def test_sources_may_be_paths_globs_and_prefixes_with_awkward_names(tmp_path):
+    folder = source_folder(tmp_path, "naïve [v2] set")
+    tokens = formats.megatron(folder, random_documents(0))
+    for source in (
+        folder,
+        folder / "0.bin",
+        folder / "0",
+        folder / "0.idx",
+        folder / "*",
+        folder.parent / "**/*.bin",
+    ):
+        assert load({source: 1}, T=tokens.size - 1).next().tgt[0].tolist() == tokens[1:].tolist()
+    named = {"phases": [{"weights": {"web": 1}}], "paths": {"web": f"{tmp_path}/tok/{{split}}/*"}}
+    assert load(named).describe() == {"web": 1}
+    assert load({folder.name: 1}, tmp_path).describe() == {folder.name: 1}
+
+
+def test_read_runs_across_shards(tmp_path):
+    corpus = Corpus(write_corpus(tmp_path, {"a": [30, 0, 50]}))
+    whole = np.concatenate([np.fromfile(path, "<u2") for path in sorted(tmp_path.glob("tok/train/a/*"))])
+    for start, stop in [(0, 80), (29, 31), (30, 30), (35, 40)]:
+        assert corpus.read("a", start, stop).tolist() == whole[start:stop].tolist()
+    with pytest.raises(ValueError, match="outside 'a'"):
+        corpus.read("a", 0, 81)
+
+
+@pytest.mark.parametrize("name", NARROW)
+@pytest.mark.parametrize("cut", [1, 2])
+def test_a_shard_cut_short_is_named(tmp_path, name, cut):
+    NARROW[name](tmp_path, random_documents(0))
+    shard = next(path for path in tmp_path.iterdir() if path.suffix in (".bin", ".npy", ".ds"))
+    os.truncate(shard, shard.stat().st_size - (cut if name != "raw" else 2 * cut - 1))
+    with pytest.raises(DataError, match=f"{shard.name}: .* bytes"):
+        load({tmp_path: 1})
+
+
+def test_files_that_are_not_tokens_are_refused(tmp_path):
+    np.save(tmp_path / "objects.npy", np.array([{}], object))
+    (tmp_path / "eval.bin").write_bytes(struct.pack("<i", 20240522).ljust(2048, b"\0"))
+    formats.megatron(tmp_path, random_documents(0))
+    with open(tmp_path / "0.idx", "r+b") as index:
+        index.seek(18)
+        index.write(struct.pack("<Q", 2**60))
+    for name, message in {
+        "objects.npy": "holds object",
+        "eval.bin": "evaluation",
+        "0.bin": "header claims",
+    }.items():
+        with pytest.raises(DataError, match=message):
+            load({tmp_path / name: 1})
+
+
+def test_a_shard_that_changes_after_opening_is_an_error(tmp_path):
+    loader = load({"a": 1}, write_corpus(tmp_path, {"a": [500]}))
+    os.truncate(tmp_path / "tok/train/a/0.bin", 100)
+    with pytest.raises(DataError, match="size has changed"):
+        loader.next()
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a limit on descriptors")
+def test_five_thousand_shards_need_few_descriptors(tmp_path):
+    write_corpus(tmp_path, {"a": [17] * 5000})
+    program = """
+import resource, sys, nbkit
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+loader = nbkit.MixtureLoader("train", {"a": 1}, 16, 5000, data_dir=sys.argv[1], sampling="exact")
+assert len(loader.batch(0).inp.unique(dim=0)) == 5000 and loader.state_dict()
+"""
+    subprocess.run([sys.executable, "-c", program, tmp_path], check=True)
+
+
+def test_damaged_files_give_a_result_or_a_data_error(tmp_path):
+    rng, outcomes = np.random.default_rng(0), set()
+    writers = [*NARROW.values(), *WIDE.values(), NO_EOD, NO_EOD, NO_EOD]
+    for turn in range(int(os.environ.get("NBKIT_FUZZ", 300))):
+        folder = source_folder(tmp_path, str(turn % len(writers)))
+        writers[turn % len(writers)](folder, random_documents(0, count=8))
+        path = rng.choice(sorted(folder.iterdir()))
+        content = bytearray(path.read_bytes())
+        for _ in range(rng.integers(1, 4)):
+            at, count = rng.integers(min(len(content), rng.choice([40, 400])) + 1), rng.integers(1, 9)
+            content[at : at + count * (rng.random() < 0.9)] = rng.choice(
+                [rng.bytes(count), b"\xff" * count, b""]
+            )
+        path.write_bytes(content)
+        with warnings.catch_warnings(action="ignore", category=DataWarning):
+            try:
+                with load({folder: 1}, T=8) as loader:
+                    outcomes.add(loader.next().doc.shape)
+                source_stats(loader._corpus, str(folder))
+            except DataError:
+                outcomes.add("refused")
+    assert outcomes == {(64, 8), "refused"}
