@@ -17,10 +17,13 @@ from benchmarks.measure import Measured, in_fresh_process, machine, seconds_per_
 STEPS = 100
 # Runs in the page, so that the figure holds no time of Playwright's.
 CLICK_TO_PAINT = """async (panel) => {
-    const grid = () => panel.querySelector(".widget-tab-child:not(.lm-mod-hidden) svg");
+    const grid = () => [...panel.querySelectorAll(".widget-tab-contents svg")].find((g) => g.clientWidth);
     const before = grid(), start = performance.now();
     panel.querySelector("button[title=next]").click();
-    while (grid() == before) await new Promise(requestAnimationFrame);
+    while (grid() == before) {
+        if (performance.now() - start > 10000) throw Error("the picture did not change");
+        await new Promise(requestAnimationFrame);
+    }
     await new Promise((painted) => setTimeout(painted));
     return performance.now() - start;
 }"""

@@ -17,7 +17,7 @@ from nbkit.files import StrPath, reading
 from nbkit.puzzles.audit_arrays import check_arrays
 from nbkit.puzzles.catalog import tasks_of
 from nbkit.puzzles.grids import COLOURS, SIDE, SYMMETRIES, turn
-from nbkit.puzzles.store import ArraySource, Sources, array_folder, divide, listed
+from nbkit.puzzles.sources import ArraySource, Sources, array_folder, divide, listed
 from nbkit.puzzles.tasks import Pair, Task, Tasks, TaskSource, as_tasks, read_tasks, task_files
 from nbkit.text import encoding_of
 

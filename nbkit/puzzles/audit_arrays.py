@@ -12,7 +12,8 @@ from nbkit.errors import Finding, some
 from nbkit.progress import Progress
 from nbkit.puzzles.arrays import Arrays, map_npy, read_metadata
 from nbkit.puzzles.grids import BLACK, square
-from nbkit.puzzles.store import ArraySource, Store, all_ids, count_rows
+from nbkit.puzzles.sources import ArraySource, all_ids, count_rows
+from nbkit.puzzles.store import Store
 
 _CHUNK = 4096
 

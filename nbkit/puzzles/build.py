@@ -17,7 +17,7 @@ from nbkit.files import StrPath
 from nbkit.progress import Progress
 from nbkit.puzzles.arrays import FIELDS, FORMAT
 from nbkit.puzzles.grids import SIDE
-from nbkit.puzzles.store import JsonSource, Sources, all_ids, array_folder, count_rows, listed, totals
+from nbkit.puzzles.sources import JsonSource, Sources, all_ids, array_folder, count_rows, listed, totals
 from nbkit.puzzles.tasks import Pair
 from nbkit.puzzles.variants import Variants
 

@@ -10,7 +10,8 @@ import pandas as pd
 
 from nbkit.errors import DataError
 from nbkit.puzzles.grids import BLACK, COLOURS, PAD, Variant, box_of, square
-from nbkit.puzzles.store import ArraySource, JsonSource, PuzzleSet, Source, Table, array_folder
+from nbkit.puzzles.sources import ArraySource, JsonSource, Source, Table, array_folder
+from nbkit.puzzles.store import PuzzleSet
 from nbkit.puzzles.tasks import ANY_SIZE, Pair, Task, Tasks, TaskSource, as_tasks
 
 if TYPE_CHECKING:

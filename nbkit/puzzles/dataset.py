@@ -14,7 +14,8 @@ from nbkit.files import StrPath
 from nbkit.puzzles.batch import PAD_CLASS
 from nbkit.puzzles.grids import Variant
 from nbkit.puzzles.sampler import Sampler
-from nbkit.puzzles.store import Sources, Store, listed, open_sources
+from nbkit.puzzles.sources import Sources, listed, open_sources
+from nbkit.puzzles.store import Store
 from nbkit.ranks import resolve_rank
 
 

@@ -26,6 +26,10 @@ COLOUR_BLIND = (
     *("#808080", "#CC79A7", "#E69F00", "#56B4E9", "#FFFFFF"),
 )
 PADDING, MARKER, LOSS = "#E4DFD2", "#A8946A", "#7B2FF7"
+KEY = (
+    f'<span style="color:{PADDING}">■</span> padding &emsp; <span style="color:{LOSS}">▢</span> loss mask '
+    f'&emsp; <span style="color:{MARKER}">■</span> edge marker (in one-hot grids it is padding)'
+)
 _MAZE = (PADDING, "#263238", "#FAFAFA", "#009E73", "#D55E00", "#56B4E9")
 _MAZE_NAMES = ("padding", "wall", "open", "start", "goal", "path")
 _DIGIT_CELL = 12  # pixels: the least that a digit can be read in

@@ -7,7 +7,7 @@ import numpy as np
 from nbkit.puzzles.audit import Match
 from nbkit.puzzles.catalog import Example, Item, cropped
 from nbkit.puzzles.drawing import Column, Sheet, Tile
-from nbkit.puzzles.grids import BLACK, Variant, box_of
+from nbkit.puzzles.grids import BLACK, SYMMETRY_NAMES, Variant, box_of
 from nbkit.puzzles.score import wrong_cells
 from nbkit.puzzles.tasks import Pair
 
@@ -18,6 +18,14 @@ def titles(examples: Sequence[Example]) -> list[str]:
     demos = sum(example.role != "test" for example in examples)
     marks = [" (dropped)" if example.role == "dropped" else "" for example in examples]
     return [f"demo {at}{mark}" if at < demos else f"test {at - demos}" for at, mark in enumerate(marks)]
+
+
+def origin(variant: Variant | None) -> str:
+    if variant is None:
+        return "as stored, since there is no identifiers.json to undo it by"
+    if variant == Variant(variant.task):
+        return "as written"
+    return f"{SYMMETRY_NAMES[variant.symmetry]}, colours 0123456789 → {''.join(map(str, variant.colours))}"
 
 
 def grids(example: Example, kind: str, undo: Variant | None = None) -> list[np.ndarray]:
@@ -66,9 +74,10 @@ def model_sheet(examples: Sequence[Example], item: Item, kind: str, variant: Var
     answer = answer._replace(
         caption=f"target, {item.loss_mask.sum()} cells in the loss", frame=box_of(item.loss_mask)
     )
-    # The test comes before the dropped demos, which may be many.
-    columns.insert(len(slots), Column("test", [*_source_tiles(grids(test, kind, variant)), question, answer]))
-    return columns
+    tiles = [*_source_tiles(grids(test, kind, variant)), question, answer]
+    # The test comes before the dropped demos, which may be many. With no slots, it has the width to itself.
+    tested = [Column("test", tiles)] if slots else [Column("test", tiles[::2]), Column("", tiles[1::2])]
+    return [*columns[: len(slots)], *tested, *columns[len(slots) :]]
 
 
 def match_sheet(match: Match) -> Sheet:

@@ -17,7 +17,7 @@ from nbkit.puzzles.catalog import from_one_hot, tasks_of
 from nbkit.puzzles.dataset import PuzzleDataset
 from nbkit.puzzles.grids import BLACK, VOCABULARY, box_of, decode, square
 from nbkit.puzzles.score import Attempts, as_submission, tested_tasks, write_submission
-from nbkit.puzzles.store import JsonSource, Sources, open_sources
+from nbkit.puzzles.sources import JsonSource, Sources, open_sources
 from nbkit.puzzles.tasks import ANY_SIZE, Tasks, merge
 
 Predictions = Mapping[str, Any] | Iterable[Mapping[str, Any]]

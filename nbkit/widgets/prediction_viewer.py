@@ -17,7 +17,7 @@ from nbkit.puzzles.drawing import Sheet
 from nbkit.puzzles.grids import BLACK
 from nbkit.puzzles.plots import plot_sheet
 from nbkit.puzzles.score import Attempts, Score, Submission, outcomes, read_attempts, totals, write_submission
-from nbkit.puzzles.store import Sources
+from nbkit.puzzles.sources import Sources
 from nbkit.puzzles.votes import Predictions, Votes, evaluated, is_submission, leaders, vote
 from nbkit.widgets.panel import escape, note, row, table
 from nbkit.widgets.puzzle_parts import Gallery, PuzzlePanel, dropdown

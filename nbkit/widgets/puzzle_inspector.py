@@ -1,26 +1,26 @@
 """What does the model really see for this task?"""
 
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import ipywidgets as w
 import numpy as np
 from matplotlib.figure import Figure
 
-from nbkit.errors import DataError, Finding, check_choice
+from nbkit.errors import DataError, Finding
 from nbkit.figures import save_figure
 from nbkit.files import SAMPLES, StrPath
 from nbkit.puzzles import sheets
 from nbkit.puzzles.audit import Match, audit, describe
 from nbkit.puzzles.catalog import CHANGES, Catalog
 from nbkit.puzzles.dataset import PuzzleDataset
-from nbkit.puzzles.drawing import LOSS, MARKER, PADDING, Sheet
-from nbkit.puzzles.grids import SYMMETRY_NAMES, Variant
+from nbkit.puzzles.drawing import KEY, Sheet
 from nbkit.puzzles.plots import plot_dataset, plot_sheet
-from nbkit.puzzles.store import Sources, Store, array_folder, listed
+from nbkit.puzzles.sources import Sources, array_folder, listed
+from nbkit.puzzles.store import Store
 from nbkit.widgets.panel import FigureView, escape, findings_html, note, row, tabs
-from nbkit.widgets.puzzle_parts import Gallery, PuzzlePanel, checkbox, counter, dropdown
+from nbkit.widgets.puzzle_parts import Gallery, PuzzlePanel, button, checkbox, counter, dropdown
 
 _PAGE = 12
 _MOST_PAIRS, _MOST_MATCHES = 12, 6
@@ -47,25 +47,21 @@ class PuzzleInspector(PuzzlePanel):
         self.undo, self.compare = checkbox("undo augmentation"), checkbox("mark changed cells")
         self.sequence = checkbox("as token sequences")
         self.step, self.row = counter("batch", most=10**9), counter("row")
+        self._go = button("Go")
         self._gallery, self._count, self._heading = Gallery(_PAGE), w.HTML(), w.HTML()
-        self._task_view, self._model_view, self._audit_view, self._plot = (
-            w.HTML(),
-            w.HTML(),
-            w.HTML(),
-            FigureView(),
-        )
-        jump = row(w.HTML("Go to the item that the loader puts in"), self.step, self.row, self.sequence)
+        self._task_view, self._model_view, self._audit_view = w.HTML(), w.HTML(), w.HTML()
+        self._plot = FigureView()
+        jump = row(w.HTML("The item that the loader puts in"), self.step, self.row, self._go, self.sequence)
         self.tabs = tabs(
             {
                 "Task": w.VBox([row(self.undo, self.compare), self._task_view]),
-                "Model's view": w.VBox([jump, self._model_view]),
+                "Model's view": w.VBox([jump, self._model_view, w.HTML(KEY)]),
                 "Dataset": w.VBox([self._plot]),
                 "Audit": self._audit_view,
             }
         )
         self._found, self._against = np.zeros(0, int), listed(against)
         self._catalog: Catalog
-        self._audited: tuple[list[Finding], list[Match]] | None = None
         with self._reporting():
             self._open(SAMPLES / "puzzles" if puzzles is None else puzzles, options)
             self._lay_out()
@@ -79,61 +75,52 @@ class PuzzleInspector(PuzzlePanel):
         if self.tabs.selected_index == _DATASET:
             return plot_dataset(self._catalog.pairs, self._catalog.tasks, self._style)
         if self.tabs.selected_index == _AUDIT:
-            drawn = [
-                column for match in self._audit()[1][:_MOST_MATCHES] for column in sheets.match_sheet(match)
-            ]
+            found = self._audited[1][:_MOST_MATCHES]
+            drawn = [column for match in found for column in sheets.match_sheet(match)]
             return plot_sheet(drawn, self._style, "Shared pairs" if drawn else "No task or pair is shared")
-        return plot_sheet(self._sheet()[:_MOST_PAIRS], self._style, self._describe())
+        return plot_sheet(self._sheet()[: self._most_pairs], self._style, self._describe())
 
     def save(self, path: StrPath) -> None:
         """Write the open tab as a PNG, SVG or PDF."""
         save_figure(self.figure(), path)
 
     def _open(self, puzzles: PuzzleDataset | Sources, options: dict[str, Any]) -> None:
-        if not isinstance(puzzles, PuzzleDataset):
+        if isinstance(puzzles, PuzzleDataset):
+            if options:
+                raise ValueError(f"a PuzzleDataset has its settings already; leave out {', '.join(options)}")
+            self._dataset, options = puzzles, vars(puzzles)
+        else:
             paths = listed(puzzles)
             if all(map(array_folder, paths)):
                 options.pop("augment", None)
             # These two modes take any kind and number of puzzles. The view picks its own.
             lenient: dict[str, Any] = {"test_set_mode": True, "output_mode": "sequence"}
             self._dataset = PuzzleDataset(paths, **options | lenient)
-            mode = check_choice("output_mode", options.get("output_mode", "v3"), ("v3", "sequence"))
-            self._evaluating = (
-                {self._dataset.split: options["test_set_mode"]} if "test_set_mode" in options else {}
-            )
-        elif options:
-            raise ValueError(f"a PuzzleDataset has its settings already; leave out {', '.join(options)}")
-        else:
-            self._dataset, mode = puzzles, puzzles.output_mode
-            self._evaluating = {puzzles.split: puzzles.test_set_mode}
         store = self._dataset._store
-        self._kind = store.kind
+        self._kind, self._in_order = store.kind, options.get("test_set_mode", store.split != "train")
+        sliders = {"side": self.size, "colours": self.colours, "demos": self.demos}
+        self._ranges = sliders if store.kind == "arc" else {}
         self.sequence.disabled = self.undo.disabled = store.kind != "arc"
-        self.sequence.value = mode == "sequence" or store.kind != "arc"
-        self.split.options = [
-            s for s in store.sources[0].splits if all(s in each.splits for each in store.sources)
-        ]
-        self.split.value = store.split
+        self.sequence.value = options.get("output_mode") == "sequence" or store.kind != "arc"
+        self.split.options, self.split.value = store.sources[0].splits, store.split
         self._load_split()
 
     def _lay_out(self) -> None:
-        filters = [self.size, self.colours, self.demos]
         self._on(self.split, self._load_split)
-        self._on([self.search, self.change, *filters], self._filter)
+        self._on([self.search, self.change, *self._ranges.values()], self._filter)
         self._on(self.page, lambda: self._choose(0))
         for place, card in enumerate(self._gallery.buttons):
             self._on(card, partial(self._choose, place))
-        self._on([self.step, self.row], self._jump)
+        self._on([self.step, self.row, self._go], self._jump)
         self._on([self.variant, self.pair, self.undo, self.compare, self.tabs], self._draw)
         self._on([self.sequence, self.digits, self.colour_blind], self._draw)
         arc = self._kind == "arc"
+        looks = [self.digits, self.colour_blind] if arc else []
         self._show(
             row(self.split, self.search, *[self.change] * arc, self.page, self._count),
-            row(*filters * arc),
+            row(*self._ranges.values()),
             self._gallery,
-            row(
-                *self._stepper(self._select), self.variant, self.pair, *[self.digits, self.colour_blind] * arc
-            ),
+            row(*self._stepper(self._select), self.variant, self.pair, *looks),
             self._heading,
             self.tabs,
             self._saver("Save figure", "puzzle.png", self.save),
@@ -146,7 +133,8 @@ class PuzzleInspector(PuzzlePanel):
         except DataError:
             self.split.value = self._catalog.sampler.store.split
             raise
-        sampler = replace(sampler, store=store, evaluating=self._evaluating.get(split, split != "train"))
+        in_order = self._in_order if split == self._dataset.split else split != "train"
+        sampler = replace(sampler, store=store, evaluating=in_order)
         if not all(sampler.lengths) or sampler.batch_size % sampler.ranks:
             fewest = min(len(each.table.groups) - 1 for each in store.sets)
             sampler = replace(sampler, batch_size=fewest, rank=0, ranks=1)
@@ -155,21 +143,16 @@ class PuzzleInspector(PuzzlePanel):
         self._clear_filters()
         self._filter()
 
-    def _ranges(self) -> dict[str, w.IntRangeSlider]:
-        return (
-            {"side": self.size, "colours": self.colours, "demos": self.demos} if self._kind == "arc" else {}
-        )
-
     def _clear_filters(self) -> None:
         self.search.value, self.change.value = "", "any"
-        for column, slider in self._ranges().items():
+        for column, slider in self._ranges.items():
             slider.max = max(1, int(self._catalog.tasks[column].max()))
             slider.value = 0, slider.max
 
     def _filter(self, task: int | None = None) -> None:
         tasks = self._catalog.tasks
         keep = tasks.name.str.contains(self.search.value.strip(), case=False, regex=False)
-        for column, slider in self._ranges().items():
+        for column, slider in self._ranges.items():
             keep &= tasks[column].between(*slider.value)
         if self.change.value != "any":
             keep &= tasks.change == self.change.value
@@ -187,7 +170,8 @@ class PuzzleInspector(PuzzlePanel):
         self.page.value = (self.index.value - 1) // _PAGE + 1
         if len(self._found):
             self.variant.max = self._catalog.count_variants(self._task) - 1
-        self.pair.options = ()
+        if self.pair.options:
+            self.pair.index = 0
         self._draw()
 
     def _jump(self) -> None:
@@ -202,6 +186,10 @@ class PuzzleInspector(PuzzlePanel):
     def _task(self) -> int:
         return int(self._found[self.index.value - 1])
 
+    @property
+    def _most_pairs(self) -> int:
+        return max(_MOST_PAIRS, self._dataset.max_demos + 1)
+
     def _draw(self) -> None:
         first = (self.page.value - 1) * _PAGE
         tasks = self._found[first : first + _PAGE]
@@ -211,24 +199,24 @@ class PuzzleInspector(PuzzlePanel):
         if len(self._found):
             titles = ("all", *sheets.titles(self._catalog.examples(self._task, self.variant.value)))
             if titles != tuple(self.pair.options):
-                self.pair.options, self.pair.value = titles, "all"
+                with self.pair.hold_sync():
+                    self.pair.options, self.pair.value = titles, "all"
         self._heading.value = escape(self._describe())
         tab = self.tabs.selected_index
         if tab == _DATASET:
             self._plot.show(self.figure())
         elif tab == _AUDIT:
-            findings, found = self._audit()
+            findings, found = self._audited
             drawn = (
                 note(describe(each)) + self._html(sheets.match_sheet(each)) for each in found[:_MOST_MATCHES]
             )
             self._audit_view.value = findings_html(findings) + "".join(drawn)
         else:
             sheet = self._sheet()
-            more = note(f"{len(sheet) - _MOST_PAIRS:,} more pairs are in the pair menu.") * (
-                len(sheet) > _MOST_PAIRS
-            )
-            view, key = (self._model_view, self._key()) if tab == _MODEL else (self._task_view, "")
-            view.value = self._html(sheet[:_MOST_PAIRS]) + more + key
+            hidden = len(sheet[self._most_pairs :])
+            more = note(f"{hidden:,} more pairs are in the Task tab's pair menu.") if hidden else ""
+            view = self._model_view if tab == _MODEL else self._task_view
+            view.value = self._html(sheet[: self._most_pairs]) + more
 
     def _sheet(self) -> Sheet:
         if not len(self._found):
@@ -255,31 +243,10 @@ class PuzzleInspector(PuzzlePanel):
         name, number = self._catalog.tasks.name.iloc[self._task], self.variant.value
         identifier = self._catalog.identifier(self._task, number)
         text = f"{name}, variant {number:,} (the last is {self.variant.max:,}), id {identifier}"
-        variant = self._catalog.variant(self._task, number)
-        if variant is None:
-            return text + (
-                ": cannot be undone without identifiers.json" if number and self._kind == "arc" else ""
-            )
-        if variant == Variant(variant.task):
-            return f"{text}: as written"
-        colours = "".join(map(str, variant.colours))
-        return f"{text}: {SYMMETRY_NAMES[variant.symmetry]}, colours 0123456789 → {colours}"
+        origin = sheets.origin(self._catalog.variant(self._task, number))
+        return f"{text}: {origin}" if self._kind == "arc" else text
 
-    def _key(self) -> str:
-        marks = {"padding": f"background:{PADDING}", "loss mask": f"border:2px solid {LOSS}"}
-        if self._kind == "arc" and self.sequence.value:
-            marks["edge marker"] = f"background:{MARKER}"
-        box = "display:inline-block;box-sizing:border-box;width:12px;height:12px;margin:0 4px -1px 12px"
-        swatches = "".join(f'<span style="{box};{look}"></span>{name}' for name, look in marks.items())
-        mode = (
-            "One-hot grids, in which edge markers are padding."
-            if not self.sequence.value
-            else "Sequences: no demos."
-        )
-        return f'<div class="nbkit-muted">{mode}{swatches}</div>'
-
-    def _audit(self) -> tuple[list[Finding], list[Match]]:
-        if self._audited is None:
-            paths = [*self._dataset.dataset_paths, *self._dataset.held_out, *self._against]
-            self._audited = audit(paths, self._dataset.img_size)
-        return self._audited
+    @cached_property
+    def _audited(self) -> tuple[list[Finding], list[Match]]:
+        paths = [*self._dataset.dataset_paths, *self._dataset.held_out, *self._against]
+        return audit(paths, self._dataset.img_size)

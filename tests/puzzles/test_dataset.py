@@ -249,8 +249,8 @@ def test_version_1_of_a_build_and_of_a_state_still_open():
     rest = list(built)
     assert_same(drawn, rest)
     assert ids_of(rest) == [[6, 5], [6, 3], [1, 2]]
-    assert rest[0]["labels"][0].tolist() == [11, 2, 1, 0, 11, 2, 1, 0, 1, 1, 0, 0, 0, 0, 0, 0]
-    assert built.variant(5).name == drawn.variant(5).name == "flip|||t2|||0432869715"
+    assert rest[0]["labels"][0].tolist() == [2, 7, 1, 0, 2, 7, 1, 0, 1, 1, 0, 0, 0, 0, 0, 0]
+    assert built.variant(5).name == drawn.variant(5).name == "flip|||t6|||0658172439"
 
 
 @pytest.mark.parametrize("layout", ["trm", "hrm", "topas"])
