@@ -22,7 +22,7 @@ class PuzzleBatch(NamedTuple):
     test_out: torch.Tensor
     demo_mask: torch.Tensor  # bool [B, max_demos]: true where a slot is padding
     task_id: torch.Tensor  # int32 [B]
-    content_mask: torch.Tensor  # bool [B, img_size, img_size]: the box of the test output
+    content_mask: torch.Tensor  # bool [B, img_size, img_size]: the cells of the test output
 
 
 def one_hot_batch(parts: tuple[np.ndarray, ...], channels: int) -> Compact:

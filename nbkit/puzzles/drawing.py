@@ -9,16 +9,8 @@ import numpy as np
 from nbkit.puzzles.grids import BLACK, Box
 
 ARC = (
-    "#000000",
-    "#0074D9",
-    "#FF4136",
-    "#2ECC40",
-    "#FFDC00",
-    "#AAAAAA",
-    "#F012BE",
-    "#FF851B",
-    "#7FDBFF",
-    "#870C25",
+    *("#000000", "#0074D9", "#FF4136", "#2ECC40", "#FFDC00"),
+    *("#AAAAAA", "#F012BE", "#FF851B", "#7FDBFF", "#870C25"),
 )
 # Okabe and Ito's eight colours, with grey and white.
 COLOUR_BLIND = (

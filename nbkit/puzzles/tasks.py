@@ -9,6 +9,7 @@ import numpy as np
 
 from nbkit.errors import DataError, check_choice, check_int, some, warn
 from nbkit.files import StrPath, matching
+from nbkit.progress import Progress
 from nbkit.puzzles.grids import COLOURS, SIDE
 from nbkit.text import read_json
 
@@ -63,9 +64,10 @@ def as_tasks(source: TaskSource, max_size: int = SIDE) -> Tasks:
 
 def read_tasks(path: StrPath, max_size: int, reject: Callable[[DataError], None]) -> dict[str, Task]:
     """The good tasks under a path. Each bad file or task goes to `reject`."""
-
-    def good() -> Iterator[tuple[str, Task]]:
-        for file in task_files(path):
+    files, good = task_files(path), []
+    with Progress("reading tasks", " files", len(files)) as bar:
+        for file in files:
+            bar.update()
             try:
                 entries = _entries(file)
             except DataError as error:
@@ -73,11 +75,10 @@ def read_tasks(path: StrPath, max_size: int, reject: Callable[[DataError], None]
                 continue
             for name, (raw, answers) in entries.items():
                 try:
-                    yield name, _task(raw, f"{file}, task {name}", max_size, answers)
+                    good.append((name, _task(raw, f"{file}, task {name}", max_size, answers)))
                 except DataError as error:
                     reject(error)
-
-    return merge(good())
+    return merge(good)
 
 
 def task_files(path: StrPath) -> list[Path]:
