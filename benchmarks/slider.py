@@ -7,7 +7,6 @@ temporary folder must be on a file system that has them.
 """
 
 import json
-import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -21,14 +20,23 @@ LIMIT_MS = 50
 SOURCES, SHARDS, SHARD_TOKENS = 100, 10, 10**9
 
 # Timed inside the page, so that Playwright's own round trips do not count.
-PRESS = """key => new Promise(done => {
+PRESS = """([key, parts]) => {
     const start = performance.now();
-    new MutationObserver((_, observer) => {
+    const painted = parts.map(part => new Promise(done => new MutationObserver((_, observer) => {
         observer.disconnect();
         requestAnimationFrame(() => setTimeout(() => done(performance.now() - start)));
-    }).observe(document.querySelector(".nbkit-numbers"), {childList: true, subtree: true});
+    }).observe(document.querySelector(part), {childList: true, subtree: true})));
     document.querySelector(".noUi-handle").dispatchEvent(new KeyboardEvent("keydown", {key}));
-})"""
+    return Promise.all(painted);
+}"""
+PARTS = {"weights, epochs and loss": ".nbkit-numbers", "other controls and timeline": ".nbkit-timeline"}
+# The least that Jupyter can do, which shows how busy the machine is.
+BARE = """
+import ipywidgets as w
+slider, label = w.IntSlider(), w.HTML("0").add_class("nbkit-numbers")
+slider.observe(lambda change: setattr(label, "value", str(change.new)), "value")
+w.VBox([slider, label]).add_class("nbkit")
+"""
 
 
 def write_large_corpus(folder):
@@ -48,26 +56,30 @@ def write_large_corpus(folder):
     (folder / "tok/meta.json").write_text(json.dumps(meta))
 
 
-def time_presses(lab, arguments):
-    with lab.open(f"from nbkit.widgets import MixtureTuner\nMixtureTuner({arguments})") as tab:
-        tab.panel.get_by_text("est. loss").wait_for()
+def time_presses(lab, name, cell, parts):
+    """Print each part's times, and return the first one's median."""
+    with lab.open(cell) as tab:
+        tab.panel.locator(".nbkit-numbers").wait_for()
         times = []
         for key in ["ArrowRight"] * 25 + ["ArrowLeft"] * 20:
             tab.page.wait_for_timeout(250)
-            times.append(tab.page.evaluate(PRESS, key))
-        return times[5:]  # the first few warm the browser up
+            times.append(tab.page.evaluate(PRESS, [key, list(parts.values())]))
+    medians, slow = np.percentile(times[5:], [50, 90], axis=0)  # the first few warm the browser up
+    for part, median, high in zip(parts, medians, slow, strict=True):
+        print(f"{name:24} {part:28} median {median:3.0f} ms, 90th percentile {high:3.0f} ms")
+    return medians[0]
 
 
 def main():
     print(machine())
+    cases = {"samples, 14 sources": "", f"1T tokens, {SOURCES} sources": "data_dir='large', T=2048, B=64"}
     with tempfile.TemporaryDirectory() as scratch, start_lab(scratch) as lab:
         write_large_corpus(Path(scratch) / "large")
-        cases = {"samples: 14 sources": "", f"1T tokens: {SOURCES} sources": "data_dir='large', T=2048, B=64"}
-        medians = []
-        for name, arguments in cases.items():
-            times = time_presses(lab, arguments)
-            medians.append(statistics.median(times))
-            print(f"{name:24} median {medians[-1]:.0f} ms, 90th percentile {np.percentile(times, 90):.0f} ms")
+        time_presses(lab, "a bare slider", BARE, {"one label": ".nbkit-numbers"})
+        medians = [
+            time_presses(lab, name, f"import nbkit.widgets\nnbkit.widgets.MixtureTuner({arguments})", PARTS)
+            for name, arguments in cases.items()
+        ]
     return int(max(medians) > LIMIT_MS)
 
 

@@ -20,14 +20,16 @@ from nbkit.mixture.stats import sample_runs
 # Tokens to sample: at most for one source, and at most in all.
 _COUNTED = (1_000_000, 12_000_000)
 _HELD_OUT = (16_000, 64_000)
-_BACKOFF = 30.0  # how often a token must be seen before its own bigrams count as much as the unigrams
+# How often a token must be seen before its bigrams count as much as the unigrams. Less would make a better
+# bigram model, but this follows trained transformers, which learn more slowly.
+_BACKOFF = 500.0
 
 
 class CountProxy(Predictor):
     """Estimates each source's held-out loss, in nats a token, after a run of `tokens`.
 
-    `data` is a data folder or a `Corpus`. The targets are the sources of its `val` split. The estimate
-    ranks mixtures for tiny models well. It is unproven for large ones, and is not their loss.
+    `data` is a data folder or a `Corpus`. The estimate ranks mixtures for tiny models well. It is
+    unproven for large ones, and is not their loss.
     """
 
     def __init__(self, data: StrPath | Corpus | None, tokens: int | str, **settings: Any) -> None:
@@ -82,12 +84,9 @@ class CountProxy(Predictor):
 
 def _samples(corpus: Corpus, tokens: int) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
     """Pairs to count for each source, and pairs to score for each target."""
-    val = _validation(corpus)
-    # A `paths` entry with no {split} in it gives the same files for both.
-    trained_on = {shard.path for name in corpus.sizes for shard in corpus.shards(name)}
-    in_val = [name for name in val.sizes if val.shards(name)[0].path not in trained_on] if val else []
-    names = list(dict.fromkeys([*corpus.sizes, *in_val]))
-    each = min(_HELD_OUT[0], _HELD_OUT[1] // len(names))
+    each, val = min(_HELD_OUT[0], _HELD_OUT[1] // len(corpus.sizes)), _validation(corpus)
+    # A source given as a path with no {split} in it has the same files in both.
+    in_val = [name for name in val.sizes if val.shards(name) != corpus.shards(name)] if val else []
     held_out = {name: _pairs(val, name, each) for name in in_val if val}
     counted = {name: _pairs(corpus, name, tokens) for name in corpus.sizes}
     if carved := [name for name in counted if name not in held_out]:
@@ -97,16 +96,19 @@ def _samples(corpus: Corpus, tokens: int) -> tuple[list[np.ndarray], dict[str, n
         counted[name], held_out[name] = counted[name][:cut], counted[name][cut:]
     if not any(map(len, held_out.values())):
         raise DataError("There are too few tokens to hold any out. Add data, or a val split.")
-    return list(counted.values()), {name: held_out[name] for name in names if len(held_out[name])}
+    return list(counted.values()), {name: held_out[name] for name in counted if len(held_out[name])}
 
 
 def _validation(corpus: Corpus) -> Corpus | None:
     has_folder = corpus.data_dir and any((corpus.data_dir / "tok/val").glob("*/*"))
-    paths = {name: path for name, path in corpus._paths.items() if "{split}" in path}
-    if not has_folder and not paths:
+    if not has_folder and not any("{split}" in path for path in (*corpus._paths.values(), *corpus.sizes)):
         return None
-    settings: dict[str, Any] = {"eos_id": corpus.eos_id, "dtype": corpus._dtype}
-    return Corpus(corpus.data_dir, "val", **settings, delimiter=corpus._delimiter, paths=paths)
+    settings: dict[str, Any] = {
+        "eos_id": corpus.eos_id,
+        "dtype": corpus._dtype,
+        "delimiter": corpus._delimiter,
+    }
+    return Corpus(corpus.data_dir, "val", **settings, paths=corpus._paths, sources=corpus.sizes)
 
 
 def _pairs(corpus: Corpus, source: str, tokens: int) -> np.ndarray:

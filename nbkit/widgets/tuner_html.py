@@ -13,12 +13,13 @@ from nbkit.quantities import format_count
 from nbkit.widgets.panel import escape, note, table
 
 Losses = Mapping[str, tuple[float, float]]  # each target's estimate, now and when pinned
+NAME_CHARS = 24
 ROW = 24  # pixels: the names, the controls and the numbers are three columns that must line up
 STYLE = f"""<style>
 .nbkit-grid table {{ table-layout: fixed; width: 100%; font-size: 12px; }}
 .nbkit .nbkit-grid td, .nbkit .nbkit-grid th {{ height: {ROW}px; box-sizing: border-box; padding: 0 0 0 6px;
   vertical-align: middle; white-space: nowrap; overflow: hidden; text-overflow: ellipsis; border: 0; }}
-.nbkit .nbkit-numbers td, .nbkit .nbkit-numbers th {{ text-align: right; }}
+.nbkit .nbkit-grid .nbkit-numbers :is(td, th) {{ text-align: right; overflow: visible; }}
 .nbkit-grid .widget-text input {{ height: {ROW - 2}px; padding: 0 4px; font-size: 12px; text-align: right; }}
 .nbkit-grid .slider-container {{ margin: 0 10px; }}
 .nbkit-up {{ color: #e0564d; font-weight: 600; }} .nbkit-down {{ color: #35a055; font-weight: 600; }}
@@ -35,7 +36,8 @@ def percent(weight: float) -> str:
 
 def chip(name: str, colour: str) -> str:
     square = f'<i class="nbkit-chip" style="background:{colour}"></i>'
-    return f'<span title="{escape(name)}">{square}{escape(name)}</span>'
+    short = name if len(name) <= NAME_CHARS else f"{name[:9]}…{name[10 - NAME_CHARS :]}"
+    return f'<span title="{escape(name)}">{square}{escape(short)}</span>'
 
 
 def strip(parts: Sequence[tuple[str, float]], colours: Mapping[str, str]) -> str:
@@ -86,10 +88,11 @@ def remarks(draft: Draft, losses: Losses) -> str:
     drawn, cap, parts = draft.drawn, draft.max_epochs, []
     epochs, worth = drawn / draft.sizes, effective_tokens(drawn, draft.sizes) / draft.sizes
     if over := [i for i in np.argsort(-epochs) if _past(epochs[i], cap)]:
-        listed = some((f"{draft.names[i]} {epochs[i]:,.1f} (worth {worth[i]:.1f})" for i in over), 4)
+        listed = some((f"{draft.names[i]} at {epochs[i]:,.1f} (worth {worth[i]:.1f})" for i in over), 4)
         parts.append(note(f"Past the cap of {cap:g} epochs: {listed}.", "warning"))
     if missing := draft.current.missing:
-        listed = some(f"{name} {percent(w)}{near_match(name, draft.names)}" for name, w in missing.items())
+        unused = [name for name, weight in zip(draft.names, drawn, strict=True) if not weight]
+        listed = some(f"{name} {percent(w)}{near_match(name, unused)}" for name, w in missing.items())
         parts.append(note(f"Missing: {listed}. The others share that weight, as in the loader.", "warning"))
     if others := [[escape(name), *_loss_cells(*losses[name])] for name in losses if name not in draft.names]:
         parts.append(table(["target", "est. loss", "vs pinned"], others))

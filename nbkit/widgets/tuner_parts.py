@@ -1,5 +1,6 @@
 """The tuner's groups of controls. Each says what its controls change, and follows the draft afterwards."""
 
+import time
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -13,6 +14,8 @@ from nbkit.widgets.panel import close_tree, row, table
 
 Changes = dict[w.Widget, Callable[[], object]]
 _PAGE = 16
+# Seconds for the numbers to be sent and painted, before a score of other updates compete with them.
+_HEAD_START = 0.025
 
 
 def text_box(description: str, width: int, value: str = "") -> w.Text:
@@ -23,7 +26,7 @@ class BudgetBar(w.VBox):
     """The budget, the epoch cap and the phases, over their timeline."""
 
     def __init__(self, draft: Draft, colours: Mapping[str, str], buttons: Mapping[str, w.Button]) -> None:
-        self._draft, self._colours, self._timeline = draft, colours, w.HTML()
+        self._draft, self._colours, self._timeline = draft, colours, w.HTML().add_class("nbkit-timeline")
         self.budget, self.max_epochs = text_box("Budget", 150), text_box("Epoch cap", 130)
         self.phase = w.Dropdown(description="Phase", layout={"width": "100px"})
         self.name, self.length = text_box("", 100), text_box("Length", 140)
@@ -78,11 +81,12 @@ class SourceRows(w.VBox):
             self.changes[self.boxes[name]] = partial(self._type, index, name)
             self.changes[self.locks[name]] = partial(self._lock, index, name)
 
-        self._labels = w.HTML(layout={"flex": "0 1 150px", "min_width": "90px", "margin": "0"})
+        longest = min(max(6, *map(len, draft.names)), tuner_html.NAME_CHARS)
+        self._labels = w.HTML(layout={"flex": f"0 0 {30 + 7.5 * longest}px", "margin": "0"})
         self._grid = w.GridBox(layout={"grid_template_columns": "1fr 68px 24px", "grid_gap": "0 6px"})
         heading = '<table><tr><th>weight</th><th style="text-align:right">lock</th></tr></table>'
-        controls = w.VBox([w.HTML(heading, layout={"margin": "0"}), self._grid], layout={"flex": "0 1 270px"})
-        self._numbers = w.HTML(layout={"flex": "1 0 470px", "margin": "0"}).add_class("nbkit-numbers")
+        controls = w.VBox([w.HTML(heading, layout={"margin": "0"}), self._grid], layout={"flex": "1 0 190px"})
+        self._numbers = w.HTML(layout={"margin": "0"}).add_class("nbkit-numbers")
         pager = row(self.search, self._page)
         pager.layout.display = None if len(draft.names) > _PAGE else "none"
         super().__init__([pager, w.HBox([self._labels, controls, self._numbers]).add_class("nbkit-grid")])
@@ -90,7 +94,9 @@ class SourceRows(w.VBox):
 
     def follow(self, losses: tuner_html.Losses) -> None:
         draft = self._draft
+        self._numbers.layout.flex = "1 0 460px" if losses else "1 0 330px"
         self._numbers.value = tuner_html.numbers(draft, self._page.value, losses)
+        time.sleep(_HEAD_START)
         for i in self._page.value:
             name, weight = draft.names[i], float(draft.current.weights[i])
             self.sliders[name].value = round(weight * 200) / 2

@@ -33,7 +33,7 @@ def test_it_equals_a_plain_bigram_model(tmp_path):
 
     def surprise(first, second):
         unigram = (singles[second] + 1) / (singles.total() + 50)
-        return -math.log((pairs[first, second] + 30 * unigram) / (singles[first] + 30))
+        return -math.log((pairs[first, second] + 500 * unigram) / (singles[first] + 500))
 
     expected = {n: np.mean([surprise(*pair) for pair in itertools.pairwise(tokens["val", n])]) for n in "abc"}
     assert dict(CountProxy(tmp_path, 9000).predict(weights).iloc[0]) == pytest.approx(expected)
@@ -44,6 +44,13 @@ def test_without_a_val_split_part_of_train_is_held_out(tmp_path):
     with pytest.warns(DataWarning, match="3 source.* no val split"):
         proxy = CountProxy(tmp_path, 5000)
     assert [proxy.predict({name: 1}).iloc[0].idxmin() for name in "abc"] == list("abc")
+
+
+def test_a_source_at_a_path_is_never_scored_on_its_training_files(tmp_path):
+    write(tmp_path, {"train": 2000, "val": 400})
+    paths = {"split": tmp_path / "tok/{split}/a", "whole": tmp_path / "tok/train/b"}
+    with pytest.warns(DataWarning, match="1 source.* no val split.*: whole"):
+        assert CountProxy(Corpus(paths=paths, sources=paths), 5000).targets == ["split", "whole"]
 
 
 @pytest.mark.parametrize("tokens", ["500K", "30M"])

@@ -66,7 +66,7 @@ def test_one_click_weights(tuner):
 
 
 def test_the_cap_warns_and_names_stay_text(tuner):
-    assert "Past the cap of 4 epochs: &lt;b&gt;$x$ 10.0" in shown(tuner)
+    assert "Past the cap of 4 epochs: &lt;b&gt;$x$ at 10.0" in shown(tuner)
     assert "<b>$x$" not in shown(tuner)
     assert to_png(tuner.figure()).startswith(b"\x89PNG")
     tuner.buttons["UniMax"].click()
