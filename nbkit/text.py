@@ -71,6 +71,8 @@ def unique_keys(pairs: list[tuple[str, Any]], where: object) -> dict[str, Any]:
 def read_json(path: StrPath, limit: int = MAX_DOCUMENT_BYTES) -> Any:
     text = read_text(path, limit)
     check_nesting(text, path)
+    if not text.strip():
+        raise DataError(f"{path}: the file is empty. Write or copy it again.")
     try:
         return json.loads(text, object_pairs_hook=lambda pairs: unique_keys(pairs, path))
     except json.JSONDecodeError as error:
@@ -94,7 +96,8 @@ def read_yaml(path: StrPath, limit: int) -> Any:
             # `<<: *stable` starts from another phase's weights.
             return mapping.pop("<<") | mapping if isinstance(mapping.get("<<"), dict) else mapping
 
-    text = read_text(path, limit)
+    # YAML forbids tabs, and takes the no-break spaces of text pasted from a page for letters.
+    text = read_text(path, limit).replace("\u00a0", " ").expandtabs(4)
     try:
         depth = 0
         for event in yaml.parse(text, Loader):

@@ -14,7 +14,7 @@ Phases :
   - Name: warm
     tokens: 1,4T
     WEIGHTS:
-      no: 25%
+\t  no:\u00a025%
 
       2024: 0,749
       " é ": 1e-3
