@@ -134,14 +134,17 @@ def test_the_batch_is_the_one_a_loader_gives_from_the_saved_file(on_samples, tmp
     tuner.step.value, tuner.path.value = "1M", str(tmp_path / "mix.yaml")
     tuner.sliders["synth_tools"].value = 60
     tuner.buttons["Save"].click()
+    decode, boundaries = Tokenizer(corpus.tokenizer).decode, 0
     with nbkit.MixtureLoader("train", tmp_path / "mix.yaml", 64, 8, sampling="exact") as loader:
-        batch, places = loader.batch(10**6), loader.locate(10**6)
-    page, decode = shown(tuner), Tokenizer(corpus.tokenizer).decode
-    for number in range(4):
-        text = html.escape(decode(batch.inp[number].tolist())).replace("\n", "↵")
-        assert text.replace("&lt;|endoftext|&gt;", '<span class="nbkit-eos">¶</span>') in page
-        assert f"token {places['offset'][number]:,}<" in page
-    assert batch.doc[:4].any()
+        for step in (10**6, 0, 1, 2, 3, 10**9):
+            tuner.step.value = str(step)
+            page, batch = shown(tuner), loader.batch(step)
+            for ids, offset in zip(batch.inp[:4], loader.locate(step)["offset"], strict=False):
+                text = html.escape(decode(ids.tolist()).removesuffix("<|endoftext|>")).replace("\n", "↵")
+                assert text.replace("&lt;|endoftext|&gt;", '<span class="nbkit-eos">¶</span>') in page
+                assert f"token {offset:,}<" in page
+            boundaries += int(batch.doc[:4, -1].sum())
+    assert boundaries
 
 
 def test_a_preset_gives_the_loaders_weights(on_samples):
