@@ -51,7 +51,7 @@ class PuzzleInspector(PuzzlePanel):
         self._gallery, self._count, self._heading = Gallery(_PAGE), w.HTML(), w.HTML()
         self._task_view, self._model_view, self._audit_view = w.HTML(), w.HTML(), w.HTML()
         self._plot = FigureView()
-        jump = row(w.HTML("The item that the loader puts in"), self.step, self.row, self._go, self.sequence)
+        jump = row(w.HTML("Jump to the loader's"), self.step, self.row, self._go, self.sequence)
         self.tabs = tabs(
             {
                 "Task": w.VBox([row(self.undo, self.compare), self._task_view]),
