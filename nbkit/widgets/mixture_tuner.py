@@ -13,13 +13,13 @@ from nbkit.errors import some
 from nbkit.figures import source_colours
 from nbkit.files import StrPath
 from nbkit.mixture.budget import temperature
-from nbkit.mixture.corpus import Corpus, _is_path
+from nbkit.mixture.corpus import Corpus, open_for_mixture
 from nbkit.mixture.draft import Draft
 from nbkit.mixture.export import TRAINERS, export_mixture
 from nbkit.mixture.law import MixingLaw
 from nbkit.mixture.optimise import Predictor
 from nbkit.mixture.proxy import CountProxy
-from nbkit.mixture.schedule import MIXTURES, Mixture, MixtureLike, load_mixture, save_mixture
+from nbkit.mixture.schedule import MIXTURES, MixtureLike, load_mixture, save_mixture
 from nbkit.mixture.sheets import SizesLike, read_sizes
 from nbkit.mixture.weight_plots import plot_plan
 from nbkit.widgets import tuner_html
@@ -75,7 +75,7 @@ class MixtureTuner(Panel):
         with self._reporting():
             written = None if mixture is None else load_mixture(mixture)
             if sizes is None:
-                sizes = self._corpus = _open_corpus(written, data_dir, data)
+                sizes = self._corpus = open_for_mixture(written, data_dir, **data)
             elif data_dir is not None or data:
                 raise ValueError(f"sizes stands in for the shards, so leave out {some(data) or 'data_dir'}.")
             self._sizes = read_sizes(sizes)
@@ -223,11 +223,3 @@ class MixtureTuner(Panel):
             raise ValueError("This mixture has shards at other paths. Open it with MixtureTuner(path).")
         has_length = any(phase.tokens for phase in mixture.phases)
         self._draft.open(mixture, None if has_length else self._draft.budget)
-
-
-def _open_corpus(mixture: Mixture | None, data_dir: StrPath | None, data: dict[str, Any]) -> Corpus:
-    """The whole folder, so that any of its sources can be given weight, unless the mixture names paths."""
-    if mixture is None:
-        return Corpus(data_dir, **data)
-    sources = mixture.sources if any(map(_is_path, mixture.sources)) else None
-    return Corpus(data_dir, **data, paths=mixture.paths, sources=sources)
