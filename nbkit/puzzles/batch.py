@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from nbkit.device import CPU, Compact
+from nbkit.puzzles.buffers import Buffers
 from nbkit.puzzles.grids import BLACK, COLOURS, EDGE
 
 PAD_CLASS = COLOURS
@@ -25,19 +26,18 @@ class PuzzleBatch(NamedTuple):
     content_mask: torch.Tensor  # bool [B, img_size, img_size]: the cells of the test output
 
 
-def one_hot_batch(parts: tuple[np.ndarray, ...], channels: int) -> Compact:
+def one_hot_batch(parts: tuple[np.ndarray, ...], channels: int, buffers: Buffers) -> Compact:
     """`parts` are a PuzzleBatch's, but the four grids are tokens, with EDGE wherever there is no colour."""
-    return Compact(parts, partial(_one_hot_on_cpu, channels), partial(_one_hot, channels))
+    return Compact(parts, partial(_one_hot_on_cpu, channels, buffers), partial(_one_hot, channels))
 
 
 def sequence_batch(inputs: np.ndarray, labels: np.ndarray, ids: np.ndarray) -> Compact:
     return Compact((inputs, labels, ids), _sequence_on_cpu, _sequence)
 
 
-def _one_hot_on_cpu(channels: int, *parts: np.ndarray) -> PuzzleBatch:
-    # One allocation, which malloc keeps for the next batch; four would be faulted in afresh each time.
+def _one_hot_on_cpu(channels: int, buffers: Buffers, *parts: np.ndarray) -> PuzzleBatch:
     ends = list(itertools.accumulate(tokens.size * channels for tokens in parts[:4]))
-    memory = np.empty(ends[-1], np.float32)
+    memory = buffers.floats(ends[-1])
     levels, grids = _levels(channels, CPU), []
     for tokens, start, end in zip(parts, [0, *ends], ends, strict=False):
         out = torch.from_numpy(memory[start:end].reshape(*tokens.shape[:-2], channels, *tokens.shape[-2:]))

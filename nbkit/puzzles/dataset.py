@@ -122,6 +122,7 @@ class PuzzleDataset(IterableDataset):
     def close(self) -> None:
         self._cursor.close()
         self._store.close()
+        self._sampler.buffers.clear()
 
     def __enter__(self) -> Self:
         return self

@@ -1,13 +1,14 @@
 """Which puzzles each position of an epoch holds, and their tokens."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from nbkit.device import Compact
 from nbkit.puzzles.batch import one_hot_batch, sequence_batch
+from nbkit.puzzles.buffers import Buffers
 from nbkit.puzzles.grids import BLACK, EDGE, square
 from nbkit.puzzles.store import PuzzleSet, Store
 
@@ -28,6 +29,7 @@ class Sampler:
     batch_size: int = 1
     rank: int = 0
     ranks: int = 1
+    buffers: Buffers = field(default_factory=Buffers)
 
     @cached_property
     def lengths(self) -> list[int]:
@@ -80,7 +82,10 @@ class Sampler:
                 demos[role] = np.maximum(tokens, demos[role], out=tokens)
         tests = [np.maximum(tokens, blank, out=tokens) for tokens in (inputs, labels)]
         whole = [*map(square, demos + tests), padded, ids.astype(np.int32), square(labels) >= BLACK]
-        return (one_hot_batch(tuple(array[part] for array in whole), self.channels) for part in parts)
+        return (
+            one_hot_batch(tuple(array[part] for array in whole), self.channels, self.buffers)
+            for part in parts
+        )
 
     def _shuffle(self, each: PuzzleSet, earlier_passes: int) -> np.ndarray:
         """This rank's puzzles, a row a batch. The generator and the order of its draws are TOPAS's."""
