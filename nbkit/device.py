@@ -22,7 +22,7 @@ _HOW_TO_GET = {
 }
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Compact:
     """A batch as narrow, contiguous, writable arrays, and two ways to make the same full batch of them."""
 
@@ -41,13 +41,15 @@ def accelerators() -> list[str]:
 
 def resolve_device(device: Device) -> torch.device:
     if device == "auto":
-        return torch.device(next(iter(accelerators()), "cpu"))
+        device = next(iter(accelerators()), "cpu")
     try:
         resolved = torch.device(device)
     except (RuntimeError, TypeError):
         raise ValueError(
             f"device must be 'auto', 'cpu', 'xpu', 'cuda:1' or the like, not {device!r}"
         ) from None
+    if resolved.type == "cpu":
+        return CPU
     if resolved.type in _HOW_TO_GET:
         backend = getattr(torch, resolved.type)
         if not backend.is_available():
@@ -79,7 +81,7 @@ def adopt_device(device: torch.device) -> Callable[[], None]:
 
 def stage(batch: Any, device: torch.device) -> Any:
     """All that can be done ahead of time: expand for the CPU, or pin for an accelerator."""
-    if device.type == "cpu":
+    if device == CPU:
         return batch.expand() if isinstance(batch, Compact) else _map_tensors(torch.Tensor.cpu, batch)
     if isinstance(batch, Compact):
         return replace(batch, arrays=tuple(_pin(torch.from_numpy(array), device) for array in batch.arrays))

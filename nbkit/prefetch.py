@@ -70,7 +70,7 @@ class Prefetcher:
             raise StopIteration
         # The batch leaves the queue last, so an interrupt before then loses nothing.
         batch = self._worker.ready[0]
-        if not device == self.device == CPU:
+        if device != CPU or self.device != CPU:
             batch = deliver(batch, device)
         self._worker.take()
         return batch

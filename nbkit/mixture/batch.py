@@ -66,7 +66,8 @@ def expand_on_cpu(
     windows = windows.view(dtype)
     rows, T = windows.shape[0], windows.shape[1] - 1
     # One block for both: malloc then reuses it for later batches rather than faulting in new pages.
-    inp, tgt = np.empty((2, rows, T), np.int64)
+    block = np.empty((2, rows, T), np.int64)
+    inp, tgt = block[0], block[1]
     inp[...] = windows[:, :-1]
     tgt[...] = windows[:, 1:]
     doc = runs[:, 0].repeat(runs[:, 1]).reshape(rows, T)

@@ -30,17 +30,28 @@ def indexed_starts(shard: Shard, index: np.ndarray, start: int, stop: int) -> np
     return np.unique(found) - start  # an empty document starts where the next does
 
 
-def document_runs(rows: np.ndarray, columns: np.ndarray, count: int, T: int) -> tuple[np.ndarray, np.ndarray]:
-    """Run-length code `count` rows of document ids, given the places where a document starts.
+def blank_flags(rows: int, width: int) -> np.ndarray:
+    """An array for `document_runs` to read eight flags at a time. The rows past `rows` are filler."""
+    flags = np.empty((-(-rows // 8) * 8, width), bool)
+    flags[rows:] = False
+    return flags
+
+
+def document_runs(starts: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Run-length code the document ids of `count` windows, whose flags are true at each first token.
 
     Returns [n, 2] of (id, length), and the number of each row's first run, with n at the end.
     """
-    inside = (columns > 0) & (columns < T)
-    row_edges = np.arange(0, (count + 1) * T, T)
-    edges = np.concatenate([row_edges, (rows * T + columns)[inside]])
-    edges.sort()
-    firsts = edges.searchsorted(row_edges)
-    runs = np.empty((edges.size - 1, 2), np.int64)
-    runs[:, 0] = np.arange(len(runs)) - firsts[edges[:-1] // T]
-    runs[:, 1] = edges[1:] - edges[:-1]
+    width = starts.shape[1]
+    starts[:count, 0], starts[:count, -1] = True, False  # a window's last token is only ever a target
+    words = starts.ravel().view(np.uint64)
+    [busy] = (words != 0).nonzero()
+    [found] = words[busy].view(bool).nonzero()
+    edges = 8 * busy[found >> 3] + (found & 7)
+    rows = edges // width
+    edges -= rows
+    firsts = rows.searchsorted(np.arange(count + 1))
+    runs = np.empty((edges.size, 2), np.int64)
+    runs[:, 0] = np.arange(edges.size) - firsts[rows]
+    runs[:-1, 1], runs[-1, 1] = edges[1:] - edges[:-1], count * (width - 1) - edges[-1]
     return runs, firsts

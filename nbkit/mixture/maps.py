@@ -5,7 +5,7 @@ import mmap
 import os
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 
 import numpy as np
@@ -57,6 +57,8 @@ class MappedShards:
     def __init__(self, shards: Sequence[Shard], length: int) -> None:
         self.shards, self.length = shards, length
         self._dtypes = sorted({shard.dtype for shard in shards}, key=str)
+        widest = np.result_type(*self._dtypes)
+        self.dtype = widest if widest.kind != "f" else np.dtype(np.int64)  # holds every shard's tokens
         self._kinds = np.array([self._dtypes.index(shard.dtype) for shard in shards])
         self._widths = np.array([shard.dtype.itemsize for shard in shards])
         self._starts = np.zeros(len(shards), np.int64)  # the address of each first token, 0 until mapped
@@ -69,22 +71,26 @@ class MappedShards:
         # If two threads map a file at once, both must keep the same map: addresses point into it.
         return self._maps[path] if path in self._maps else self._maps.setdefault(path, map_file(path))
 
-    def gather(self, shards: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-        """A row of `length` tokens from each (shard, offset), in the narrowest type that holds all shards."""
-        starts = self._starts[shards]
-        if not starts.all():
-            for number in np.unique(shards[starts == 0]).tolist():
-                self._map(number)
-            starts = self._starts[shards]
-        addresses = starts + offsets * self._widths[shards]
-        if len(self._dtypes) == 1:
-            return self._copy(addresses, self._dtypes[0])
-        widest = np.result_type(*self._dtypes)
-        rows = np.empty((len(shards), self.length), widest if widest.kind != "f" else np.int64)
-        for kind, dtype in enumerate(self._dtypes):
-            if (chosen := self._kinds[shards] == kind).any():
-                rows[chosen] = self._copy(addresses[chosen], dtype)
-        return rows
+    def gather(self, shards: np.ndarray, offsets: np.ndarray, size: int) -> Iterator[np.ndarray]:
+        """A row of `length` tokens from each (shard, offset), `size` rows at a time."""
+        for number in np.unique(shards[self._starts[shards] == 0]).tolist():
+            self._map(number)
+        addresses = self._starts[shards] + offsets * self._widths[shards]
+        # Seen as one array of overlapping windows, all the maps are read by a single indexing operation,
+        # with no loop over rows. Only the windows asked for are touched, never the gaps between maps.
+        low = int(addresses.min(initial=sys.maxsize))
+        places, count = addresses - low, int(addresses.max(initial=low)) - low + 1
+        views = [_memory(low, count, f"|V{self.length * dtype.itemsize}") for dtype in self._dtypes]
+        for first in range(0, len(places), size):
+            part = places[first : first + size]
+            if len(views) == 1:
+                yield views[0][part].view(self.dtype).reshape(-1, self.length)
+                continue
+            rows = np.empty((len(part), self.length), self.dtype)
+            for kind, (view, dtype) in enumerate(zip(views, self._dtypes, strict=True)):
+                chosen = self._kinds[shards[first : first + size]] == kind
+                rows[chosen] = view[part[chosen]].view(dtype).reshape(-1, self.length)
+            yield rows
 
     def _map(self, number: int) -> None:
         shard = self.shards[number]
@@ -92,10 +98,3 @@ class MappedShards:
         if data.size != shard.offset + shard.tokens * shard.dtype.itemsize:
             raise DataError(f"{shard.path}: its size has changed since it was opened. Make the loader again.")
         self._starts[number] = data.ctypes.data + shard.offset
-
-    def _copy(self, addresses: np.ndarray, dtype: np.dtype) -> np.ndarray:
-        # Seen as one array of overlapping windows, all the maps are read by a single indexing operation,
-        # with no loop over rows. Only the windows asked for are touched, never the gaps between maps.
-        low, high = int(addresses.min()), int(addresses.max())
-        windows = _memory(low, high - low + 1, f"|V{self.length * dtype.itemsize}")
-        return windows[addresses - low].view(dtype).reshape(-1, self.length)

@@ -13,7 +13,7 @@ import numpy as np
 
 from nbkit.device import Compact
 from nbkit.mixture.batch import batch_type, expand_on_cpu, expand_on_device
-from nbkit.mixture.documents import document_runs, indexed_starts
+from nbkit.mixture.documents import blank_flags, document_runs, indexed_starts
 from nbkit.mixture.maps import MappedShards
 from nbkit.mixture.sampler import Sampler
 
@@ -28,7 +28,7 @@ class Stream:
         self._eos_id, self._B, self._rank, self._world_size = eos_id, B, rank, world_size
         self._mapped: MappedShards | None = None
         delimiters = np.array([source.delimiter for source in sampler.owners])
-        self._after, self._indexed = delimiters == "after", delimiters == "index"
+        self._before, self._indexed = delimiters == "before", delimiters == "index"
         closing, opening = (eos_id if side in delimiters else -1 for side in ("after", "before"))
         self._marks = None if self._indexed.any() else (closing, opening)
 
@@ -50,38 +50,39 @@ class Stream:
         mapped = self._mapped
         if mapped is None or len(mapped) > _MOST_MAPS:
             mapped = self._mapped = MappedShards(self.sampler.shards, T + 1)
-        rows = max(_READ_TOKENS // (B * T), 1) * B
-        for first in range(0, len(shards), rows):
-            part = shards[first : first + rows], offsets[first : first + rows]
-            windows = mapped.gather(*part)
-            runs, first_runs = document_runs(*self._starts(mapped, windows, *part), len(windows), T)
-            kind = batch_type(self._marks)
-            expansions = [
-                functools.partial(f, kind, windows.dtype) for f in (expand_on_cpu, expand_on_device)
-            ]
-            signed = windows.view(f"i{windows.itemsize}").reshape(-1, B, T + 1)
-            for batch, (low, high) in zip(signed, itertools.pairwise(first_runs[::B].tolist()), strict=True):
-                yield Compact((batch, runs[low:high]), *expansions)
+        kind, dtype = batch_type(self._marks), mapped.dtype
+        on_cpu, on_device = (functools.partial(f, kind, dtype) for f in (expand_on_cpu, expand_on_device))
+        size = max(_READ_TOKENS // (B * T), 1) * B
+        for first, windows in zip(itertools.count(0, size), mapped.gather(shards, offsets, size)):
+            starts = blank_flags(len(windows), T + 1)
+            np.equal(windows.ravel()[:-1], self._eos_id, out=starts.ravel()[1 : windows.size])
+            if self._marks != (self._eos_id, -1):
+                self._mark_others(starts, windows, mapped, shards[first : first + size], offsets[first:])
+            runs, first_runs = document_runs(starts, len(windows))
+            signed = windows.view(f"i{dtype.itemsize}")
+            for row, (low, high) in enumerate(itertools.pairwise(first_runs[::B].tolist())):
+                yield Compact((signed[row * B : row * B + B], runs[low:high]), on_cpu, on_device)
 
     def unmap(self) -> None:
         self._mapped = None
 
-    def _starts(
-        self, mapped: MappedShards, windows: np.ndarray, shards: np.ndarray, offsets: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The row and column of each document's first token."""
-        rows, columns = np.divmod(np.flatnonzero(windows == self._eos_id), windows.shape[1])
-        columns += self._after[shards][rows]
-        if self._marks is not None:
-            return rows, columns
-        by_eos = ~self._indexed[shards][rows]
-        all_rows, all_columns = [rows[by_eos]], [columns[by_eos]]
+    def _mark_others(
+        self,
+        starts: np.ndarray,
+        windows: np.ndarray,
+        mapped: MappedShards,
+        shards: np.ndarray,
+        offsets: np.ndarray,
+    ) -> None:
+        """Correct the rows in which a document does not start after each EOS."""
+        [before] = self._before[shards].nonzero()
+        starts[before] = windows[before] == self._eos_id
         for row in np.flatnonzero(self._indexed[shards]).tolist():
-            shard, start = mapped.shards[shards[row]], int(offsets[row])
-            found = indexed_starts(shard, mapped.file(str(shard.index)), start, start + self.sampler.T)
-            all_rows.append(np.full(found.size, row))
-            all_columns.append(found)
-        return np.concatenate(all_rows), np.concatenate(all_columns)
+            shard, first = mapped.shards[shards[row]], int(offsets[row])
+            starts[row] = False
+            starts[
+                row, indexed_starts(shard, mapped.file(str(shard.index)), first, first + self.sampler.T)
+            ] = True
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_mapped": None}  # addresses mean nothing in another process
