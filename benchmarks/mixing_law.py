@@ -17,7 +17,7 @@ import pandas as pd
 from scipy.optimize import least_squares
 
 from nbkit import fit_law
-from nbkit.mixture.sheets import read_runs
+from nbkit.mixture.tables import read_runs
 
 PILE_CC = "metric/the_pile_pile_cc_val_loss"
 FLOORS = {"held-out Pile-CC": 0.99, "held-out mean": 0.98}

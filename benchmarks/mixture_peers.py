@@ -4,6 +4,7 @@ A peer need only deliver windows of tokens. nbkit also makes separate inputs, ta
 Each function converts the corpus to the peer's format, and returns its ways of reading it.
 """
 
+import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -110,6 +111,8 @@ def megatron(folder: Path, B: int, T: int) -> Ways:
     from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
     from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     (folder / "megatron").mkdir()
     prefixes = [str(folder / "megatron" / source) for source in WEIGHTS]
     for source, prefix in zip(WEIGHTS, prefixes, strict=True):

@@ -10,7 +10,8 @@ from typing import Any
 from nbkit.errors import DataError, DataWarning, Finding
 from nbkit.files import matching
 from nbkit.mixture.audit import describe_source, find_faults, find_leaks
-from nbkit.mixture.corpus import DELIMITERS, Corpus
+from nbkit.mixture.corpus import Corpus
+from nbkit.mixture.documents import DELIMITERS
 from nbkit.mixture.shards import ENDINGS
 from nbkit.mixture.stats import SAMPLE_TOKENS, source_stats
 from nbkit.progress import Progress

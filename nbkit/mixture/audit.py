@@ -1,8 +1,5 @@
 """Signs of broken token data."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
 
 from nbkit.errors import Finding, some
@@ -63,13 +60,6 @@ def find_leaks(train: Corpus, val: Corpus, tokens: int = SAMPLE_TOKENS) -> list[
             text += ", going by a sample of train, so there may be more." if sampled else "."
             findings.append(Finding("warning" if share >= _LEAK else "info", f"{val.split}/{name}", text))
     return findings
-
-
-def open_val(train: Corpus, settings: Mapping[str, Any]) -> Corpus | None:
-    """The validation split beside `train`, if there is one."""
-    if train.split == "val" or train.data_dir is None or not any(train.data_dir.glob("tok/val/*/*")):
-        return None
-    return Corpus(train.data_dir, "val", **settings)
 
 
 def _look_for(wanted: np.ndarray, corpus: Corpus, name: str, tokens: int) -> np.ndarray:

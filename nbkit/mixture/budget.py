@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike
 
 from nbkit.errors import warn
 from nbkit.mixture.schedule import Mixture, MixtureLike, load_mixture
-from nbkit.mixture.sheets import SizesLike, read_sizes
+from nbkit.mixture.tables import SizesLike, read_sizes
 from nbkit.quantities import format_count, parse_count, parse_number
 
 # R* of Muennighoff et al. 2023, "Scaling Data-Constrained Language Models": the most that repeats can add.

@@ -17,9 +17,9 @@ import numpy as np
 from nbkit.errors import DataError, check_choice, check_int
 from nbkit.fields import Chat, text_of
 from nbkit.files import StrPath, write_text
-from nbkit.mixture.corpus import META_FORMAT, _read_meta
 from nbkit.mixture.inputs import Notes, Reader
 from nbkit.mixture.intake import Intake, stamp
+from nbkit.mixture.meta import META_FORMAT, read_meta
 from nbkit.mixture.parts import SPLITS, lot_of, write_part
 from nbkit.order import derive_key
 from nbkit.progress import Progress
@@ -113,7 +113,7 @@ def _start_folder(tok: Path, given: Tokenizer | None, vocab_size: int, texts: It
 
 def _open_folder(tok: Path, given: Tokenizer | None, vocab_size: int | None) -> tuple[Tokenizer, np.dtype]:
     """The folder's tokenizer and token width. Every source in a folder must have the same."""
-    meta = _read_meta(tok / "meta.json")
+    meta = read_meta(tok / "meta.json")
     if "tokenizer" not in meta or "dtype" not in meta or meta.get("delimiter", "after") != "after":
         raise DataError(
             f"{tok} was not made by nbkit tokenize, so nothing can be added to it. Use a new folder."

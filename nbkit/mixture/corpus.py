@@ -10,16 +10,10 @@ from numpy.typing import DTypeLike
 
 from nbkit.errors import DataError, check_choice, check_int, near_match, some, warn
 from nbkit.files import SAMPLES, StrPath, content_digest
-from nbkit.limits import MAX_SETTINGS_BYTES
+from nbkit.mixture.documents import DELIMITERS, find_delimiter
+from nbkit.mixture.meta import read_meta, token_dtype
 from nbkit.mixture.schedule import Mixture
 from nbkit.mixture.shards import Shard, find_shards, open_shard
-from nbkit.text import read_json
-
-META_FORMAT = 1
-DELIMITERS = ("after", "before", "index")
-
-_PROBE_TOKENS = 1 << 15  # read at a time until an EOS turns up, so most sources cost one small read
-_MOST_PROBE_TOKENS = 1 << 20
 
 
 class Source(NamedTuple):
@@ -51,7 +45,7 @@ class Corpus:
         wanted = None if sources is None else [os.fspath(name) for name in sources]
         outside = [*self._paths.values(), *filter(_is_path, wanted or ())]
         self.data_dir = _choose_folder(data_dir, outside)
-        self._meta = _read_meta(self.data_dir / "tok/meta.json") if self.data_dir else {}
+        self._meta = read_meta(self.data_dir / "tok/meta.json") if self.data_dir else {}
         self._names = _folders_in(self.data_dir / "tok" / split) if self.data_dir else []
         if self.data_dir and not self._names and not outside:
             splits = some(_folders_in(self.data_dir / "tok")) or "none"
@@ -67,7 +61,7 @@ class Corpus:
             )
         self.eos_id: int = eos_id
         self.vocab_size: int | None = self._meta.get("vocab_size")
-        self._dtype = None if dtype is None else _token_dtype(dtype)
+        self._dtype = None if dtype is None else token_dtype(dtype)
         self._delimiter = delimiter and check_choice("delimiter", delimiter, DELIMITERS)
         self._sources: dict[str, Source] = {}
         self._open([*self._names, *self._paths] if wanted is None else wanted)
@@ -111,6 +105,24 @@ class Corpus:
             )
         return self._sources[name]
 
+    def _include(self, mixture: Mixture) -> tuple[Mixture, dict[str, Source]]:
+        """Open a mixture's sources. Returns it as the folders spell it, and the sources that were found."""
+        self._paths = mixture.paths | self._paths
+        mixture = mixture.spelt_as([*self._names, *self._paths])
+        self._open(mixture.sources)
+        return mixture, {name: self._sources[name] for name in mixture.sources if name in self._sources}
+
+    def _validation(self) -> "Corpus | None":
+        """The val split beside this one, if there is any."""
+        names = [name for name in self._sources if "{split}" in self._paths.get(name, name)]
+        if self.data_dir:
+            in_folder = _folders_in(self.data_dir / "tok/val")
+            names += [name for name in in_folder if name not in self._paths]
+        if self.split == "val" or not names:
+            return None
+        settings: dict[str, Any] = {"eos_id": self.eos_id, "dtype": self._dtype, "delimiter": self._delimiter}
+        return Corpus(self.data_dir, "val", **settings, paths=self._paths, sources=names)
+
     def _open(self, names: Iterable[str]) -> None:
         """Open the named sources that hold tokens, with one warning for each kind of doubt."""
         doubts: dict[str, list[str]] = {}
@@ -119,7 +131,8 @@ class Corpus:
                 continue
             shards = [open_shard(path, self._declared_dtype(path)) for path in self._files(name)]
             if filled := [shard for shard in shards if shard.tokens]:
-                delimiter, doubt = self._find_delimiter(filled)
+                recorded = self._meta.get("delimiter") if self._described_by_meta(filled[0].path) else None
+                delimiter, doubt = find_delimiter(filled, self.eos_id, self._delimiter, recorded)
                 for text in filter(None, [doubt, self._doubt_width(filled)]):
                     doubts.setdefault(text, []).append(name)
                 self._sources[name] = Source(self._label(name, filled), shards, delimiter)
@@ -147,7 +160,7 @@ class Corpus:
 
     def _declared_dtype(self, path: str) -> np.dtype | None:
         if self._dtype is None and "dtype" in self._meta and self._described_by_meta(path):
-            return _token_dtype(self._meta["dtype"])
+            return token_dtype(self._meta["dtype"])
         return self._dtype
 
     def _doubt_width(self, shards: list[Shard]) -> str | None:
@@ -160,56 +173,16 @@ class Corpus:
                 )
         return None
 
-    def _find_delimiter(self, shards: list[Shard]) -> tuple[str, str | None]:
-        """How a source marks its documents, and any doubt about that."""
-        indexed = all(shard.index for shard in shards)
-        if self._delimiter == "index":
-            if not indexed:
-                bare = next(shard.path for shard in shards if not shard.index)
-                raise DataError(f"{bare}: delimiter='index' needs a Megatron or datatrove index beside it.")
-            return "index", None
-        first, last = shards[0], shards[-1]
-        if not self._finds_eos(shards):
-            absent = f"the EOS id {self.eos_id} occurs nowhere in a sample of the tokens"
-            if indexed and not self._delimiter:
-                return (
-                    "index",
-                    f"{absent}, so documents come from the index. Check eos_id, or pass delimiter='index'.",
-                )
-            return self._delimiter or "after", f"{absent}, so each row will be one document. Check eos_id."
-        if self._delimiter:
-            return self._delimiter, None
-        opens = first.read(0, 1)[0] == self.eos_id
-        closes = last.read(last.tokens - 1, last.tokens)[0] == self.eos_id
-        if first.format == "llm.c":
-            return "after" if closes and not opens else "before", None
-        if "delimiter" in self._meta and self._described_by_meta(first.path):
-            return self._meta["delimiter"], None
-        if opens and not closes and self._finds_eos(shards, skip=1):
-            return (
-                "before",
-                "EOS comes first and not last, so it is taken to start each document. Pass delimiter.",
-            )
-        return "after", None
-
-    def _finds_eos(self, shards: list[Shard], skip: int = 0) -> bool:
-        left = _MOST_PROBE_TOKENS
-        for shard in shards:
-            for start in range(skip, shard.tokens, _PROBE_TOKENS):
-                piece = shard.read(start, min(start + _PROBE_TOKENS, shard.tokens))
-                if self.eos_id in piece:
-                    return True
-                if (left := left - piece.size) <= 0:
-                    return False
-        return False
-
 
 def open_for_mixture(
     mixture: Mixture | None, data_dir: StrPath | None, split: str = "train", **settings: Any
 ) -> Corpus:
-    """Every source in the folder, and those that the mixture gives as paths."""
-    paths = {name: name for name in mixture.sources if _is_path(name)} | mixture.paths if mixture else {}
-    return Corpus(data_dir, split, **settings, paths=paths)
+    """Every source in the folder or, for a mixture that gives any as a path, only the mixture's own."""
+    if mixture is None:
+        return Corpus(data_dir, split, **settings)
+    # A path may lead into the folder, whose source would then be there twice.
+    own = mixture.sources if mixture.paths or any(map(_is_path, mixture.sources)) else None
+    return Corpus(data_dir, split, **settings, paths=mixture.paths, sources=own)
 
 
 def _is_path(name: str) -> bool:
@@ -230,33 +203,3 @@ def _choose_folder(data_dir: StrPath | None, outside: list[str]) -> Path | None:
 def _folders_in(folder: Path) -> list[str]:
     entries = folder.iterdir() if folder.is_dir() else ()
     return sorted(entry.name for entry in entries if entry.is_dir() and not entry.name.startswith("."))
-
-
-def _token_dtype(dtype: Any) -> np.dtype:
-    try:
-        if np.dtype(dtype).kind in "iu":
-            return np.dtype(dtype).newbyteorder("<")
-    except (TypeError, ValueError, SyntaxError):
-        pass
-    raise ValueError(f"dtype must be an integer type, such as 'uint16' or 'uint32', not {dtype!r}")
-
-
-def _read_meta(path: Path) -> dict[str, Any]:
-    if not path.exists():
-        return {}
-    meta = read_json(path, MAX_SETTINGS_BYTES)
-    if not isinstance(meta, dict):
-        raise DataError(f'{path}: expected an object, such as {{"eos_id": 50256, "dtype": "uint16"}}.')
-    if meta.get("format", META_FORMAT) != META_FORMAT:
-        raise DataError(f"{path}: format {meta['format']!r} is not format {META_FORMAT}. Upgrade nbkit.")
-    meta = {key: value for key, value in meta.items() if value is not None}
-    try:
-        check_int("eos_id", meta.get("eos_id", 0), least=0)
-        check_int("vocab_size", meta.get("vocab_size", 1))
-        check_choice("delimiter", str(meta.get("delimiter", "after")), DELIMITERS[:2])
-        _token_dtype(meta.get("dtype", "uint16"))
-        if not isinstance(meta.get("tokenizer", ""), str):
-            raise ValueError("tokenizer must be a folder or a hub name")
-    except ValueError as error:
-        raise DataError(f"{path}: {error}") from None
-    return meta

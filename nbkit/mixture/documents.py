@@ -7,6 +7,54 @@ import numpy as np
 from nbkit.errors import DataError
 from nbkit.mixture.shards import MEGATRON_HEADER, Shard
 
+DELIMITERS = ("after", "before", "index")
+
+_PROBE_TOKENS = 1 << 15  # read at a time until an EOS turns up, so most sources cost one small read
+_MOST_PROBE_TOKENS = 1 << 20
+
+
+def find_delimiter(
+    shards: list[Shard], eos_id: int, given: str | None, recorded: str | None
+) -> tuple[str, str | None]:
+    """How a source marks its documents, and any doubt about that. `recorded` is meta.json's word."""
+    bare = [shard.path for shard in shards if not shard.index]
+    if given == "index":
+        if bare:
+            raise DataError(f"{bare[0]}: delimiter='index' needs a Megatron or datatrove index beside it.")
+        return given, None
+    if not _occurs(eos_id, shards):
+        absent = f"the EOS id {eos_id} occurs nowhere in a sample of the tokens"
+        if bare or given:
+            return given or "after", f"{absent}, so each row will be one document. Check eos_id."
+        return (
+            "index",
+            f"{absent}, so documents come from the index. Check eos_id, or pass delimiter='index'.",
+        )
+    if given:
+        return given, None
+    first, last = shards[0], shards[-1]
+    opens, closes = first.read(0, 1)[0] == eos_id, last.read(last.tokens - 1, last.tokens)[0] == eos_id
+    if first.format == "llm.c":
+        return "after" if closes and not opens else "before", None
+    if not recorded and opens and not closes and _occurs(eos_id, shards, skip=1):
+        return (
+            "before",
+            "EOS comes first and not last, so it is taken to start each document. Pass delimiter.",
+        )
+    return recorded or "after", None
+
+
+def _occurs(token: int, shards: list[Shard], skip: int = 0) -> bool:
+    left = _MOST_PROBE_TOKENS
+    for shard in shards:
+        for start in range(skip, shard.tokens, _PROBE_TOKENS):
+            piece = shard.read(start, min(start + _PROBE_TOKENS, shard.tokens))
+            if token in piece:
+                return True
+            if (left := left - piece.size) <= 0:
+                return False
+    return False
+
 
 def indexed_starts(shard: Shard, index: np.ndarray, start: int, stop: int) -> np.ndarray:
     """The documents that start strictly between two tokens, counted from `start`. `index` is its bytes."""

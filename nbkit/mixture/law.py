@@ -12,7 +12,7 @@ import pandas as pd
 
 from nbkit.errors import DataError, some, warn
 from nbkit.mixture.optimise import Predictor
-from nbkit.mixture.sheets import read_runs
+from nbkit.mixture.tables import read_runs
 from nbkit.tables import TableLike
 
 _FOLDS = 5

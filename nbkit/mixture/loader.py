@@ -168,13 +168,10 @@ class MixtureLoader(IterableDataset):
     def _on_disk(self, mixture: Mixture) -> Mixture:
         """Open a mixture's sources, and renormalise it over those that hold a window."""
         corpus = self._corpus
-        corpus._paths = mixture.paths | corpus._paths
-        mixture = mixture.spelt_as([*corpus._names, *corpus._paths])
-        corpus._open(mixture.sources)
+        mixture, found = corpus._include(mixture)
         short = []
-        for name in mixture.sources:
-            if name in corpus._sources and name not in self._sources:
-                source = corpus._sources[name]
+        for name, source in found.items():
+            if name not in self._sources:
                 short += [shard.path for shard in source.shards if shard.tokens <= self.T]
                 if usable := [shard for shard in source.shards if shard.tokens > self.T]:
                     self._sources[name] = source._replace(shards=usable)

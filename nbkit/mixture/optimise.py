@@ -9,7 +9,7 @@ import pandas as pd
 from nbkit.errors import DataError, near_match, some
 from nbkit.mixture.budget import check_budget, epoch_caps, fill
 from nbkit.mixture.schedule import MIXTURES
-from nbkit.mixture.sheets import SizesLike, read_sizes, read_weights
+from nbkit.mixture.tables import SizesLike, read_sizes, read_weights
 from nbkit.quantities import parse_number
 from nbkit.tables import TableLike
 

@@ -14,8 +14,8 @@ from nbkit.files import StrPath
 from nbkit.mixture.budget import check_budget, effective_tokens, marginal_worth
 from nbkit.mixture.corpus import Corpus
 from nbkit.mixture.optimise import Predictor
-from nbkit.mixture.sheets import SizesLike
 from nbkit.mixture.stats import sample_runs
+from nbkit.mixture.tables import SizesLike
 
 # Tokens to sample: at most for one source, and at most in all.
 _COUNTED = (1_000_000, 12_000_000)
@@ -84,10 +84,8 @@ class CountProxy(Predictor):
 
 def _samples(corpus: Corpus, tokens: int) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
     """Pairs to count for each source, and pairs to score for each target."""
-    each, val = min(_HELD_OUT[0], _HELD_OUT[1] // len(corpus.sizes)), _validation(corpus)
-    # A source given as a path with no {split} in it has the same files in both.
-    in_val = [name for name in val.sizes if val.shards(name) != corpus.shards(name)] if val else []
-    held_out = {name: _pairs(val, name, each) for name in in_val if val}
+    each, val = min(_HELD_OUT[0], _HELD_OUT[1] // len(corpus.sizes)), corpus._validation()
+    held_out = {name: _pairs(val, name, each) for name in val.sizes.keys() & corpus.sizes} if val else {}
     counted = {name: _pairs(corpus, name, tokens) for name in corpus.sizes}
     if carved := [name for name in counted if name not in held_out]:
         warn(f"{len(carved)} source(s) have no val split, so part of train is held out: {some(carved)}")
@@ -97,18 +95,6 @@ def _samples(corpus: Corpus, tokens: int) -> tuple[list[np.ndarray], dict[str, n
     if not any(map(len, held_out.values())):
         raise DataError("There are too few tokens to hold any out. Add data, or a val split.")
     return list(counted.values()), {name: held_out[name] for name in counted if len(held_out[name])}
-
-
-def _validation(corpus: Corpus) -> Corpus | None:
-    has_folder = corpus.data_dir and any((corpus.data_dir / "tok/val").glob("*/*"))
-    if not has_folder and not any("{split}" in path for path in (*corpus._paths.values(), *corpus.sizes)):
-        return None
-    settings: dict[str, Any] = {
-        "eos_id": corpus.eos_id,
-        "dtype": corpus._dtype,
-        "delimiter": corpus._delimiter,
-    }
-    return Corpus(corpus.data_dir, "val", **settings, paths=corpus._paths, sources=corpus.sizes)
 
 
 def _pairs(corpus: Corpus, source: str, tokens: int) -> np.ndarray:

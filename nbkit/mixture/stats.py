@@ -92,6 +92,7 @@ def _measure(corpus: Corpus, source: str, tokens: int) -> dict[str, Any]:
     limit = min(corpus.vocab_size or _MOST_IDS, _MOST_IDS)
     counts = np.zeros(limit, np.int64)
     lengths: Counter[int] = Counter()
+    delimiter = corpus._source(source).delimiter
     sampled = documents = 0
     longest = carried = (0, 0)  # a run's length and token
     previous, opened = None, None  # where the last span ended, and where its last document began
@@ -103,18 +104,16 @@ def _measure(corpus: Corpus, source: str, tokens: int) -> dict[str, Any]:
         previous = shard, stop
 
         known = run if run.min() >= 0 and run.max() < limit else run[(run >= 0) & (run < limit)]
-        found = np.bincount(known.astype(np.intp))
-        counts[: found.size] += found
+        np.add.at(counts, known, 1)  # bincount would first widen the whole run
 
-        marks = _document_marks(corpus, source, shard, start, run)
+        marks = _document_marks(delimiter, corpus.eos_id, shard, start, run)
         documents += marks.size
-        if start == 0 and corpus._source(source).delimiter != "before":
+        if start == 0 and delimiter != "before":
             opened = 0
         edges = marks if opened is None else np.concatenate([[opened], marks])
-        if stop == shard.tokens and corpus._source(source).delimiter == "before":
+        if stop == shard.tokens and delimiter == "before":
             edges = np.append(edges, stop)
-        values, times = np.unique(np.diff(edges), return_counts=True)
-        lengths.update(dict(zip(values.tolist(), times.tolist(), strict=True)))
+        lengths.update(np.diff(edges).tolist())
         opened = edges[-1] if edges.size else None
 
         best, carried = _longest_run(run, carried)
@@ -131,11 +130,10 @@ def _measure(corpus: Corpus, source: str, tokens: int) -> dict[str, Any]:
     }
 
 
-def _document_marks(corpus: Corpus, source: str, shard: Shard, start: int, run: np.ndarray) -> np.ndarray:
+def _document_marks(delimiter: str, eos_id: int, shard: Shard, start: int, run: np.ndarray) -> np.ndarray:
     """The place in the shard of each boundary that the run holds: one a document."""
-    delimiter = corpus._source(source).delimiter
     if delimiter != "index":
-        return start + np.flatnonzero(run == corpus.eos_id) + (delimiter == "after")
+        return start + np.flatnonzero(run == eos_id) + (delimiter == "after")
     stop = start + run.size
     ends = start + indexed_starts(shard, map_file(str(shard.index)), start, min(stop + 1, shard.tokens))
     return np.append(ends, stop) if stop == shard.tokens else ends

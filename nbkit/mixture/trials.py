@@ -17,8 +17,8 @@ from nbkit.mixture.batch import TokenBatch
 from nbkit.mixture.budget import check_budget
 from nbkit.mixture.corpus import Corpus
 from nbkit.mixture.loader import MixtureLoader
-from nbkit.mixture.sheets import read_weights
 from nbkit.mixture.stats import sample_runs
+from nbkit.mixture.tables import read_weights
 from nbkit.progress import Progress
 from nbkit.tables import TableLike
 

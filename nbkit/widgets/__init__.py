@@ -1,19 +1,17 @@
 """The notebooks' widgets. Each only wires controls to analyses and plots."""
 
-import importlib
-from typing import Any
+from nbkit.widgets.mixture_tuner import MixtureTuner
+from nbkit.widgets.prediction_viewer import PredictionViewer
+from nbkit.widgets.prompt_explorer import PromptExplorer
+from nbkit.widgets.puzzle_inspector import PuzzleInspector
+from nbkit.widgets.throughput_lab import ThroughputLab
+from nbkit.widgets.token_explorer import TokenExplorer
 
-_HOMES = {
-    "MixtureTuner": "mixture_tuner",
-    "PredictionViewer": "prediction_viewer",
-    "PromptExplorer": "prompt_explorer",
-    "PuzzleInspector": "puzzle_inspector",
-    "ThroughputLab": "throughput_lab",
-    "TokenExplorer": "token_explorer",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(name)
-    return getattr(importlib.import_module(f"nbkit.widgets.{_HOMES[name]}"), name)
+__all__ = [
+    "MixtureTuner",
+    "PredictionViewer",
+    "PromptExplorer",
+    "PuzzleInspector",
+    "ThroughputLab",
+    "TokenExplorer",
+]

@@ -20,7 +20,7 @@ from nbkit.mixture.law import MixingLaw
 from nbkit.mixture.optimise import Predictor
 from nbkit.mixture.proxy import CountProxy
 from nbkit.mixture.schedule import MIXTURES, MixtureLike, load_mixture, save_mixture
-from nbkit.mixture.sheets import SizesLike, read_sizes
+from nbkit.mixture.tables import SizesLike, read_sizes
 from nbkit.mixture.weight_plots import plot_plan
 from nbkit.widgets import tuner_html
 from nbkit.widgets.panel import Panel, note, row, tabs

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from nbkit.errors import Finding, check_int, warn
 from nbkit.figures import source_colours
 from nbkit.files import StrPath
-from nbkit.mixture.audit import find_faults, find_leaks, open_val
+from nbkit.mixture.audit import find_faults, find_leaks
 from nbkit.mixture.corpus import open_for_mixture
 from nbkit.mixture.distributions import blend, distinctive, divergence, frequencies, length_shares, summarise
 from nbkit.mixture.schedule import MIXTURES, MixtureLike, load_mixture, normalise
@@ -64,7 +64,7 @@ class TokenExplorer(Panel):
             self._shares = frequencies(self._stats)
             self._colours = source_colours(sizes) | {_MIX: "#222222"}
             self.findings = [each for item in self._stats.items() for each in find_faults(corpus, *item)]
-            if val := open_val(corpus, data):
+            if val := corpus._validation():
                 self.findings += find_leaks(corpus, val, sample)
             phases = enumerate(given.over(sizes).phases, 1) if given else ()
             self._mixes = {f"{number}. {phase.name}": phase.weights for number, phase in phases}

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from nbkit import DataError, DataWarning
-from nbkit.mixture.sheets import read_runs, read_sizes
+from nbkit.mixture.tables import read_runs, read_sizes
 
 WEIGHTS = pd.DataFrame({"web": [0.2, 0.5, 0.9, 0.6, 0.0], "code": [0.8, 0.5, 0.1, 0.4, 1.0]})
 LOSSES = pd.DataFrame({"web_loss": [3.1, 2.9, 2.7, 2.8, 4.0], "code_loss": [1.1, 1.3, 1.9, 1.4, 1.0]})

@@ -1,0 +1,42 @@
+"""tok/meta.json: what a folder's shards cannot say about themselves."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nbkit.errors import DataError, check_choice, check_int
+from nbkit.limits import MAX_SETTINGS_BYTES
+from nbkit.text import read_json
+
+META_FORMAT = 1
+
+
+def token_dtype(dtype: Any) -> np.dtype:
+    try:
+        if np.dtype(dtype).kind in "iu":
+            return np.dtype(dtype).newbyteorder("<")
+    except (TypeError, ValueError, SyntaxError):
+        pass
+    raise ValueError(f"dtype must be an integer type, such as 'uint16' or 'uint32', not {dtype!r}")
+
+
+def read_meta(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        return {}
+    meta = read_json(path, MAX_SETTINGS_BYTES)
+    if not isinstance(meta, dict):
+        raise DataError(f'{path}: expected an object, such as {{"eos_id": 50256, "dtype": "uint16"}}.')
+    if meta.get("format", META_FORMAT) != META_FORMAT:
+        raise DataError(f"{path}: format {meta['format']!r} is not format {META_FORMAT}. Upgrade nbkit.")
+    meta = {key: value for key, value in meta.items() if value is not None}
+    try:
+        check_int("eos_id", meta.get("eos_id", 0), least=0)
+        check_int("vocab_size", meta.get("vocab_size", 1))
+        check_choice("delimiter", str(meta.get("delimiter", "after")), ("after", "before"))
+        token_dtype(meta.get("dtype", "uint16"))
+        if not isinstance(meta.get("tokenizer", ""), str):
+            raise ValueError("tokenizer must be a folder or a hub name")
+    except ValueError as error:
+        raise DataError(f"{path}: {error}") from None
+    return meta
