@@ -74,24 +74,25 @@ def mixtures(folder: Path) -> None:
         print(f"  nbkit's slower sampling is {ratio:.1f} times the fastest peer")
 
 
-def footprint(folder: Path) -> tuple[float, float, float]:
-    torch.set_num_threads(1)
+def footprint(folder: Path) -> tuple[float, float]:
     ours(folder).close()  # imports
     with Measured() as run:
         start, loader = time.perf_counter(), ours(folder, "exact")
         next(loader)
         first = time.perf_counter() - start
         seconds_per_call(loader.next, 2)
-        each = seconds_per_call(loader.next, 2)
-    return first, each, run.megabytes
+    return first, run.megabytes
 
 
-def growth(small: Path, large: Path) -> None:
+def growth(*folders: Path) -> None:
     print("\nAt ten times the data (first batch, ms; a batch, ms; private memory, MB)")
-    for folder in (small, large):
-        first, each, megabytes = in_fresh_process(footprint, folder)
+    each = by_turns({str(folder): ours(folder, "exact").next for folder in folders}, budget=1)
+    for folder in folders:
+        first, megabytes = in_fresh_process(footprint, folder)
         tokens = sum(nbkit.Corpus(folder).sizes.values())
-        print(f"  {tokens / 1e6:4.0f}M tokens {1000 * first:7.1f} {1000 * each:7.3f} {megabytes:7.1f}")
+        print(
+            f"  {tokens / 1e6:4.0f}M tokens {1000 * first:7.1f} {1000 * each[str(folder)]:7.3f} {megabytes:7.1f}"
+        )
 
 
 def prompts(folder: Path, source: Path, field: str, tokenizer_name: str) -> None:

@@ -63,15 +63,13 @@ def expand_on_cpu(
     kind: type[TokenBatch], dtype: np.dtype, windows: np.ndarray, runs: np.ndarray
 ) -> TokenBatch:
     """`windows` is [B, T + 1] tokens of `dtype`, seen as signed. `runs` is [n, 2]: document id, length."""
-    windows = windows.view(dtype)
     rows, T = windows.shape[0], windows.shape[1] - 1
-    # One block for both: malloc then reuses it for later batches rather than faulting in new pages.
-    block = np.empty((2, rows, T), np.int64)
-    inp, tgt = block[0], block[1]
-    inp[...] = windows[:, :-1]
-    tgt[...] = windows[:, 1:]
+    # Inputs and targets are the windows seen twice, a token apart. Widening both in one call gives up the
+    # GIL once, and leaves one block, which malloc keeps for the next batch.
+    twice = np.ndarray((2, rows, T), dtype, windows, strides=(dtype.itemsize, *windows.strides))
+    wide = twice.astype(np.int64, order="C")
     doc = runs[:, 0].repeat(runs[:, 1]).reshape(rows, T)
-    return kind(torch.from_numpy(inp), torch.from_numpy(tgt), torch.from_numpy(doc))
+    return kind(torch.from_numpy(wide[0]), torch.from_numpy(wide[1]), torch.from_numpy(doc))
 
 
 def expand_on_device(

@@ -58,7 +58,7 @@ class MixtureLoader(IterableDataset):
         self.sampling = check_choice("sampling", sampling, ("random", "exact"))
         self.rank, self.world_size = resolve_rank(rank, world_size)
         self.device = resolve_device(device)
-        depth = check_int("prefetch", prefetch, least=0) if stream else 0
+        self._depth = check_int("prefetch", prefetch, least=0) if stream else 0
         mixture = load_mixture(mixture)
         settings: dict[str, Any] = {"eos_id": eos_id, "dtype": dtype, "delimiter": delimiter}
         self._corpus = Corpus(data_dir, split, **settings, paths=mixture.paths, sources=mixture.sources)
@@ -67,7 +67,7 @@ class MixtureLoader(IterableDataset):
         # The mixture from step 0 on, and then what each `set_weights` put in its place.
         self._history = [(0, self._on_disk(mixture))]
         self._stream = self._make_stream()
-        self._cursor = Cursor(self._stream.batches, None, prefetch=depth, device=self.device)
+        self._cursor = Cursor(self._stream.batches, None, prefetch=self._depth, device=self.device)
         self._pass: Pass | None = None
 
     @property
@@ -210,7 +210,7 @@ class MixtureLoader(IterableDataset):
         sampler = Sampler(
             sources, self._by_label(self._segments()), self.T, self.seed, self.sampling == "exact"
         )
-        return Stream(sampler, self._corpus.eos_id, self.B, self.rank, self.world_size)
+        return Stream(sampler, self._corpus.eos_id, self.B, self.rank, self.world_size, bool(self._depth))
 
     def _adopt(self, history: list[tuple[int, Mixture]]) -> None:
         self._cursor.discard_prefetched()

@@ -15,6 +15,8 @@ from nbkit.files import reading
 from nbkit.mixture.shards import Shard
 
 if sys.platform != "win32":
+    import resource
+
     _libc = ctypes.PyDLL(None, use_errno=True)  # PyDLL keeps the GIL, which is slow to win back
     _libc.mmap.restype = ctypes.c_ssize_t
     _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
@@ -51,6 +53,13 @@ def _memory(address: int, count: int, typestr: str) -> np.ndarray:
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
+def _request(addresses: np.ndarray, size: int) -> None:
+    """Have the disk read all these windows at once. Page faults would ask for them one after another."""
+    for address in addresses.tolist():
+        into_page = address % mmap.PAGESIZE
+        _libc.madvise(address - into_page, into_page + size, mmap.MADV_WILLNEED)
+
+
 class MappedShards:
     """Shards, mapped when first read. The maps last as long as this object."""
 
@@ -62,6 +71,7 @@ class MappedShards:
         self._kinds = np.array([self._dtypes.index(shard.dtype) for shard in shards])
         self._widths = np.array([shard.dtype.itemsize for shard in shards])
         self._starts = np.zeros(len(shards), np.int64)  # the address of each first token, 0 until mapped
+        self._disk_reads = -1
         self._maps: dict[str, np.ndarray] = {}
 
     def __len__(self) -> int:
@@ -82,15 +92,25 @@ class MappedShards:
         places, count = addresses - low, int(addresses.max(initial=low)) - low + 1
         views = [_memory(low, count, f"|V{self.length * dtype.itemsize}") for dtype in self._dtypes]
         for first in range(0, len(places), size):
-            part = places[first : first + size]
+            part = slice(first, first + size)
+            if self._missing_cache():
+                _request(addresses[part], self.length * self.dtype.itemsize)
             if len(views) == 1:
-                yield views[0][part].view(self.dtype).reshape(-1, self.length)
+                yield views[0][places[part]].view(self.dtype).reshape(-1, self.length)
                 continue
-            rows = np.empty((len(part), self.length), self.dtype)
+            rows = np.empty((len(places[part]), self.length), self.dtype)
             for kind, (view, dtype) in enumerate(zip(views, self._dtypes, strict=True)):
-                chosen = self._kinds[shards[first : first + size]] == kind
-                rows[chosen] = view[part[chosen]].view(dtype).reshape(-1, self.length)
+                chosen = self._kinds[shards[part]] == kind
+                rows[chosen] = view[places[part][chosen]].view(dtype).reshape(-1, self.length)
             yield rows
+
+    def _missing_cache(self) -> bool:
+        """Whether this process has had to go to the disk since the last call."""
+        if sys.platform == "win32":
+            return False
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        before, self._disk_reads = self._disk_reads, usage.ru_majflt + usage.ru_inblock
+        return self._disk_reads > before
 
     def _map(self, number: int) -> None:
         shard = self.shards[number]

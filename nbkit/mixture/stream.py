@@ -18,13 +18,17 @@ from nbkit.mixture.maps import MappedShards
 from nbkit.mixture.sampler import Sampler
 
 _LOCATE_ROWS = 1 << 13
-_READ_TOKENS = 1 << 18
+_READ_TOKENS = 1 << 18  # stays in the processor's cache
+_READ_TOKENS_IN_THREAD = 1 << 20  # fewer calls matter more there: each may wait 5 ms for the GIL
 _MOST_MAPS = 1 << 14  # Linux allows a process 65,530
 
 
 class Stream:
-    def __init__(self, sampler: Sampler, eos_id: int, B: int, rank: int, world_size: int) -> None:
+    def __init__(
+        self, sampler: Sampler, eos_id: int, B: int, rank: int, world_size: int, threaded: bool
+    ) -> None:
         self.sampler = sampler
+        self._read_tokens = _READ_TOKENS_IN_THREAD if threaded else _READ_TOKENS
         self._eos_id, self._B, self._rank, self._world_size = eos_id, B, rank, world_size
         self._mapped: MappedShards | None = None
         delimiters = np.array([source.delimiter for source in sampler.owners])
@@ -52,7 +56,7 @@ class Stream:
             mapped = self._mapped = MappedShards(self.sampler.shards, T + 1)
         kind, dtype = batch_type(self._marks), mapped.dtype
         on_cpu, on_device = (functools.partial(f, kind, dtype) for f in (expand_on_cpu, expand_on_device))
-        size = max(_READ_TOKENS // (B * T), 1) * B
+        size = max(self._read_tokens // (B * T), 1) * B
         for first, windows in zip(itertools.count(0, size), mapped.gather(shards, offsets, size)):
             starts = blank_flags(len(windows), T + 1)
             np.equal(windows.ravel()[:-1], self._eos_id, out=starts.ravel()[1 : windows.size])

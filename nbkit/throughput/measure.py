@@ -174,14 +174,18 @@ def _run(
     made: list[tuple[float, float]] = []
     drain = _WARM_UP_STEPS + setting["depth"]  # what is queued already would flatter the speed
     with workload.open(made, **setting) as batches:
-        cached = next(batches)
+        cached = itertools.repeat(next(batches))
+        ideal = loop(cached, step, _WARM_UP_STEPS + steps // 2)[_WARM_UP_STEPS:]  # half before and half after
         free = loop(batches, lambda: None, drain + 2 * steps)[drain:]
         fed = loop(batches, step, _WARM_UP_STEPS + steps)[_WARM_UP_STEPS:]
-    ideal = loop(itertools.repeat(cached), step, 1 + steps)[1:]
+    ideal = np.concatenate([ideal, loop(cached, step, 1 + steps - steps // 2)[1:]])
     timeline = pd.DataFrame(fed - fed[0, 0], columns=["asked", "got", "done"])
     first = 1 + drain + 2 * steps + _WARM_UP_STEPS
     making = (
         np.array(made[first : first + steps]) if len(made) >= first + steps else np.full((steps, 2), np.nan)
     )
     timeline[["begun", "made"]] = making - fed[0, 0]
-    return {"speed": len(free) / np.ptp(free), "stall": 1 - np.ptp(ideal) / np.ptp(fed)}, timeline
+    return {
+        "speed": len(free) / np.ptp(free),
+        "stall": 1 - np.ptp(ideal, axis=1).sum() / np.ptp(fed, axis=1).sum(),
+    }, timeline
