@@ -89,10 +89,8 @@ def growth(*folders: Path) -> None:
     each = by_turns({str(folder): ours(folder, "exact").next for folder in folders}, budget=1)
     for folder in folders:
         first, megabytes = in_fresh_process(footprint, folder)
-        tokens = sum(nbkit.Corpus(folder).sizes.values())
-        print(
-            f"  {tokens / 1e6:4.0f}M tokens {1000 * first:7.1f} {1000 * each[str(folder)]:7.3f} {megabytes:7.1f}"
-        )
+        millions, seconds = sum(nbkit.Corpus(folder).sizes.values()) / 1e6, each[str(folder)]
+        print(f"  {millions:4.0f}M tokens {1000 * first:7.1f} {1000 * seconds:7.3f} {megabytes:7.1f}")
 
 
 def prompts(folder: Path, source: Path, field: str, tokenizer_name: str) -> None:

@@ -10,7 +10,7 @@ from nbkit.progress import Progress
 from nbkit.throughput.measure import measure_throughput, name_setting
 from nbkit.throughput.workloads import LOADERS, STEP_KINDS
 
-_LOADER_FLAGS = {
+_LOADER_FLAGS: dict[str, dict[str, type]] = {
     "mixture": {"mixture": str, "sampling": str, "eos_id": int, "dtype": str},
     "puzzles": {"output_mode": str, "augment": int},
     "prompts": {"tokenizer": str, "field": str},

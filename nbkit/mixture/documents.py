@@ -17,7 +17,7 @@ def find_delimiter(
     shards: list[Shard], eos_id: int, given: str | None, recorded: str | None
 ) -> tuple[str, str | None]:
     """How a source marks its documents, and any doubt about that. `recorded` is meta.json's word."""
-    bare = [shard.path for shard in shards if not shard.index]
+    bare = [shard.path for shard in shards if not shard.index_path]
     if given == "index":
         if bare:
             raise DataError(f"{bare[0]}: delimiter='index' needs a Megatron or datatrove index beside it.")
@@ -74,7 +74,9 @@ def indexed_starts(shard: Shard, index: np.ndarray, start: int, stop: int) -> np
         if found.size and (found[0] <= start or found[-1] >= stop or (np.diff(found) < 0).any()):
             raise IndexError
     except IndexError:
-        raise DataError(f"{shard.index}: its documents are out of order or range. Write it again.") from None
+        raise DataError(
+            f"{shard.index_path}: its documents are out of order or range. Write it again."
+        ) from None
     return np.unique(found) - start  # an empty document starts where the next does
 
 

@@ -22,7 +22,7 @@ MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequen
 _U16, _U32 = np.dtype("<u2"), np.dtype("<u4")
 _HEAD_BYTES = 4096
 _LLMC_HEADER_BYTES = 1024
-_LLMC_DTYPES = {(20240520, 1): _U16, (20240801, 7): _U32}
+_LLMC_DTYPES: dict[tuple[int, int], np.dtype] = {(20240520, 1): _U16, (20240801, 7): _U32}
 _LLMC_EVALUATION = 20240522
 _MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
@@ -33,7 +33,7 @@ class Shard(NamedTuple):
     dtype: np.dtype
     tokens: int
     offset: int = 0  # bytes of header
-    index: str | None = None  # a sidecar that says where documents start
+    index_path: str | None = None  # a sidecar that says where documents start
     looks_wide: bool = False  # no header or sidecar gave the width, and the bytes look like uint32
 
     def read(self, start: int, stop: int) -> np.ndarray:
@@ -84,7 +84,7 @@ def open_shard(path: str, declared: np.dtype | None = None) -> Shard:
     expected = shard.offset + shard.tokens * shard.dtype.itemsize
     if size != expected:
         raise DataError(
-            f"{path}: {size:,} bytes, but its {'index' if shard.index else 'header'} says {shard.tokens:,} "
+            f"{path}: {size:,} bytes, but its {'index' if shard.index_path else 'header'} says {shard.tokens:,} "
             f"tokens of {shard.dtype.name}, which is {expected:,}. Copy or write it again."
         )
     return shard
@@ -130,7 +130,7 @@ def _megatron(path: str, index: str) -> Shard:
             tokens = (
                 _integer_at(file, MEGATRON_HEADER.size + 12 * sequences - 8, 8) // dtype.itemsize + length
             )
-    return Shard(path, "megatron", dtype, tokens, index=index)
+    return Shard(path, "megatron", dtype, tokens, index_path=index)
 
 
 def _headerless(path: str, file: BinaryIO, head: bytes, size: int, declared: np.dtype | None) -> Shard:
@@ -152,7 +152,7 @@ def _headerless(path: str, file: BinaryIO, head: bytes, size: int, declared: np.
             if (index_size := ends.seek(0, 2)) % 8:
                 raise DataError(f"{index}: not a whole number of 8-byte document ends. Copy it again.")
             tokens = _integer_at(ends, index_size - 8, 8) if index_size else 0
-        return Shard(path, "datatrove", dtype, tokens, index=index, looks_wide=looks_wide)
+        return Shard(path, "datatrove", dtype, tokens, index_path=index, looks_wide=looks_wide)
     return Shard(
         path, "datatrove" if is_datatrove else "raw", dtype, size // dtype.itemsize, 0, None, looks_wide
     )

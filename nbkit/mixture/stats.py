@@ -72,8 +72,8 @@ def spans(shards: Sequence[Shard], tokens: int) -> Iterator[tuple[Shard, int, in
 
 def cached(
     kind: str, shards: Sequence[Shard], settings: object, compute: Callable[[], Mapping[str, Any]]
-) -> dict[str, np.ndarray]:
-    files = [path for shard in shards for path in (shard.path, shard.index) if path]
+) -> dict[str, Any]:
+    files = [path for shard in shards for path in (shard.path, shard.index_path) if path]
     path = cache_path(kind, files, _CACHE_FORMAT, [shard.dtype.str for shard in shards], settings)
     try:
         with zipfile.ZipFile(path) as archive:
@@ -135,7 +135,7 @@ def _document_marks(delimiter: str, eos_id: int, shard: Shard, start: int, run: 
     if delimiter != "index":
         return start + np.flatnonzero(run == eos_id) + (delimiter == "after")
     stop = start + run.size
-    ends = start + indexed_starts(shard, map_file(str(shard.index)), start, min(stop + 1, shard.tokens))
+    ends = start + indexed_starts(shard, map_file(str(shard.index_path)), start, min(stop + 1, shard.tokens))
     return np.append(ends, stop) if stop == shard.tokens else ends
 
 

@@ -85,7 +85,7 @@ class Stream:
             shard, first = mapped.shards[shards[row]], int(offsets[row])
             starts[row] = False
             starts[
-                row, indexed_starts(shard, mapped.file(str(shard.index)), first, first + self.sampler.T)
+                row, indexed_starts(shard, mapped.file(str(shard.index_path)), first, first + self.sampler.T)
             ] = True
 
     def __getstate__(self) -> dict[str, Any]:

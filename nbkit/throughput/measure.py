@@ -115,7 +115,7 @@ def measure_throughput(
     workload, stop = Workload(source, path, **options), stop or threading.Event()
     if not 0 <= step_ms <= 60_000:
         raise ValueError(f"step_ms must be between 0 and 60,000, not {step_ms!r}")
-    sweep = {
+    sweep: dict[str, Sequence[Any]] = {
         "repeat": range(
             check_int("repeats", repeats)
         ),  # outermost, so that drift falls on all settings alike

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import LogFormatter, MaxNLocator, PercentFormatter, StrMethodFormatter
 
 from nbkit.figures import BLUE, GREEN, GREY, RED, label, new_figure, source_colours
@@ -15,7 +15,8 @@ _TIMELINE_STEPS = 12
 def plot_throughput(result: Throughput, shown: tuple) -> Figure:
     """Speed, stall and wait by depth, over the timeline of one (device, batch size, length, depth)."""
     figure = new_figure(5.2)
-    top, bottom = figure.subfigures(2, height_ratios=[3, 2.2])
+    grid = figure.add_gridspec(2, height_ratios=[3, 2.2])
+    top, bottom = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
     speed, stall, wait = top.subplots(1, 3)
     summary = result.summary()
     depths = sorted(summary.index.unique("depth"))
@@ -50,11 +51,12 @@ def plot_throughput(result: Throughput, shown: tuple) -> Figure:
     top.legend(loc="outside upper left", ncols=5, fontsize=8, frameon=False)
     batches = result.batches.set_index([*SETTING, "depth"]).sort_index(kind="stable").loc[[shown]]
     title = f"Timeline: {name_setting(*shown[:3])}, depth {shown[3]}"
-    _draw_timeline(*bottom.subplots(3, sharex=True), batches[batches["repeat"] == 0], title)
+    _draw_timeline(bottom, batches[batches["repeat"] == 0], title)
     return figure
 
 
-def _draw_timeline(producer: Axes, queue: Axes, consumer: Axes, batches: pd.DataFrame, title: str) -> None:
+def _draw_timeline(figure: SubFigure, batches: pd.DataFrame, title: str) -> None:
+    producer, queue, consumer = figure.subplots(3, sharex=True)
     times = 1000 * batches[["asked", "got", "done", "begun", "made"]]
 
     def bars(axes: Axes, start: str, stop: str, colour: str, name: str) -> None:
@@ -80,4 +82,4 @@ def _draw_timeline(producer: Axes, queue: Axes, consumer: Axes, batches: pd.Data
     producer.set_yticks([])
     # Batches made for steps after the last timed one are not known, so stop well before it.
     consumer.set(yticks=[], xlim=(0, times["done"].iloc[min(_TIMELINE_STEPS, len(times) // 2)]))
-    producer.figure.legend(loc="upper right", ncols=3, fontsize=8, frameon=False, borderaxespad=0)
+    figure.legend(loc="upper right", ncols=3, fontsize=8, frameon=False, borderaxespad=0)

@@ -28,7 +28,7 @@ class Workload:
         self._make: Callable[..., Iterable[Any]]
         self._shared = not isinstance(source, str) and isinstance(source, Iterable)
         if isinstance(source, str):
-            make = {"mixture": _mixture, "puzzles": _puzzles, "prompts": _prompts}
+            make: dict[str, Any] = {"mixture": _mixture, "puzzles": _puzzles, "prompts": _prompts}
             self._make = partial(make[check_choice("the loader", source, LOADERS)], path, options)
         elif path is not None or options:
             raise ValueError("a path and options are for 'mixture', 'puzzles' or 'prompts'")
