@@ -83,8 +83,9 @@ def open_shard(path: str, declared: np.dtype | None = None) -> Shard:
             shard = _headerless(path, file, head, size, declared)
     expected = shard.offset + shard.tokens * shard.dtype.itemsize
     if size != expected:
+        witness = "index" if shard.index_path else "header"
         raise DataError(
-            f"{path}: {size:,} bytes, but its {'index' if shard.index_path else 'header'} says {shard.tokens:,} "
+            f"{path}: {size:,} bytes, but its {witness} says {shard.tokens:,} "
             f"tokens of {shard.dtype.name}, which is {expected:,}. Copy or write it again."
         )
     return shard
