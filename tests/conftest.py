@@ -3,6 +3,9 @@ from pathlib import Path
 
 import pytest
 
+# Two test workers run at once, and torch's threads spin when they have to share a core.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):

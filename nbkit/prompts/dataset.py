@@ -48,7 +48,7 @@ class RLJSONLDataset(Dataset[dict[str, torch.Tensor]]):
         system_prompt: str | None = None,
         chat_template: StrPath | None = None,
         template_options: Mapping[str, Any] | None = None,
-        chunk_size: int = 1024,
+        chunk_size: int = 512,  # larger chunks keep enough objects alive to set off full garbage collections
     ) -> None:
         limit = check_int("max_seq_length", max_seq_length)
         check_int("chunk_size", chunk_size)

@@ -75,7 +75,7 @@ class IndexedFile:
         except OSError:
             return True
 
-    def read(self, rows: np.ndarray) -> list[tuple[int, bytes]]:
+    def read(self, rows: np.ndarray) -> Iterator[tuple[int, bytes]]:
         """Each row's number in the file and its bytes: JSON, then a newline and what the screen stored."""
         for rebuild in (False, True, None):
             with contextlib.suppress(OSError, ValueError):  # gone, or shorter than it was
@@ -92,7 +92,7 @@ class IndexedFile:
             "Make the dataset again to read it as it is now."
         )
 
-    def _read(self, footer: Footer, rows: np.ndarray) -> list[tuple[int, bytes]] | None:
+    def _read(self, footer: Footer, rows: np.ndarray) -> Iterator[tuple[int, bytes]] | None:
         with _mapped(footer.file) as index:
             entries = np.frombuffer(index, _ENTRY, footer.rows, footer.table)[rows]
             spans = zip(entries["start"].tolist(), entries["size"].tolist(), strict=True)
@@ -100,7 +100,7 @@ class IndexedFile:
                 found = [data[start : start + size] for start, size in spans]
         if (entries["seal"] != _seals(footer.stamp, rows, entries, found if footer.table else [])).any():
             return None
-        return list(zip(entries["number"].tolist(), found, strict=True))
+        return zip(entries["number"].tolist(), found, strict=True)
 
     def _open(self, rebuild: bool = False) -> Footer:
         with reading(self.path) as file:

@@ -1,8 +1,8 @@
 """Batches of prompts for an RL run.
 
 An epoch is one seeded shuffle of all the rows, so a file sorted by topic is mixed from the first batch.
-A rank reads only its own rows, through the index, and tokenises about a thousand at a time: each prompt
-once an epoch, on every core, while the next thousand are being parsed.
+A rank reads only its own rows, through the index, and tokenises a few hundred at a time: each prompt
+once an epoch, on every core, while the next ones are being parsed.
 """
 
 import hashlib

@@ -1,9 +1,8 @@
 """Several files as one numbered sequence of rows."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -58,12 +57,8 @@ class Rows:
         [(file, number, _)] = self.read(np.array([row]))
         return file.place(number)
 
-    def read(self, rows: np.ndarray) -> list[tuple[IndexedFile, int, bytes]]:
+    def read(self, rows: np.ndarray) -> Iterator[tuple[IndexedFile, int, bytes]]:
         """Each row's file, its number there, and its bytes."""
         owners = self.starts.searchsorted(rows, "right") - 1
-        found: list[Any] = [None] * len(rows)
-        for owner in set(owners.tolist()):
-            file, slots = self.files[owner], np.flatnonzero(owners == owner)
-            for slot, row in zip(slots.tolist(), file.read(rows[slots] - self.starts[owner]), strict=True):
-                found[slot] = (file, *row)
-        return found
+        found = {n: self.files[n].read(rows[owners == n] - self.starts[n]) for n in set(owners.tolist())}
+        return ((self.files[n], *next(found[n])) for n in owners.tolist())

@@ -11,7 +11,7 @@ gc.collect()
 kinds = (TokenExplorer, matplotlib.figure.Figure)
 alive = [sum(issubclass(type(each), kind) for each in gc.get_objects()) for kind in kinds]
 print("alive", alive, "run", len(In) - 1)
-explorer
+display(explorer)  # as the cell's value, IPython's own `Out` would keep it
 """
 
 

@@ -16,6 +16,10 @@ def overlong(limit):
     return [len(reference().encode(row["text"])) > limit for row in read_jsonl(PLAIN)]
 
 
+def open_files():
+    return {file.path for file in psutil.Process().open_files()}
+
+
 def threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("nbkit")]
 
@@ -111,7 +115,7 @@ def test_in_a_file_too_large_to_check_a_bad_line_fails_alone(tmp_path, monkeypat
 @pytest.mark.parametrize("closing", [True, False])
 def test_it_pickles_and_leaves_no_thread_or_descriptor(closing):
     gc.collect()
-    before = (threads(), psutil.Process().open_files())
+    before = (threads(), open_files())
     dataset = RLJSONLDataset(PLAIN, TOKENIZER, 512, chunk_size=10)
     first = unpadded(dataset[0])
     assert threads() != before[0]
@@ -123,7 +127,7 @@ def test_it_pickles_and_leaves_no_thread_or_descriptor(closing):
             dataset[0]
     else:
         del dataset
-    assert (threads(), psutil.Process().open_files()) == before
+    assert (threads(), open_files()) == before
 
 
 @pytest.mark.parametrize(

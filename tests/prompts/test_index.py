@@ -92,7 +92,7 @@ print(flush=True), input()
 for _ in range(20):
     file = IndexedFile(pathlib.Path(sys.argv[1]))
     file._open(rebuild=True)
-    assert file.read(numpy.array([4999]))[0][1].startswith(b'{"text": "row 4999"')
+    assert next(file.read(numpy.array([4999])))[1].startswith(b'{"text": "row 4999"')
 """
 
 
