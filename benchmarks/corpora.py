@@ -30,6 +30,12 @@ def write_corpus(folder: Path, shards: int = 4, tokens: int = 2_000_000) -> Path
     return folder
 
 
+def preload(folder: Path) -> None:
+    """Bring the files into the page cache. Some virtual machines drop idle pages within seconds."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        path.read_bytes()
+
+
 def evict(folder: Path) -> None:
     """Drop the files from the page cache. It needs no privileges, but they must not be mapped."""
     os.sync()

@@ -134,10 +134,8 @@ def megatron(folder: Path, B: int, T: int) -> Ways:
             eod_mask_loss=False,
             create_attention_mask=False,  # a T × T mask a row, which fused attention does not need
         )
-        dataset = BlendedMegatronDatasetBuilder(GPTDataset, [1_000_000, 0, 0], lambda: True, config).build()[
-            0
-        ]
-        return iter(DataLoader(dataset, B, num_workers=workers))
+        builder = BlendedMegatronDatasetBuilder(GPTDataset, [1_000_000, 0, 0], lambda: True, config)
+        return iter(DataLoader(builder.build()[0], B, num_workers=workers))
 
     return {f"{workers} workers": partial(batches, workers) for workers in WORKERS}
 

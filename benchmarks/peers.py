@@ -20,7 +20,7 @@ import numpy as np
 import torch
 
 import nbkit
-from benchmarks.corpora import WEIGHTS, evict, write_corpus
+from benchmarks.corpora import WEIGHTS, evict, preload, write_corpus
 from benchmarks.measure import Measured, by_turns, in_fresh_process, machine, seconds_per_call
 from benchmarks.mixture_peers import PEERS, Ways
 
@@ -59,8 +59,7 @@ def mixtures(folder: Path) -> None:
             next(batches)
         cold[name] = (time.perf_counter() - start) / COLD_BATCHES
         del batches
-    for path in filter(Path.is_file, folder.rglob("*")):
-        path.read_bytes()
+    preload(folder)
     streams = {name: open_() for name, open_ in ways.items()} | {"writing the tensors alone": write_only()}
     warm = by_turns({name: partial(next, stream) for name, stream in streams.items()}, budget=1)
     print(f"\nMixture {B}×{T}, million tokens a second (warm cache; the first {COLD_BATCHES} batches, cold)")
@@ -86,8 +85,11 @@ def footprint(folder: Path) -> tuple[float, float]:
 
 def growth(*folders: Path) -> None:
     print("\nAt ten times the data (first batch, ms; a batch, ms; private memory, MB)")
-    each = by_turns({str(folder): ours(folder, "exact").next for folder in folders}, budget=1)
     for folder in folders:
+        preload(folder)
+    each = by_turns({str(folder): ours(folder, "exact").next for folder in folders})
+    for folder in folders:
+        preload(folder)
         first, megabytes = in_fresh_process(footprint, folder)
         millions, seconds = sum(nbkit.Corpus(folder).sizes.values()) / 1e6, each[str(folder)]
         print(f"  {millions:4.0f}M tokens {1000 * first:7.1f} {1000 * seconds:7.3f} {megabytes:7.1f}")

@@ -83,10 +83,9 @@ class Stream:
         starts[before] = windows[before] == self._eos_id
         for row in np.flatnonzero(self._indexed[shards]).tolist():
             shard, first = mapped.shards[shards[row]], int(offsets[row])
+            columns = indexed_starts(shard, mapped.file(str(shard.index_path)), first, first + self.sampler.T)
             starts[row] = False
-            starts[
-                row, indexed_starts(shard, mapped.file(str(shard.index_path)), first, first + self.sampler.T)
-            ] = True
+            starts[row, columns] = True
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_mapped": None}  # addresses mean nothing in another process
