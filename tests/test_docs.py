@@ -26,7 +26,7 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
     links = {
         (page, (page.parent / target).resolve())
         for page in PAGES
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
+        for target in re.findall(r'(?:\]\(|src=")(?!https?:)([^)"#]+)', page.read_text("utf-8"))
     }
     assert [link for link in links if not link[1].exists()] == []
     assert {target for page, target in links if page == PAGES[0]} >= set(PAGES[1:])
