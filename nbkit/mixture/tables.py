@@ -21,6 +21,7 @@ _SIZE_WORDS = ("token", "size", "count")
 _NOT_TOKENS = re.compile(r"\b[kmgt]i?b\b|byte|doc|row|word|%")
 _UNIT = re.compile(r"(?<![a-z])([kmbgt]|bn|thousand|million|billion|trillion)s?(?![a-z])")
 _RUN_ID = re.compile(r"|#|no\.?|unnamed: \d+|((run|trial|experiment)[ _-]?)?(index|idx|id|name|number)?")
+_SUMMARY = re.compile(r"((grand )?total|sum|mean|average|avg|median):?", re.I)
 _LOSS = re.compile(r"loss|bpb|ppl|perplexity", re.I)
 
 
@@ -53,7 +54,7 @@ def _size_rows(table: Table) -> list[tuple[str, int]]:
             raise DataError(f"{place}: expected a name and a whole number of tokens, as in `web,1.4T`.")
         pairs.append((name, int(size)))
     *parts, (last, total) = pairs
-    if parts and last.lower().rstrip(":") in ("total", "sum", "grand total"):
+    if parts and _SUMMARY.fullmatch(last):
         if not math.isclose(total, sum(size for _, size in parts), rel_tol=0.02):
             warn(f"{table.places[-1]}: left out the row {last!r}, which is not the sum of the rows above it")
         return parts
@@ -126,7 +127,11 @@ def _read_numbers(source: TableLike, name: str) -> pd.DataFrame:
         return pd.DataFrame(numbers)
     # A column that someone named says more than the row numbers that pandas wrote beside it.
     named = [column for column in ids if not re.fullmatch(r"|unnamed: \d+", table.header[column].lower())]
-    return pd.DataFrame(numbers, index=[_run_id(cell) for cell in table.cells((named or ids)[0])])
+    runs = pd.DataFrame(numbers, index=[_run_id(cell) for cell in table.cells((named or ids)[0])])
+    while len(runs) > 1 and _SUMMARY.fullmatch(str(runs.index[-1])):
+        warn(f"{table.places[len(runs) - 1]}: left out the row {runs.index[-1]!r}, which is not a run")
+        runs = runs.iloc[:-1]
+    return runs
 
 
 def _counts_up(values: np.ndarray) -> bool:

@@ -47,9 +47,7 @@ class Throughput:
                 for suffix, how in (("", "median"), ("_low", "min"), ("_high", "max"))
             }
         )
-        waits = (1000 * (self.batches["got"] - self.batches["asked"])).groupby(
-            [self.batches[key] for key in keys]
-        )
+        waits = self.batches.eval("wait = 1000 * (got - asked)").groupby(keys)["wait"]
         return runs.assign(wait_ms=waits.median(), wait_ms_p99=waits.quantile(0.99))
 
     def verdict(self) -> str:
@@ -113,12 +111,11 @@ def measure_throughput(
     it is put behind a Prefetcher. `step_kind` is "wait" (for a device), "torch" or "python".
     """
     workload, stop = Workload(source, path, **options), stop or threading.Event()
+    check_int("steps", steps)
     if not 0 <= step_ms <= 60_000:
         raise ValueError(f"step_ms must be between 0 and 60,000, not {step_ms!r}")
     sweep: dict[str, Sequence[Any]] = {
-        "repeat": range(
-            check_int("repeats", repeats)
-        ),  # outermost, so that drift falls on all settings alike
+        "repeat": range(check_int("repeats", repeats)),  # outermost, so drift falls on all settings alike
         "device": [resolve_device(device) for device in devices],
         "batch_size": [
             check_int("a batch size", size) * ("batch_size" in workload.settings) for size in batch_sizes
@@ -135,9 +132,7 @@ def measure_throughput(
         progress(done, len(combinations))
         setting = dict(zip(sweep, values, strict=True))
         try:
-            run, timeline = _run(
-                workload, setting, step_on[setting["device"]], check_int("steps", steps), stop
-            )
+            run, timeline = _run(workload, setting, step_on[setting["device"]], steps, stop)
         except _Stopped:
             break
         setting["device"] = str(setting["device"])

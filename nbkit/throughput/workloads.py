@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import nbkit
-from nbkit.device import synchronize
+from nbkit.device import Device, synchronize
 from nbkit.errors import DataError, check_choice
 from nbkit.files import SAMPLES, StrPath
 from nbkit.prefetch import Prefetcher, making_times
@@ -38,9 +38,8 @@ class Workload:
             self._make = source
         else:
             raise ValueError(f"the source must be an iterable, a function or a loader's name, not {source!r}")
-        self.settings = {"batch_size", "length", "depth", "device"} & inspect.signature(
-            self._make
-        ).parameters.keys()
+        taken = inspect.signature(self._make).parameters
+        self.settings = {"batch_size", "length", "depth", "device"} & taken.keys()
 
     @contextlib.contextmanager
     def open(self, times: list[tuple[float, float]], **setting: Any) -> Iterator[Iterator[Any]]:
@@ -96,26 +95,17 @@ def _endless(iterable: Iterable[Any]) -> Iterator[Any]:
 
 
 def _mixture(
-    path: StrPath | None,
-    options: dict[str, Any],
-    batch_size: int,
-    length: int,
-    depth: int,
-    device: torch.device,
+    path: StrPath | None, options: dict[str, Any], batch_size: int, length: int, depth: int, device: Device
 ) -> Iterable[Any]:
     options = {"split": "train", "data_dir": path} | options
     if options.get("mixture") is None:  # natural weights
-        data = {
-            key: options[key]
-            for key in ("data_dir", "split", "eos_id", "dtype", "delimiter")
-            if key in options
-        }
+        data = {key: options[key] for key in options.keys() & inspect.signature(nbkit.Corpus).parameters}
         options["mixture"] = nbkit.Corpus(**data).sizes
     return nbkit.MixtureLoader(T=length, B=batch_size, prefetch=depth, device=device, **options)
 
 
 def _puzzles(
-    path: StrPath | None, options: dict[str, Any], batch_size: int, depth: int, device: torch.device
+    path: StrPath | None, options: dict[str, Any], batch_size: int, depth: int, device: Device
 ) -> Iterable[Any]:
     options = {"epochs_per_iter": max(batch_size, 100)} | options  # so that even one group fills a batch
     path = path or SAMPLES / "puzzles/arrays"
@@ -123,12 +113,7 @@ def _puzzles(
 
 
 def _prompts(
-    path: StrPath | None,
-    options: dict[str, Any],
-    batch_size: int,
-    length: int,
-    depth: int,
-    device: torch.device,
+    path: StrPath | None, options: dict[str, Any], batch_size: int, length: int, depth: int, device: Device
 ) -> Iterable[Any]:
     if path is None:
         path, options = SAMPLES / "prompts/plain.jsonl", {"tokenizer": SAMPLES / "tok/tokenizer"} | options

@@ -83,6 +83,14 @@ def test_runs_that_failed_or_have_no_partner_are_counted():
         assert_clean(*read_runs(named[0], named[1][1:]), slice(1, None))
 
 
+def test_a_spreadsheets_summary_row_is_no_run(tmp_path):
+    runs = WEIGHTS.join(LOSSES)
+    runs.loc["Average"] = runs.mean()
+    runs.to_csv(tmp_path / "runs.csv", index_label="run")
+    with pytest.warns(DataWarning, match="line 7: left out the row 'Average'"):
+        assert_clean(*read_runs(tmp_path / "runs.csv", None))
+
+
 def test_a_column_that_is_no_weight_is_noticed():
     with pytest.warns(DataWarning, match="Check that every column is a source: web, code, seed"):
         read_runs(WEIGHTS.assign(seed=[1, 7, 1, 7, 1]), LOSSES)
