@@ -12,7 +12,7 @@ dependencies:
   - pytorch>=2.7
   - pyyaml>=6
   - scipy>=1.13
-  - tokenizers>=0.21
+  - tokenizers>=0.21,<1
   - tqdm>=4.66
   # the extras: chat, parquet, zstd
   - transformers>=4.50

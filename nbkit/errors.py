@@ -34,6 +34,8 @@ def warn(message: str) -> None:
     level = 1
     while frame and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
+    if frame and frame.f_globals.get("__name__") == "threading":  # the prefetch thread has no such line
+        level = 2
     warnings.warn(message, DataWarning, stacklevel=level)
 
 

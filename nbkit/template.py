@@ -55,8 +55,9 @@ class Template:
     def _engine(self) -> Any:
         if not self.source:
             raise DataError(
-                f"These rows are chats, but the tokenizer {self.tokenizer.name} has no chat template. Use an "
-                "instruct model's tokenizer, or supply one: chat_template= takes Jinja text or a file."
+                f"The tokenizer {self.tokenizer.name} has no chat template, which messages, as_chat and "
+                "system_prompt need. Use an instruct model's tokenizer, or supply one: chat_template= takes "
+                "Jinja text or a file."
             )
         return self.tokenizer.for_chats()
 

@@ -162,9 +162,10 @@ class PromptSource:
         (bad, first_bad), (long, first_long) = self.refused("bad"), self.refused("overlong")
         total, too_long = len(self) + bad + long, f"longer than max_seq_length={self.limit}"
         if long and (self.overlong == "error" or not len(self)):
+            otherwise = ', or set overlong to "truncate" or "drop"' * bool(len(self))
             raise DataError(
                 f"{long:,} of {total:,} prompts are {too_long}. The first is {first_long} "
-                'Raise the limit, or set overlong to "truncate" or "drop".'
+                f"Raise the limit{otherwise}."
             )
         if not len(self):
             raise DataError(

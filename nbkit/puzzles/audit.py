@@ -96,7 +96,7 @@ def audit(paths: Sources, max_size: int = SIDE) -> tuple[list[Finding], list[Mat
     folders: list[ArraySource] = []
     parts = [part for given in listed(paths) for role in divide(given) for part in role]
     for number, path in enumerate(parts, 1):
-        where = f"set {number}" if isinstance(path, Mapping) else os.fspath(path)
+        where = f"set {number} (in memory)" if isinstance(path, Mapping) else os.fspath(path)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", DataWarning)
             try:
@@ -127,6 +127,9 @@ def audit(paths: Sources, max_size: int = SIDE) -> tuple[list[Finding], list[Mat
             text = f"in {len(given_away):,} task(s) a test pair is also a demo: {some(given_away)}"
             findings.append(Finding("warning", where, text))
     for where, found in comparisons:
+        if both := [match.left for match in found if match.left == match.right and match.kind == "task"]:
+            findings.append(Finding("warning", where, f"{len(both):,} task(s) are in both: {some(both)}"))
+            found = [match for match in found if match.left != match.right or match.kind != "task"]
         findings += [Finding("warning", where, describe(match)) for match in found[:_MOST_LISTED]]
         if more := len(found[_MOST_LISTED:]):
             findings.append(
@@ -179,7 +182,7 @@ def _check_json(path: TaskSource, where: str, max_size: int, findings: list[Find
         as_tasks(path, max_size) if isinstance(path, Mapping) else read_tasks(path, max_size, errors.append)
     )
     tests = [pair for task in tasks.values() for pair in task.test]
-    text = f"ARC JSON: {len(tasks):,} tasks, {sum(len(task.train) for task in tasks.values()):,} demos, "
+    text = f"ARC JSON: {len(tasks):,} task(s), {sum(len(task.train) for task in tasks.values()):,} demos, "
     text += f"{len(tests):,} tests ({sum(pair.output is not None for pair in tests):,} with answers)"
     findings += [Finding("info", where, text), *(_failure(error, where) for error in errors[:_MOST_LISTED])]
     if more := len(errors[_MOST_LISTED:]):

@@ -122,6 +122,9 @@ class Catalog:
             }
         )
 
+    def source(self, task: int) -> Source:
+        return self._group(task)[0].source
+
     def count_variants(self, task: int) -> int:
         each, group = self._group(task)
         return int(each.table.groups[group + 1] - each.table.groups[group])

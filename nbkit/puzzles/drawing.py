@@ -154,8 +154,8 @@ def sheet_html(sheet: Sheet, style: Style) -> str:
     for column in sheet:
         tiles = (
             f'<div class="nbkit-muted" style="font-size:11px;margin-top:4px">{text(tile.caption)}&nbsp;</div>'
-            f'<div style="height:{height}px">{svg(tile, style)}</div>'
-            for tile, height in zip(column.tiles, rows, strict=False)
+            f'<div style="min-height:{height}px">{svg(tile, style)}</div>'
+            for tile, height in zip(column.tiles, [*rows[: len(column.tiles) - 1], 0], strict=True)
         )
         columns.append(f"<div><b>{text(column.title)}</b>&nbsp;{''.join(tiles)}</div>")
     return f'<div style="display:flex;flex-wrap:wrap;gap:12px 16px;padding:3px">{"".join(columns)}</div>'

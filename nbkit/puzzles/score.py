@@ -10,7 +10,9 @@ import pandas as pd
 from nbkit.errors import DataError, some, warn
 from nbkit.files import StrPath, write_text
 from nbkit.puzzles.catalog import tasks_of
-from nbkit.puzzles.tasks import ANY_SIZE, Tasks, TaskSource, fields_of, parse_grid
+from nbkit.puzzles.dataset import PuzzleDataset
+from nbkit.puzzles.sources import JsonSource, Sources, open_sources
+from nbkit.puzzles.tasks import ANY_SIZE, Tasks, fields_of, merge, parse_grid
 from nbkit.text import read_json
 
 ATTEMPTS = ("attempt_1", "attempt_2")
@@ -28,14 +30,20 @@ class Score(NamedTuple):
     solved: float  # the share of tasks with every output right, as HRM and arckit count
 
 
-def score(submission: Submission, tasks: TaskSource) -> Score:
+def score(submission: Submission, tasks: PuzzleDataset | Sources) -> Score:
     """Score a Kaggle submission, or its file. Whatever it leaves out counts as wrong."""
-    tested = tested_tasks(tasks_of(tasks))
+    tested = evaluated(tasks)
     return totals(outcomes(read_attempts(submission, tested), tested))
 
 
-def tested_tasks(tasks: Tasks) -> Tasks:
-    if tested := {name: task for name, task in tasks.items() if task.test}:
+def evaluated(puzzles: PuzzleDataset | Sources) -> Tasks:
+    """The tasks that have tests in the test split."""
+    if isinstance(puzzles, PuzzleDataset):
+        sources = puzzles._store.sources
+    else:
+        sources = open_sources(puzzles, side=ANY_SIZE)
+    parts = [each.tested if isinstance(each, JsonSource) else tasks_of(each) for each in sources]
+    if tested := merge(item for part in parts for item in part.items() if item[1].test):
         return tested
     raise DataError("None of these tasks has a test pair. Give the evaluation tasks.")
 
@@ -47,12 +55,13 @@ def read_attempts(submission: Submission, tasks: Tasks) -> Attempts:
     if not isinstance(entries, Mapping):
         raise DataError(f"{where}: this is not a submission. {_SHAPE}")
     attempts: Attempts = {}
-    surplus, broken = [name for name in entries if name not in tasks], []
+    surplus, absent, broken = [name for name in entries if name not in tasks], [], []
     for name, task in tasks.items():
         tests = entries.get(name) or []
         if not isinstance(tests, list | tuple) or not all(isinstance(test, Mapping | None) for test in tests):
             raise DataError(f"{where}, task {name}: this is not a list of attempts. {_SHAPE}")
         surplus += [f"{name} test {index}" for index in range(len(task.test), len(tests))]
+        absent += [f"{name} test {index}" for index in range(len(tests), len(task.test))]
         for index in range(len(task.test)):
             place = f"task {name}, test {index}"
             test = fields_of(tests[index], f"{where}, {place}") if index < len(tests) else {}
@@ -67,6 +76,10 @@ def read_attempts(submission: Submission, tasks: Tasks) -> Attempts:
                     broken.append(error)
     if surplus:
         warn(f"{where}: {len(surplus):,} entries match no test here, and are not scored: {some(surplus)}.")
+    if absent:
+        warn(
+            f"{where}: {len(absent):,} of {len(attempts):,} tests are missing, so are wrong: {some(absent)}."
+        )
     if broken:
         warn(f"{where}: {len(broken):,} attempts are not grids, and count as wrong. The first is {broken[0]}")
     return attempts

@@ -169,12 +169,19 @@ def array_folder(path: TaskSource) -> Path | None:
     if isinstance(path, Mapping):
         return None
     folder = Path(path).expanduser()
+    if not os.path.isdir(folder):
+        return None
     if os.path.isfile(folder / "dataset.json") and any(folder.glob("*__inputs.npy")):
         raise DataError(f"{folder} is one split of a folder of arrays. Give {folder.resolve().parent}.")
     if splits_of(folder):
         return folder
-    if os.path.isdir(folder) and (stray := next(folder.glob("*/*__inputs.npy"), None)):
+    if stray := next(folder.glob("*/*__inputs.npy"), None):
         raise DataError(f"{stray.parent / 'dataset.json'} is missing. Build or copy the arrays again.")
+    inner = sorted({file.parents[1] for file in folder.glob("*/*/*__inputs.npy")})
+    if inner and not divide(folder)[1]:  # ARC's own folder may have a build beside its JSON
+        raise DataError(
+            f"{folder} holds folders of arrays. Give one or more of {some(inner)}, or JSON alone."
+        )
     return None
 
 

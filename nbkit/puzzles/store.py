@@ -9,7 +9,7 @@ import numpy as np
 
 from nbkit.errors import DataError, some, warn
 from nbkit.puzzles.grids import Variant
-from nbkit.puzzles.sources import JsonSource, Source, Table, all_ids, count_rows, kind_of, totals
+from nbkit.puzzles.sources import ArraySource, JsonSource, Source, Table, all_ids, count_rows, kind_of, totals
 
 
 @dataclass
@@ -75,9 +75,15 @@ class Store:
         ]
         found = [next(filter(None, options), None) for options in zip(*answers, strict=True)]
         if None in found:
+            for each in self.sources:
+                if isinstance(each, ArraySource) and not each.names:
+                    raise DataError(
+                        f"{each.where} has no identifiers.json, so its ids cannot be traced to tasks and "
+                        "variants. Build the arrays with `nbkit build-puzzles`, which writes one."
+                    )
             raise DataError(
                 f"No puzzle here is named for the id {ids[found.index(None)]}. Use the data and the "
-                "augment that the ids came from. Arrays need their identifiers.json."
+                "augment that the ids came from."
             )
         return list(filter(None, found))
 

@@ -13,12 +13,12 @@ import torch
 from nbkit.errors import DataError, some, warn
 from nbkit.files import StrPath
 from nbkit.progress import Progress
-from nbkit.puzzles.catalog import from_one_hot, tasks_of
+from nbkit.puzzles.catalog import from_one_hot
 from nbkit.puzzles.dataset import PuzzleDataset
 from nbkit.puzzles.grids import BLACK, VOCABULARY, box_of, decode, square
-from nbkit.puzzles.score import Attempts, as_submission, tested_tasks, write_submission
-from nbkit.puzzles.sources import JsonSource, Sources, open_sources
-from nbkit.puzzles.tasks import ANY_SIZE, Tasks, merge
+from nbkit.puzzles.score import Attempts, as_submission, evaluated, write_submission
+from nbkit.puzzles.sources import Sources
+from nbkit.puzzles.tasks import Tasks
 
 Predictions = Mapping[str, Any] | Iterable[Mapping[str, Any]]
 
@@ -69,15 +69,6 @@ def leaders(votes: Votes) -> Attempts:
 def is_submission(run: object) -> bool:
     """As against predictions to vote on."""
     return isinstance(run, str | os.PathLike) or (isinstance(run, Mapping) and "inputs" not in run)
-
-
-def evaluated(puzzles: PuzzleDataset | Sources) -> Tasks:
-    """The tasks that have tests in the test split."""
-    sources = (
-        puzzles._store.sources if isinstance(puzzles, PuzzleDataset) else open_sources(puzzles, side=ANY_SIZE)
-    )
-    parts = [each.tested if isinstance(each, JsonSource) else tasks_of(each) for each in sources]
-    return tested_tasks(merge(item for part in parts for item in part.items()))
 
 
 def vote(predictions: Predictions, puzzles: PuzzleDataset | Sources) -> Votes:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import ipywidgets as w
@@ -23,7 +22,7 @@ from nbkit.mixture.schedule import MIXTURES, MixtureLike, load_mixture, save_mix
 from nbkit.mixture.tables import SizesLike, read_sizes
 from nbkit.mixture.weight_plots import plot_plan
 from nbkit.widgets import tuner_html
-from nbkit.widgets.panel import Panel, note, row, tabs
+from nbkit.widgets.panel import Panel, row, tabs
 from nbkit.widgets.tuner_batch import BatchView
 from nbkit.widgets.tuner_parts import BudgetBar, Changes, SourceRows, text_box
 
@@ -70,7 +69,6 @@ class MixtureTuner(Panel):
         self._corpus: Corpus | None = None
         self._predictor: Predictor | None = law
         self._batch: BatchView | None = None
-        self._may_replace: Path | None = None
         self._pinned: dict[str, float] = {}
         with self._reporting():
             written = None if mixture is None else load_mixture(mixture)
@@ -207,15 +205,8 @@ class MixtureTuner(Panel):
             self._draft.optimise(self._predictor, self.targets.value or None)
 
     def _save(self) -> None:
-        path = Path(self.path.value.strip()).expanduser().resolve()
-        confirmed, self._may_replace = path == self._may_replace, path
-        if path.is_dir():
-            raise ValueError(f"{path} is a folder. Give a file's name, such as mixture.yaml.")
-        if path.exists() and not confirmed:
-            self._saved.value = note(f"{path} exists. Click Save again to replace it.", "warning")
-            return
-        save_mixture(self._draft.mixture(), path)
-        self._saved.value = note(f"Saved. Give MixtureLoader this path as its mixture: {path}")
+        save = partial(save_mixture, self._draft.mixture())
+        self._saved.value = self._write(self.path.value, save, ", which MixtureLoader takes as its mixture.")
 
     def _load(self) -> None:
         mixture = load_mixture(self.path.value.strip())

@@ -5,6 +5,7 @@ import contextlib
 import html
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import ipywidgets as w
@@ -18,6 +19,7 @@ from nbkit.figures import to_png
 _STYLE = """<style>
 .nbkit .widget-html-content { line-height: 1.45; min-width: 0; color: var(--jp-ui-font-color1); }
 .nbkit .widget-inline-hbox .widget-label { width: auto; margin-left: 4px; }
+[data-jp-theme-light=false] .nbkit .widget-dropdown > select { appearance: auto; background-image: none; }
 .nbkit table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 .nbkit th, .nbkit td { padding: 2px 14px 2px 0; text-align: left; vertical-align: top; }
 .nbkit th { border-bottom: 1px solid var(--jp-border-color1); }
@@ -43,6 +45,8 @@ class Panel(w.VBox):
         self._messages = w.HTML()
         self._body = w.VBox()
         self._busy = False
+        self._standing: list[str] | None = None  # warnings from opening the data, which no action outdates
+        self._may_replace: Path | None = None
         style = w.HTML(_STYLE, layout={"display": "none"})
         super().__init__([style, self._messages, self._body], layout={"max_width": "940px"})
         self.add_class("nbkit")
@@ -86,12 +90,24 @@ class Panel(w.VBox):
                 self.error = error
             finally:
                 self._busy = False
-        texts = dict.fromkeys(str(each.message) for each in caught if issubclass(each.category, DataWarning))
-        notes = [note(text, "warning") for text in texts]
+        texts = [str(each.message) for each in caught if issubclass(each.category, DataWarning)]
+        self._standing = texts if self._standing is None else self._standing
+        notes = [note(text, "warning") for text in dict.fromkeys(self._standing + texts)]
         if self.error is not None:
             expected = isinstance(self.error, ValueError | OSError | ImportError)
             notes.insert(0, note(self.error if expected else repr(self.error), "error"))
         self._messages.value = "".join(notes)
+
+    def _write(self, typed: str, save: Callable[[Path], None], advice: str = "") -> str:
+        """Save to a typed path, and say so in HTML. Replacing someone's file takes a second click."""
+        path = Path(typed.strip()).expanduser().resolve()
+        confirmed, self._may_replace = path == self._may_replace, path
+        if path.is_dir():
+            raise ValueError(f"{path} is a folder. Give a file's name.")
+        if path.exists() and not confirmed:
+            return note(f"{path} exists. Click again to replace it.", "warning")
+        save(path)
+        return note(f"Saved {path}{advice}")
 
     def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, Any]:
         bundle = super()._repr_mimebundle_(**kwargs)

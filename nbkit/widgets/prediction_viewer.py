@@ -16,9 +16,18 @@ from nbkit.puzzles.dataset import PuzzleDataset
 from nbkit.puzzles.drawing import Sheet
 from nbkit.puzzles.grids import BLACK
 from nbkit.puzzles.plots import plot_sheet
-from nbkit.puzzles.score import Attempts, Score, Submission, outcomes, read_attempts, totals, write_submission
+from nbkit.puzzles.score import (
+    Attempts,
+    Score,
+    Submission,
+    evaluated,
+    outcomes,
+    read_attempts,
+    totals,
+    write_submission,
+)
 from nbkit.puzzles.sources import Sources
-from nbkit.puzzles.votes import Predictions, Votes, evaluated, is_submission, leaders, vote
+from nbkit.puzzles.votes import Predictions, Votes, is_submission, leaders, vote
 from nbkit.widgets.panel import escape, note, row, table
 from nbkit.widgets.puzzle_parts import Gallery, PuzzlePanel, dropdown
 
@@ -179,11 +188,10 @@ class PredictionViewer(PuzzlePanel):
         test = self._test
         if np.isnan(test.wrong_cells):
             return f"{test.task}, test {test.test}: the answer is not known."
-        wrong = (
-            "no attempt has the right shape"
-            if np.isinf(test.wrong_cells)
-            else f"{test.wrong_cells:.0f} cell(s) wrong"
-        )
+        wrong = f"{test.wrong_cells:.0f} cell(s) wrong"
+        if np.isinf(test.wrong_cells):
+            tried = any(grid is not None for grid in self._attempts["run"][test.task, test.test])
+            wrong = "no attempt has the right shape" if tried else "no attempt was made"
         text = f"{test.task}, test {test.test}: {'right' if test.right else wrong}."
         if self._votes and test.answer_votes > 0:
             share = f"{test.answer_votes:,.0f} of {test.votes:,.0f} votes"

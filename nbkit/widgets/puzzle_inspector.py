@@ -17,7 +17,7 @@ from nbkit.puzzles.catalog import CHANGES, Catalog
 from nbkit.puzzles.dataset import PuzzleDataset
 from nbkit.puzzles.drawing import KEY, Sheet
 from nbkit.puzzles.plots import plot_dataset, plot_sheet
-from nbkit.puzzles.sources import Sources, array_folder, listed
+from nbkit.puzzles.sources import JsonSource, Sources, array_folder, listed
 from nbkit.puzzles.store import Store
 from nbkit.widgets.panel import FigureView, escape, findings_html, note, row, tabs
 from nbkit.widgets.puzzle_parts import Gallery, PuzzlePanel, button, checkbox, counter, dropdown
@@ -47,11 +47,11 @@ class PuzzleInspector(PuzzlePanel):
         self.undo, self.compare = checkbox("undo augmentation"), checkbox("mark changed cells")
         self.sequence = checkbox("as token sequences")
         self.step, self.row = counter("batch", most=10**9), counter("row")
-        self._go = button("Go")
+        self._rows, self._go = w.HTML(), button("Go")
         self._gallery, self._count, self._heading = Gallery(_PAGE), w.HTML(), w.HTML()
         self._task_view, self._model_view, self._audit_view = w.HTML(), w.HTML(), w.HTML()
         self._plot = FigureView()
-        jump = row(w.HTML("Jump to the loader's"), self.step, self.row, self._go, self.sequence)
+        jump = row(w.HTML("Jump to the loader's"), self.step, self.row, self._rows, self._go, self.sequence)
         self.tabs = tabs(
             {
                 "Task": w.VBox([row(self.undo, self.compare), self._task_view]),
@@ -140,6 +140,7 @@ class PuzzleInspector(PuzzlePanel):
             sampler = replace(sampler, batch_size=fewest, rank=0, ranks=1)
         self._catalog = Catalog(sampler)
         self.row.max = 0 if sampler.evaluating else sampler.batch_size // sampler.ranks - 1
+        self._rows.value = f"of {self.row.max + 1:,}"
         self._clear_filters()
         self._filter()
 
@@ -154,7 +155,7 @@ class PuzzleInspector(PuzzlePanel):
         keep = tasks.name.str.contains(self.search.value.strip(), case=False, regex=False)
         for column, slider in self._ranges.items():
             keep &= tasks[column].between(*slider.value)
-        if self.change.value != "any":
+        if self._ranges and self.change.value != "any":
             keep &= tasks.change == self.change.value
         self._found = np.flatnonzero(keep)
         self.index.max, self.page.max = max(1, len(self._found)), max(1, -(-len(self._found) // _PAGE))
@@ -201,7 +202,7 @@ class PuzzleInspector(PuzzlePanel):
             if titles != tuple(self.pair.options):
                 with self.pair.hold_sync():
                     self.pair.options, self.pair.value = titles, "all"
-        self._heading.value = escape(self._describe())
+        self._heading.value = f'{escape(self._describe())}<div class="nbkit-muted">{self._roles()}</div>'
         tab = self.tabs.selected_index
         if tab == _DATASET:
             self._plot.show(self.figure())
@@ -245,6 +246,20 @@ class PuzzleInspector(PuzzlePanel):
         text = f"{name}, variant {number:,} (the last is {self.variant.max:,}), id {identifier}"
         origin = sheets.origin(self._catalog.variant(self._task, number))
         return f"{text}: {origin}" if self._kind == "arc" else text
+
+    def _roles(self) -> str:
+        """Why the demos and tests on show may not be those of the task's file."""
+        training = len(self._found) and self.split.value == "train"
+        source = self._catalog.source(self._task) if training else None
+        if not isinstance(source, JsonSource):
+            return ""
+        name = self._catalog.tasks.name.iloc[self._task]
+        demos, tests = source.tasks[name]
+        if name in source.held_out or all(test.output is None for test in tests):
+            return (
+                f"Its test is held out. Training has only its {len(demos)} demos, with the last as the test."
+            )
+        return f"Of its {len(tests)} tests, training uses all but the last as demos." * (len(tests) > 1)
 
     @cached_property
     def _audited(self) -> tuple[list[Finding], list[Match]]:

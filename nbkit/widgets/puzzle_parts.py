@@ -94,8 +94,7 @@ class PuzzlePanel(Panel):
 
         def act() -> None:
             done.value = ""
-            save(path.value)
-            done.value = f'<span class="nbkit-muted">Wrote {escape(path.value)}</span>'
+            done.value = self._write(path.value, save)
 
         self._on(go, act)
         return row(path, go, done)

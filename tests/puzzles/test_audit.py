@@ -112,6 +112,7 @@ def test_real_arrays(real_data):
     for layout in ("TRM", "HRM", "TOPAS"):
         assert f"{layout}'s layout: 36 groups, 144 puzzles, 656 examples" in info
         assert f"{layout}'s layout: 12 groups, 48 puzzles, 56 examples" in info
+    assert "36 task(s) are in both" in texts(folders[:2], "warning")
     assert "144 ids collide" in texts(folders[:2], "warning")
     assert "total_puzzles as 8, but there are 32" in texts(folders[3:], "warning")
     assert not texts(folders, "error")

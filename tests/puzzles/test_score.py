@@ -30,6 +30,7 @@ RIGHT = {"a": [attempts([[1, 1]]), attempts([[9]], [[2], [3]])], "b": [attempts(
         ({"b": [attempts([[9]]) | {"attempt_3": [[2], [3]]}]}, (0, 0, 0)),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*tests are missing")
 def test_the_three_totals_each_on_their_own(submission, expected):
     assert score(RIGHT, TASKS) == (1, 1, 1)
     result = score(submission, TASKS)
@@ -41,14 +42,23 @@ def test_what_cannot_be_scored_is_said():
         assert score(RIGHT | {"b": [attempts([[2], []])]}, TASKS).solved == 0.5
     with pytest.warns(DataWarning, match="2 entries .*: c, b test 1"):
         assert score(RIGHT | {"b": RIGHT["b"] * 2, "c": []}, TASKS).solved == 1
+    with pytest.warns(DataWarning, match="2 of 3 tests are missing.*: a test 1, b test 0"):
+        assert score({"a": RIGHT["a"][:1]}, TASKS).per_task == 0.25
     with pytest.raises(DataError, match="task b: this is not a list of attempts"):
         score({"b": [[[2], [3]]]}, TASKS)
     with pytest.raises(DataError, match="the keys are attempt1"):
         score({"b": [{"attempt1": [[2]]}]}, TASKS)
     with pytest.raises(DataError, match="no test outputs"):
-        score({}, {"a": {"train": [ONE], "test": [{"input": [[1]]}]}})
+        score({"a": [attempts([[1]])]}, {"a": {"train": [ONE], "test": [{"input": [[1]]}]}})
 
 
+def test_a_folder_with_both_sets_is_scored_on_its_evaluation_tasks():
+    tasks = load_tasks(PUZZLES / "evaluation")
+    submission = {name: [{"attempt_1": pair.output} for pair in task.test] for name, task in tasks.items()}
+    assert score(submission, PUZZLES) == (1, 1, 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*19 of 419 tests are missing")
 def test_only_first_tests_right_on_arc_agi_1(real_data):
     path = real_data / "arc1/kaggle/arc-agi_evaluation_challenges.json"
     submission = {name: [{"attempt_1": task.test[0].output}] for name, task in load_tasks(path).items()}

@@ -28,7 +28,10 @@ def test_near_misses_come_first_and_two_runs_compare(tmp_path):
     assert names(viewer) == ["near", "far", "<i>", "shape", "right"]
     assert viewer._view.value.count("<circle") == 1
     viewer._gallery.buttons[2].click()
-    assert "&lt;i&gt;, test 0: no attempt has the right shape" in viewer._view.value
+    assert "&lt;i&gt;, test 0: no attempt was made" in viewer._view.value
+    assert "1 of 5 tests are missing" in viewer._messages.value
+    viewer.index.value += 1
+    assert "shape, test 0: no attempt has the right shape" in viewer._view.value
     for viewer.only.value, expected in [("gained", ["right"]), ("lost", ["far", "shape"])]:
         assert names(viewer) == expected
     viewer.search.value = "nothing"
@@ -53,6 +56,16 @@ def test_tasks_with_no_answers_can_still_be_seen_and_submitted(tmp_path):
     assert viewer.error is None and viewer.scores == {} and viewer.figure()
     viewer.write_submission(tmp_path / "out.json")
     assert json.loads((tmp_path / "out.json").read_text()) == submission(a=[[5]])
+
+
+def test_replacing_a_file_takes_a_second_click(tmp_path):
+    mine = write_json(tmp_path / "mine.json", {"precious": []})
+    path, write, said = PredictionViewer(RUN, TASKS)._body.children[-1].children[1].children
+    path.value = str(mine)
+    write.click()
+    assert "Click again" in said.value and "precious" in mine.read_text()
+    write.click()
+    assert json.loads(mine.read_text()).keys() == TASKS.keys()
 
 
 def test_mistakes_show_in_the_panel(tmp_path):

@@ -1,4 +1,5 @@
 import itertools
+import shutil
 
 import numpy as np
 import pytest
@@ -90,8 +91,18 @@ def test_padded_and_dropped_demos_are_marked_and_names_stay_text(tmp_path):
 def test_every_tab_of_every_kind(name):
     inspector = PuzzleInspector(PUZZLES / name)
     for inspector.tabs.selected_index in range(4):
+        inspector.change.value = "same"
         inspector.step.value += 1
         assert inspector.error is None and inspector.figure()
+
+
+def test_it_says_where_the_loaders_roles_are_not_the_files():
+    task = TASKS["fill-2"]
+    inspector = PuzzleInspector({"a": task._replace(test=task.test[:1] * 3), "b": task}, held_out={"c": task})
+    for inspector.index.value, said in [(1, "Of its 3 tests"), (3, "Its test is held out")]:
+        assert said in inspector._heading.value
+    inspector.split.value = "test"
+    assert "held out" not in inspector._heading.value
 
 
 def test_the_audit_draws_matches_side_by_side():
@@ -103,6 +114,8 @@ def test_the_audit_draws_matches_side_by_side():
 
 def test_mistakes_show_in_the_panel(tmp_path):
     assert "no .json files" in PuzzleInspector(tmp_path)._messages.value
+    shutil.copytree(PUZZLES / "sudoku", tmp_path / "sudoku")
+    assert "holds folders of arrays" in PuzzleInspector(tmp_path)._messages.value
     inspector = PuzzleInspector({"pairs": random_task(np.random.default_rng(0))["train"]})
     inspector.split.value = "test"
     assert "has test pairs" in inspector._messages.value and inspector.split.value == "train"
