@@ -48,11 +48,7 @@ class Corpus:
         self._meta = read_meta(self.data_dir / "tok/meta.json") if self.data_dir else {}
         self._names = _folders_in(self.data_dir / "tok" / split) if self.data_dir else []
         if self.data_dir and not self._names and not outside:
-            splits = some(_folders_in(self.data_dir / "tok")) or "none"
-            raise DataError(
-                f"{self.data_dir / 'tok' / split}: no source folders (splits found: {splits}). Shards go "
-                "in <data_dir>/tok/<split>/<source>/: `nbkit tokenize` writes them, or give sources as paths."
-            )
+            raise DataError(_why_empty(self.data_dir, split))
         eos_id = self._meta.get("eos_id") if eos_id is None else check_int("eos_id", eos_id, least=0)
         if eos_id is None:
             raise DataError(
@@ -198,6 +194,18 @@ def _choose_folder(data_dir: StrPath | None, outside: list[str]) -> Path | None:
     # The samples' meta.json says nothing about a user's own files, but one above those files does.
     parents = Path(os.path.abspath(os.path.expanduser(outside[0]))).parents
     return next((up.parent for up in parents if up.name == "tok" and (up / "meta.json").is_file()), None)
+
+
+def _why_empty(data_dir: Path, split: str) -> str:
+    if not data_dir.exists():
+        return f"{data_dir} does not exist. Check data_dir, or make it with `nbkit tokenize`."
+    if data_dir.name == "tok" and (data_dir / split).is_dir():
+        return f"{data_dir}: data_dir is the folder that holds tok. Give {data_dir.parent}."
+    splits = some(_folders_in(data_dir / "tok")) or "none"
+    return (
+        f"{data_dir / 'tok' / split}: no source folders (splits found: {splits}). Shards go "
+        "in <data_dir>/tok/<split>/<source>/: `nbkit tokenize` writes them, or give sources as paths."
+    )
 
 
 def _folders_in(folder: Path) -> list[str]:

@@ -106,7 +106,8 @@ def _levanter(mixture: Mixture, T: int | None, B: int | None) -> str:
         edges = list(itertools.accumulate((phase.tokens or 0 for phase in mixture.phases[:-1]), initial=0))
         steps = [round(edge / step_tokens / stride) * stride for edge in edges]
         apart = f"Levanter changes weights only every {format_count(stride * step_tokens)} tokens"
-        if len(set(steps)) < len(steps):
+        end = edges[-1] + (mixture.phases[-1].tokens or math.inf)
+        if len(set(steps)) < len(steps) or steps[-1] * step_tokens >= end:
             raise ValueError(f"{apart}, which is longer than a phase. Lengthen or remove the short phases.")
         if any(abs(step * step_tokens - edge) > 0.01 * edge for step, edge in zip(steps, edges, strict=True)):
             warn(f"{apart}, so a phase's start has moved by more than 1%")

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nbkit.errors import DataError
+from nbkit.errors import DataError, some
 from nbkit.fields import Chat, content_of
 from nbkit.files import StrPath, matching
 from nbkit.limits import MAX_RECORD_BYTES
@@ -22,6 +22,7 @@ HIDDEN = "Skipped as hidden, a cache, installed packages or a link to a folder"
 NOT_TEXT = "Files skipped as binary, unreadable or not UTF-8"
 EMPTY = "Files skipped as empty"
 JSON_AS_TEXT = "JSON files read as plain text, as their first row has no text field"
+UNUSED_TEXT = "Files with more text than was read, as no field was named"
 BAD_ROW = "Rows skipped as bad"
 CUT = f"Files cut into documents of about {PASSAGE_CHARS:,} characters, as no separator was given"
 _NOT_THE_USERS = ("__pycache__", "node_modules", "site-packages")
@@ -114,13 +115,19 @@ class Reader:
             return False
 
     def _rows(self, path: Path, notes: Notes) -> Iterator[tuple[str, str | Chat]]:
+        looks_for_more = self.fields == (None,)
         for block in scan(path):
             for number, row in zip(block.numbers.tolist(), block.rows(), strict=True):
                 place = f"{path}, {block.unit} {number}"
                 try:
-                    yield place, self._content(parse(row, block.unit))
+                    content = self._content(record := parse(row, block.unit))
                 except BadRow as fault:
                     self.reject(fault, place, notes)
+                    continue
+                if looks_for_more and (unused := _other_prose(record, content)):
+                    notes.add(UNUSED_TEXT, f"{place}, which also has {some(map(repr, unused))}")
+                looks_for_more = False
+                yield place, content
 
     def reject(self, fault: BadRow, place: str, notes: Notes) -> None:
         if not self.skips_bad_rows:
@@ -139,6 +146,12 @@ class Reader:
                 return content
             texts += [content] if isinstance(content, str) else content
         return "\n".join(texts)
+
+
+def _other_prose(record: dict[str, object], used: str | Chat) -> list[str]:
+    """Fields such as the answer beside a question. Ids, dates and links have too few words to count."""
+    texts = {name: value for name, value in record.items() if isinstance(value, str) and value != used}
+    return [] if isinstance(used, Chat) else [name for name, text in texts.items() if text.count(" ") >= 7]
 
 
 def _decode(path: Path) -> Iterator[str]:

@@ -95,6 +95,11 @@ class Intake:
             warnings.append(
                 "There is only one distinct document, so val is empty. Split it with a separator."
             )
+        elif (share := sizes["val"] / sum(sizes.values())) > 2 * val_fraction + 0.1:
+            warnings.append(
+                f"Val got {share:.0%} of the tokens, as the {documents:,} documents are few or uneven. "
+                "Split them with a separator."
+            )
         receipt = {"format": FORMAT, "origin": self._origin}
         write_text(self._receipt, json.dumps(receipt))  # the folders are ours, whatever state a kill leaves
         for split in SPLITS:

@@ -42,7 +42,7 @@ class MixingLaw(Predictor):
 
     @property
     def scores(self) -> pd.DataFrame:
-        """By target, and for their mean: the cross-validated Spearman correlation and RMS error."""
+        """By target, and for a run's mean loss: the cross-validated Spearman correlation and RMS error."""
         guess, truth = (table.assign(mean=table.mean(axis=1)) for table in (self.held_out, self.losses))
         with np.errstate(invalid="ignore", divide="ignore"):  # a loss that never changes has no ranking
             spearman = guess.rank().corrwith(truth.rank())

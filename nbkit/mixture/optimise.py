@@ -16,6 +16,7 @@ from nbkit.tables import TableLike
 Targets = str | Iterable[str] | Mapping[str, float] | None
 PULL = 0.01  # in the loss's own units, for each nat of divergence from the prior
 _MOST_STEPS = 300
+_VANISHED = 1e-4  # of the weight that a source started with
 
 
 class Predictor:
@@ -126,7 +127,7 @@ def minimise(
         return point, loss(point) + pull * point[free] @ np.log(point[free] / anchor)
 
     weights, lowest = place(anchor)
-    step = 1.0
+    step, least = 1.0, _VANISHED * weights
     for _ in range(_MOST_STEPS):
         slope = gradient(weights)[free] + pull * np.log(weights[free] / anchor)
         slope -= np.average(slope, weights=weights[free])
@@ -138,6 +139,10 @@ def minimise(
         else:
             break
         weights, lowest, step = point, value, step * 1.5
+    # Multiplying never reaches 0, and a weight of 1e-11 is only clutter in a file or an export.
+    kept = free & (weights >= least)
+    if caps[kept].sum() >= room:
+        weights[free & ~kept], weights[kept] = 0, fill(weights[kept], caps[kept], room)
     return weights
 
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -53,11 +53,19 @@ def _size_rows(table: Table) -> list[tuple[str, int]]:
         if not name or not (size >= 0 and size.is_integer()):
             raise DataError(f"{place}: expected a name and a whole number of tokens, as in `web,1.4T`.")
         pairs.append((name, int(size)))
-    *parts, (last, total) = pairs
-    if parts and _SUMMARY.fullmatch(last):
-        if not math.isclose(total, sum(size for _, size in parts), rel_tol=0.02):
-            warn(f"{table.places[-1]}: left out the row {last!r}, which is not the sum of the rows above it")
-        return parts
+    return _without_total(pairs, table.places)
+
+
+def _without_total(pairs: list[tuple[str, int]], places: Sequence[str]) -> list[tuple[str, int]]:
+    """A total is the last row or the first. Only its name can tell it from a source that is half of all."""
+    for at, others in ((-1, pairs[:-1]), (0, pairs[1:])):
+        (name, size), rest = pairs[at], sum(size for _, size in others)
+        if others and _SUMMARY.fullmatch(name):
+            if not math.isclose(size, rest, rel_tol=0.02):
+                warn(f"{places[at]}: left out the row {name!r}, which is not the sum of the other rows")
+            return others
+        if len(others) > 2 and size and math.isclose(size, rest, rel_tol=0.002):
+            warn(f"{places[at]}: {name!r} is the sum of the other rows. If it is no source, name it Total.")
     return pairs
 
 
@@ -102,7 +110,22 @@ def read_runs(weights: TableLike, losses: TableLike | None) -> tuple[pd.DataFram
         raise DataError(f"No run has a value for {some(unused)}. Fill in the column, or remove it.")
     if (failed := scores.isna().any(axis=1).to_numpy()).any():
         warn(f"Left out {failed.sum()} run(s) with an empty loss: {some(scores.index[failed])}")
-    return _normalised(mixes[~failed]), scores[~failed]
+    return _normalised(_without_settings(mixes[~failed])), scores[~failed]
+
+
+def _without_settings(mixes: pd.DataFrame) -> pd.DataFrame:
+    """Leave out a total, and constants such as a seed, unless the weights need them to make a whole."""
+
+    def is_whole(table: pd.DataFrame) -> bool:
+        return any(math.isclose(table.sum(axis=1).median(), whole, rel_tol=0.005) for whole in (1, 100))
+
+    constant = (mixes.nunique(dropna=False) == 1) & mixes.any()
+    extra = constant | [bool(_SUMMARY.fullmatch(name)) for name in mixes.columns]
+    weights = mixes.loc[:, ~extra]
+    if not extra.any() or not weights.any(axis=None) or (is_whole(mixes) and not is_whole(weights)):
+        return mixes
+    warn(f"Left out {extra.sum()} column(s) that are a total or never change: {some(mixes.columns[extra])}")
+    return weights
 
 
 def read_weights(weights: TableLike) -> pd.DataFrame:

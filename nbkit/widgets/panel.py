@@ -52,6 +52,13 @@ class Panel(w.VBox):
         self.add_class("nbkit")
         _replace_earlier_panels(self)
 
+    def __getattr__(self, name: str) -> Any:
+        """A panel that could not open has none of its controls or results, and should say why."""
+        state = vars(self)
+        if state.get("error") and not state["_body"].children:
+            raise AttributeError(f"{type(self).__name__} has no {name!r}, as it did not open: {self.error}")
+        return super().__getattribute__(name)
+
     def figure(self) -> Figure:
         """What the panel shows now, as one figure."""
         raise NotImplementedError

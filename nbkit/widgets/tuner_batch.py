@@ -68,10 +68,11 @@ class BatchView(w.VBox):
         seen = step * loader.B * loader.T
         ends = np.cumsum([float(stage.tokens) for stage in draft.stages[:-1]])
         phase = draft.stages[int(np.searchsorted(ends, seen + loader.T / 2, side="right"))].name
+        when = f"in “{escape(phase)}”" + ", past the end of the run" * (seen >= draft.budget)
         shown = loader.T if self.whole.value else min(loader.T, _PREVIEW_TOKENS)
         parts = [
-            f'<div class="nbkit-muted">{loader.B} rows of {loader.T:,} tokens, after {seen:,} tokens, in '
-            f'phase {escape(phase)}. <span class="nbkit-eos">¶</span> divides documents.</div>',
+            f'<div class="nbkit-muted">{loader.B} rows of {loader.T:,} tokens, after {seen:,} tokens, '
+            f'{when}. <span class="nbkit-eos">¶</span> divides documents.</div>',
             tuner_html.strip([(source, 1) for source in places[:, 0]], self._colours),
         ]
         for number in range(self.rows.value, min(self.rows.value + _ROWS, loader.B)):

@@ -251,3 +251,21 @@ def test_the_commands_errors_are_one_message(out, capsys, words, cause):
     [message] = capsys.readouterr().err.splitlines()
     assert cause in message
     assert not out.exists()
+
+
+def test_prose_in_a_field_that_was_not_named_is_pointed_out(tmp_path, out):
+    rows = [
+        {"id": "row 1", "question": text, "answer": "one two three four five six seven 8"} for text in TEXTS
+    ]
+    (path := tmp_path / "sums.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with pytest.warns(DataWarning, match=r"no field was named: 1\. .*line 1, which also has 'answer'$"):
+        tokenize({"a": path}, out, tokenizer=TOKENIZER)
+    tokenize({"a": path}, out, tokenizer=TOKENIZER, field="question")
+    assert both(out) == sorted(TEXTS)
+
+
+def test_a_val_split_far_above_its_fraction_is_pointed_out(tmp_path, out):
+    for name in "xy":
+        (tmp_path / f"{name}.txt").write_text(f"{name} is a document")
+    with pytest.warns(DataWarning, match="Val got 50% of the tokens, as the 2 documents"):
+        tokenize({"a": tmp_path / "*.txt"}, out, tokenizer=TOKENIZER)

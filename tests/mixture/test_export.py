@@ -59,5 +59,8 @@ def test_levanter_changes_weights_between_blocks():
         export_mixture(mixture, "levanter")
     with pytest.raises(ValueError, match="longer than a phase"):
         export_mixture(mixture, "levanter", T=10**9, B=1)
+    mixture["phases"][1]["tokens"] = "10M"  # its start would be rounded to after its end
+    with pytest.raises(ValueError, match="longer than a phase"):
+        export_mixture(mixture, "levanter", T=4096, B=96)
     with pytest.warns(DataWarning, match="never draws.* b"):
         export_mixture({"a": 1, "b": 1e-6}, "levanter")

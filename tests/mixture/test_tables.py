@@ -17,12 +17,19 @@ LOSSES = pd.DataFrame({"web_loss": [3.1, 2.9, 2.7, 2.8, 4.0], "code_loss": [1.1,
         "Sizes\n TOKENS ;Size (GB); Dataset \n1,4T;5000;web\n300B;900;code\n",
         "notes,Source,Tokens (billions)\nold,web,1400\nnew,code,300\n",
         "source,tokens (T)\nweb,1.4\ncode,0.3\nTotal,1.7\n",
+        "source,tokens\nTOTAL,1.7T\nweb,1.4T\ncode,300B\n",
         'name,token_count\nweb,"1,400,000,000,000"\ncode,3e11\n',
     ],
 )
 def test_size_tables(tmp_path, text):
     (tmp_path / "sizes.csv").write_text(text)
     assert read_sizes(tmp_path / "sizes.csv") == {"web": 14 * 10**11, "code": 3 * 10**11}
+
+
+def test_a_total_under_another_name_is_pointed_out(tmp_path):
+    (tmp_path / "sizes.csv").write_text("source,tokens\nweb,7B\ncode,2B\nmath,1B\nGesamt,10B\n")
+    with pytest.warns(DataWarning, match="line 5: 'Gesamt' is the sum of the other rows"):
+        assert len(read_sizes(tmp_path / "sizes.csv")) == 4
 
 
 def test_sizes_in_memory():
@@ -89,6 +96,14 @@ def test_a_spreadsheets_summary_row_is_no_run(tmp_path):
     runs.to_csv(tmp_path / "runs.csv", index_label="run")
     with pytest.warns(DataWarning, match="line 7: left out the row 'Average'"):
         assert_clean(*read_runs(tmp_path / "runs.csv", None))
+
+
+def test_settings_beside_the_weights_are_left_out_but_a_fixed_source_stays():
+    with pytest.warns(DataWarning, match="never change: seed, lr, Total"):
+        assert_clean(*read_runs(WEIGHTS.assign(seed=1, lr=3e-4, Total=WEIGHTS.sum(axis=1)), LOSSES))
+    assert read_runs((0.9 * WEIGHTS).assign(fixed=0.1), LOSSES)[0]["fixed"].tolist() == pytest.approx(
+        [0.1] * len(WEIGHTS)
+    )
 
 
 def test_a_column_that_is_no_weight_is_noticed():

@@ -112,6 +112,9 @@ def test_a_wrong_path_shows_in_the_panel(tmp_path):
     for tuner in (MixtureTuner(data_dir=tmp_path / "nowhere"), MixtureTuner(sizes=tmp_path / "nowhere.csv")):
         assert isinstance(tuner.error, nbkit.DataError)
         assert "nowhere" in shown(tuner)
+        with pytest.raises(AttributeError, match=r"no 'plan', as it did not open: .*nowhere"):
+            _ = tuner.plan
+    assert "the folder that holds tok" in shown(MixtureTuner(data_dir=nbkit.SAMPLES / "tok"))
 
 
 def test_saving_keeps_a_missing_source_and_asks_before_replacing(tmp_path):
@@ -183,6 +186,7 @@ def test_a_law_gives_estimates_for_a_corpus_that_is_elsewhere():
     tuner = MixtureTuner({"web": 1, "code": 1, "math": 1}, sizes=SIZES, tokens="100B", law=law)
     tuner.buttons["Optimise"].click()
     assert tuner.weights == pytest.approx({"web": 0, "code": 0.64, "math": 0.36, "<b>$x$": 0}, abs=0.01)
+    assert list(tuner.mixture["phases"][0]["weights"]) == ["code", "math"]  # no crumb is left of web
     assert f"{law.predict(tuner.weights).loc[0, 'exam']:.3f}" in shown(tuner)
     tuner.sliders["<b>$x$"].value = 10
     assert tuner.losses.empty
