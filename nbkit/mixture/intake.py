@@ -25,6 +25,7 @@ from nbkit.text import read_json
 
 FORMAT = 1
 _GROUP_BYTES = 32 << 20  # the most work that an interruption loses, unless one file is larger
+_FEW_TOKENS = 1000  # too few to miss in train
 _SPECIAL = "Documents that spell out a special token, which becomes the real one"
 
 
@@ -90,12 +91,12 @@ class Intake:
         if not documents:
             raise DataError(f"{self.name}: {self._origin} holds no text. {' '.join(self._notes.lines())}")
         sizes = write_shards(list(self.parts), self._work / "new", dtype, val_fraction)
-        warnings = self._notes.lines()
+        warnings, share = self._notes.lines(), sizes["val"] / sum(sizes.values())
         if val_fraction and not sizes["val"]:
             warnings.append(
                 "There is only one distinct document, so val is empty. Split it with a separator."
             )
-        elif (share := sizes["val"] / sum(sizes.values())) > 2 * val_fraction + 0.1:
+        elif sizes["val"] > _FEW_TOKENS and share > 2 * val_fraction + 0.1:
             warnings.append(
                 f"Val got {share:.0%} of the tokens, as the {documents:,} documents are few or uneven. "
                 "Split them with a separator."

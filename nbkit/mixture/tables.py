@@ -120,7 +120,7 @@ def _without_settings(mixes: pd.DataFrame) -> pd.DataFrame:
         return any(math.isclose(table.sum(axis=1).median(), whole, rel_tol=0.005) for whole in (1, 100))
 
     constant = (mixes.nunique(dropna=False) == 1) & mixes.any()
-    extra = constant | [bool(_SUMMARY.fullmatch(name)) for name in mixes.columns]
+    extra = constant | np.array([bool(_SUMMARY.fullmatch(name)) for name in mixes.columns])
     weights = mixes.loc[:, ~extra]
     if not extra.any() or not weights.any(axis=None) or (is_whole(mixes) and not is_whole(weights)):
         return mixes

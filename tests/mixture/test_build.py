@@ -266,6 +266,6 @@ def test_prose_in_a_field_that_was_not_named_is_pointed_out(tmp_path, out):
 
 def test_a_val_split_far_above_its_fraction_is_pointed_out(tmp_path, out):
     for name in "xy":
-        (tmp_path / f"{name}.txt").write_text(f"{name} is a document")
+        (tmp_path / f"{name}.txt").write_text(f"{name} is a document" * 300)
     with pytest.warns(DataWarning, match="Val got 50% of the tokens, as the 2 documents"):
         tokenize({"a": tmp_path / "*.txt"}, out, tokenizer=TOKENIZER)

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from scipy.optimize import minimize
+from scipy.special import rel_entr
 
 from nbkit.mixture.optimise import minimise
 
@@ -15,7 +16,7 @@ def test_it_finds_what_a_general_solver_finds(seed):
         return -np.log(transfer @ weights).mean()
 
     def total(weights):
-        return loss(weights) + pull * weights @ np.log(weights / prior)
+        return loss(weights) + pull * rel_entr(weights, prior).sum()
 
     found = minimise(loss, lambda w: -(1 / (transfer @ w)) @ transfer / 4, prior, caps, fixed, pull)
     bounds = [(0.1, 0.1), *((1e-12, cap) for cap in caps[1:])]

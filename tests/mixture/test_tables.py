@@ -101,9 +101,8 @@ def test_a_spreadsheets_summary_row_is_no_run(tmp_path):
 def test_settings_beside_the_weights_are_left_out_but_a_fixed_source_stays():
     with pytest.warns(DataWarning, match="never change: seed, lr, Total"):
         assert_clean(*read_runs(WEIGHTS.assign(seed=1, lr=3e-4, Total=WEIGHTS.sum(axis=1)), LOSSES))
-    assert read_runs((0.9 * WEIGHTS).assign(fixed=0.1), LOSSES)[0]["fixed"].tolist() == pytest.approx(
-        [0.1] * len(WEIGHTS)
-    )
+    weights, _ = read_runs((0.9 * WEIGHTS).assign(fixed=0.1), LOSSES)
+    np.testing.assert_allclose(weights["fixed"], 0.1)
 
 
 def test_a_column_that_is_no_weight_is_noticed():

@@ -36,7 +36,7 @@ def test_an_item_is_what_transformers_pads(side):
 
 
 def test_truncated_prompts_are_counted_once_each():
-    dataset, count = RLJSONLDataset(PLAIN, TOKENIZER, 100), sum(overlong(100))
+    dataset, count = RLJSONLDataset(PLAIN, TOKENIZER, 100, chunk_size=600), sum(overlong(100))
     with pytest.warns(DataWarning, match=f"{count} of 600 prompts were truncated") as caught:
         list(dataset), list(dataset)
     assert len(caught) == 1

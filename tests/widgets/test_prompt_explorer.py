@@ -15,7 +15,7 @@ def test_what_is_not_struck_out_is_what_the_dataset_gives(path):
     explorer.limit.value = 120
     explorer.truncation_side.value = "middle"
     assert explorer.error is None and explorer._chart.value != chart
-    dataset = RLJSONLDataset(path, TOKENIZER, 120, truncation_side="middle")
+    dataset = RLJSONLDataset(path, TOKENIZER, 120, truncation_side="middle", chunk_size=1000)
     with pytest.warns(DataWarning):
         item = dataset[explorer.matches.index[0]]
     spans = re.findall(r'<span class="(\w*)"[^>]*>([^<]*)</span>', explorer._tokens.value)

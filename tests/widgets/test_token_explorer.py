@@ -27,4 +27,4 @@ def test_names_stay_text_and_faults_are_listed(tmp_path):
 
 
 def test_a_wrong_path_is_a_message(tmp_path):
-    assert "no source folders" in TokenExplorer(data_dir=tmp_path / "nowhere")._messages.value
+    assert "nowhere does not exist" in TokenExplorer(data_dir=tmp_path / "nowhere")._messages.value
