@@ -27,6 +27,10 @@ SETTINGS = {
     "notebook-extension/tracker": {"windowingMode": "none"},
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
 }
+# Lab's promise may never settle. Stopping the server ends any kernel that is left.
+SHUT_DOWN = """Promise.race([
+    jupyterapp.serviceManager.sessions.shutdownAll(), new Promise(done => setTimeout(done, 10000))
+])"""
 
 expect.set_options(timeout=30_000)
 
@@ -84,7 +88,7 @@ class Lab:
                 yield tab
                 assert not tab.problems, tab.problems
             finally:
-                page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
+                page.evaluate(SHUT_DOWN)
 
     def _copy(self, notebook, settings):
         if str(notebook).endswith(".ipynb"):
