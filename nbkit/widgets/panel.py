@@ -19,7 +19,8 @@ from nbkit.figures import to_png
 _STYLE = """<style>
 .nbkit .widget-html-content { line-height: 1.45; min-width: 0; color: var(--jp-ui-font-color1); }
 .nbkit .widget-inline-hbox .widget-label { width: auto; margin-left: 4px; }
-[data-jp-theme-light=false] .nbkit .widget-dropdown > select { appearance: auto; background-image: none; }
+[data-jp-theme-light=false] .nbkit .widget-dropdown > select {
+  appearance: auto; background-image: none; padding-right: 0; }
 .nbkit table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 .nbkit th, .nbkit td { padding: 2px 14px 2px 0; text-align: left; vertical-align: top; }
 .nbkit th { border-bottom: 1px solid var(--jp-border-color1); }

@@ -22,6 +22,10 @@ STYLE = f"""<style>
 .nbkit .nbkit-grid .nbkit-numbers :is(td, th) {{ text-align: right; overflow: visible; }}
 .nbkit-grid .widget-text input {{ height: {ROW - 2}px; padding: 0 4px; font-size: 12px; text-align: right; }}
 .nbkit-grid .slider-container {{ margin: 0 10px; }}
+.nbkit-grid {{ container-type: inline-size; }} .nbkit-numbers {{ padding-right: 8px; }}
+@container (max-width: 790px) {{ /* share and size give way, or the losses would be out of sight */
+  .nbkit-numbers {{ flex-basis: 330px !important; }}
+  .nbkit-numbers:has(th:nth-child(7)) :is(td, th):nth-child(-n + 2) {{ display: none; }} }}
 .nbkit-up {{ color: #e0564d; font-weight: 600; }} .nbkit-down {{ color: #35a055; font-weight: 600; }}
 .nbkit-chip {{ display: inline-block; width: 10px; height: 10px; margin-right: 5px; border-radius: 2px; }}
 .nbkit-strip {{ display: flex; height: 18px; }}

@@ -85,7 +85,7 @@ class SourceRows(w.VBox):
         self._labels = w.HTML(layout={"flex": f"0 0 {30 + 7.5 * longest}px", "margin": "0"})
         self._grid = w.GridBox(layout={"grid_template_columns": "1fr 68px 24px", "grid_gap": "0 6px"})
         heading = '<table><tr><th>weight</th><th style="text-align:right">lock</th></tr></table>'
-        controls = w.VBox([w.HTML(heading, layout={"margin": "0"}), self._grid], layout={"flex": "1 0 170px"})
+        controls = w.VBox([w.HTML(heading, layout={"margin": "0"}), self._grid], layout={"flex": "1 0 190px"})
         self._numbers = w.HTML(layout={"margin": "0"}).add_class("nbkit-numbers")
         pager = row(self.search, self._page)
         pager.layout.display = None if len(draft.names) > _PAGE else "none"
@@ -94,7 +94,7 @@ class SourceRows(w.VBox):
 
     def follow(self, losses: tuner_html.Losses) -> None:
         draft = self._draft
-        self._numbers.layout.flex = "3 0 385px" if losses else "2 0 290px"
+        self._numbers.layout.flex = "1 0 460px" if losses else "1 0 330px"
         self._numbers.value = tuner_html.numbers(draft, self._page.value, losses)
         time.sleep(_HEAD_START)
         for i in self._page.value:
