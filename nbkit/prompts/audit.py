@@ -83,7 +83,8 @@ class Survey:
             if isinstance(prompt, BadRow):
                 yield row, place, "", 0, 0, UNUSABLE[isinstance(prompt, EmptyField)], str(prompt)
             else:
-                identity = hash(" ".join(str(prompt.content).split()))
+                # pandas makes a range of any two integers in an index, and that of two full hashes overflows.
+                identity = hash(" ".join(str(prompt.content).split())) >> 3
                 yield row, place, prompt.user_text, len(prompt.ids), identity, *self._problem(prompt)
 
     def _problem(self, prompt: Prompt) -> tuple[str, str]:
@@ -105,11 +106,9 @@ class Survey:
 
 def _mark_duplicates(table: pd.DataFrame) -> pd.DataFrame:
     again = table["identity"].duplicated() & (table["problem"] == "")
-    firsts = table.drop_duplicates("identity").set_index("identity")["place"]
+    firsts = table.groupby("identity")["place"].transform("first")
     table.loc[again, "problem"] = "duplicate"
-    table.loc[again, "detail"] = [
-        f"the same prompt as {place}." for place in firsts[table["identity"][again]]
-    ]
+    table.loc[again, "detail"] = [f"the same prompt as {place}." for place in firsts[again]]
     return table.drop(columns="identity")
 
 
