@@ -1,12 +1,13 @@
 """How nbkit says that something is wrong: with the data, an argument or the installation."""
 
+import contextlib
 import difflib
 import importlib
 import numbers
 import os
 import sys
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from types import FrameType, ModuleType
 from typing import Literal, NamedTuple
 
@@ -37,6 +38,16 @@ def warn(message: str) -> None:
     if frame and frame.f_globals.get("__name__") == "threading":  # the prefetch thread has no such line
         level = 2
     warnings.warn(message, DataWarning, stacklevel=level)
+
+
+@contextlib.contextmanager
+def gathered_warnings() -> Iterator[list[str]]:
+    """Hold back warnings. When the block ends, the list has the text of each DataWarning."""
+    texts: list[str] = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", DataWarning)
+        yield texts
+    texts += [str(each.message) for each in caught if issubclass(each.category, DataWarning)]
 
 
 def some(items: Iterable[object], most: int = 5) -> str:

@@ -2,6 +2,7 @@
 
 import colorsys
 import contextlib
+import html
 import io
 import warnings
 from collections.abc import Iterable, Iterator
@@ -52,6 +53,11 @@ def literal(text: object, most: int = 40) -> str:
         shown = f"{shown[: most // 2]}…{shown[most // 2 + 1 - most :]}"
     # A legend hides a label that starts with an underscore.
     return ("\u200b" if shown.startswith("_") else "") + shown.replace("$", r"\$")
+
+
+def escape(text: object) -> str:
+    """Users' text for HTML. Keep it out of a widget's description, which Lab typesets as mathematics."""
+    return html.escape(str(text).encode(errors="backslashreplace").decode())
 
 
 def source_colours(names: Iterable[str]) -> dict[str, str]:

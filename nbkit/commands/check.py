@@ -1,13 +1,12 @@
 """`nbkit check`."""
 
 import argparse
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from nbkit.errors import DataError, DataWarning, Finding
+from nbkit.errors import DataError, Finding, gathered_warnings
 from nbkit.files import matching
 from nbkit.mixture.audit import describe_source, find_faults, find_leaks
 from nbkit.mixture.corpus import Corpus
@@ -98,9 +97,9 @@ def _check_tokens(
     findings, corpora = [], {}
     for place in places:
         try:
-            with warnings.catch_warnings(record=True, action="always", category=DataWarning) as doubts:
+            with gathered_warnings() as doubts:
                 corpus = corpora[place["split"]] = Corpus(**place, **data)
-            findings += [Finding("warning", corpus.split, str(doubt.message)) for doubt in doubts or ()]
+            findings += [Finding("warning", corpus.split, doubt) for doubt in doubts]
             corpus.vocab_size = tokenizer.vocab_size if tokenizer else corpus.vocab_size
             for name in Progress(f"reading {corpus.split}", "source", iterable=corpus.sizes):
                 stats = source_stats(corpus, name, sample)

@@ -90,7 +90,7 @@ class MixtureLoader(IterableDataset):
 
     def describe(self) -> dict[str, float]:
         """The weights in force for the next batch, over the sources that were found."""
-        row = self.step * self.B * self.world_size
+        row = self._first_row(self.step)
         return dict(next(weights for first_row, weights in reversed(self._segments()) if first_row <= row))
 
     def batch(self, step: int) -> TokenBatch:
@@ -122,7 +122,7 @@ class MixtureLoader(IterableDataset):
         self._cursor.check_open()
         if self._cursor.used_by_workers:
             raise ValueError("set_weights cannot reach a DataLoader's workers. Use phases, or no workers.")
-        mixture, row = self._on_disk(load_mixture(weights)), self.step * self.B * self.world_size
+        mixture, row = self._on_disk(load_mixture(weights)), self._first_row(self.step)
         if dropped := sum(first_row > row for first_row, _ in self._segments()):
             warn(f"set_weights replaces {dropped} phase(s) that had not begun. Pass phases to keep them.")
         earlier = [entry for entry in self._history[1:] if entry[0] < self.step]
@@ -160,6 +160,9 @@ class MixtureLoader(IterableDataset):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_pass": None}
 
+    def _first_row(self, step: int) -> int:
+        return step * self.B * self.world_size
+
     def _only(self, step: int) -> range:
         self._cursor.check_open()
         step = check_int("step", step, least=0)
@@ -192,7 +195,7 @@ class MixtureLoader(IterableDataset):
         """The weights by name, each with the global row where they take over."""
         segments: list[Segment] = []
         for step, mixture in history or self._history:
-            first_row, tokens = step * self.B * self.world_size, 0
+            first_row, tokens = self._first_row(step), 0
             for phase in mixture.phases:
                 row = first_row + (2 * tokens + self.T) // (2 * self.T)  # the nearest whole row
                 segments = [*(each for each in segments if each.first_row < row), Segment(row, phase.weights)]

@@ -83,8 +83,7 @@ class Survey:
             if isinstance(prompt, BadRow):
                 yield row, place, "", 0, 0, UNUSABLE[isinstance(prompt, EmptyField)], str(prompt)
             else:
-                # pandas makes a range of any two integers in an index, and that of two full hashes overflows.
-                identity = hash(" ".join(str(prompt.content).split())) >> 3
+                identity = hash(" ".join(str(prompt.content).split()))
                 yield row, place, prompt.user_text, len(prompt.ids), identity, *self._problem(prompt)
 
     def _problem(self, prompt: Prompt) -> tuple[str, str]:
@@ -106,9 +105,10 @@ class Survey:
 
 def _mark_duplicates(table: pd.DataFrame) -> pd.DataFrame:
     again = table["identity"].duplicated() & (table["problem"] == "")
-    firsts = table.groupby("identity")["place"].transform("first")
+    # Not an index of the hashes: pandas makes a range of any two integers, which then overflows.
+    firsts = dict(zip(table["identity"][::-1], table["place"][::-1], strict=True))
     table.loc[again, "problem"] = "duplicate"
-    table.loc[again, "detail"] = [f"the same prompt as {place}." for place in firsts[again]]
+    table.loc[again, "detail"] = [f"the same prompt as {firsts[each]}." for each in table["identity"][again]]
     return table.drop(columns="identity")
 
 

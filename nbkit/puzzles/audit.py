@@ -3,7 +3,6 @@
 import itertools
 import os
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from nbkit.errors import DataError, DataWarning, Finding, some
+from nbkit.errors import DataError, Finding, gathered_warnings, some
 from nbkit.files import StrPath, reading
 from nbkit.puzzles.audit_arrays import check_arrays
 from nbkit.puzzles.catalog import tasks_of
@@ -97,8 +96,7 @@ def audit(paths: Sources, max_size: int = SIDE) -> tuple[list[Finding], list[Mat
     parts = [part for given in listed(paths) for role in divide(given) for part in role]
     for number, path in enumerate(parts, 1):
         where = f"set {number} (in memory)" if isinstance(path, Mapping) else os.fspath(path)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", DataWarning)
+        with gathered_warnings() as doubts:
             try:
                 if folder := array_folder(path):
                     source = ArraySource(folder)
@@ -109,9 +107,7 @@ def audit(paths: Sources, max_size: int = SIDE) -> tuple[list[Finding], list[Mat
                     sets.append((where, _check_json(path, where, max_size, findings)))
             except DataError as error:
                 findings.append(_failure(error, where))
-        findings += [
-            Finding("warning", where, str(each.message)) for each in caught if each.category is DataWarning
-        ]
+        findings += [Finding("warning", where, doubt) for doubt in doubts]
 
     for first, second in itertools.combinations(folders, 2):
         if shared := len(np.intersect1d(first.used_ids, second.used_ids)):

@@ -32,7 +32,7 @@ def check_arrays(source: ArraySource) -> Iterator[Finding]:
             yield Finding("info", table.where, f"{_layout(source, table)}: {sizes}")
             yield from _check_ids(source, table, declared)
             yield from _check_tokens(table, store.kind == "arc", split)
-            alone = puzzles - np.count_nonzero(np.broadcast_to(each.joined, puzzles))
+            alone = np.count_nonzero(~each.is_joined(np.arange(puzzles)))
             if alone and split != "train" and store.kind == "arc" and declared.get("demos") != "own":
                 text = f"{alone:,} puzzles have no demos in the train split, and use their own pairs"
                 yield Finding("warning", table.where, text)

@@ -90,7 +90,7 @@ class Catalog:
             for table, starts, counts, lent in runs:
                 tasks = np.repeat(np.arange(len(puzzles)), counts)
                 places = np.arange(len(tasks)) - (np.cumsum(counts) - counts)[tasks]
-                own_demo = ~np.broadcast_to(each.joined, each.table.groups[-1])[puzzles[tasks]]
+                own_demo = ~each.is_joined(puzzles[tasks])
                 demo = lent | (own_demo & (places < counts[tasks] - 1))
                 if len(tasks):
                     measured = pd.concat(_measure(table, starts[tasks] + places), ignore_index=True)
@@ -199,7 +199,7 @@ class Catalog:
     @staticmethod
     def _tests(each: PuzzleSet, puzzle: np.ndarray) -> np.ndarray:
         [first], [end] = each.table.starts(puzzle), each.table.starts(puzzle + 1)
-        joined = np.broadcast_to(each.joined, each.table.groups[-1])[puzzle[0]]
+        [joined] = each.is_joined(puzzle)
         return np.arange(first if joined else end - 1, end)
 
 

@@ -1,11 +1,11 @@
 """Grids as pictures. A sheet is columns of tiles; it is drawn here as SVG, and in `plots` as a Figure."""
 
-import html
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from nbkit.figures import escape
 from nbkit.puzzles.grids import BLACK, Box
 
 ARC = (
@@ -147,15 +147,13 @@ def heights(sheet: Sheet, style: Style) -> list[int]:
 
 
 def sheet_html(sheet: Sheet, style: Style) -> str:
-    def text(value: str) -> str:
-        return html.escape(value.encode(errors="backslashreplace").decode())
-
     rows, columns = heights(sheet, style), []
     for column in sheet:
         tiles = (
-            f'<div class="nbkit-muted" style="font-size:11px;margin-top:4px">{text(tile.caption)}&nbsp;</div>'
+            f'<div class="nbkit-muted" style="font-size:11px;margin-top:4px">'
+            f"{escape(tile.caption)}&nbsp;</div>"
             f'<div style="min-height:{height}px">{svg(tile, style)}</div>'
             for tile, height in zip(column.tiles, [*rows[: len(column.tiles) - 1], 0], strict=True)
         )
-        columns.append(f"<div><b>{text(column.title)}</b>&nbsp;{''.join(tiles)}</div>")
+        columns.append(f"<div><b>{escape(column.title)}</b>&nbsp;{''.join(tiles)}</div>")
     return f'<div style="display:flex;flex-wrap:wrap;gap:12px 16px;padding:3px">{"".join(columns)}</div>'

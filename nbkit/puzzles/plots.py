@@ -30,7 +30,8 @@ def plot_sheet(sheet: Sheet, style: Style, title: str = "", below: Sheet = ()) -
             x, y = _GAP, y + band
         placed.append((x, y, column.title, drawings))
         x, right = x + width + _GAP, max(right, width + 2 * _GAP)
-    figure = Figure(figsize=(right / DPI, (y + band) / DPI), dpi=DPI, facecolor="white")
+    figure = new_figure((y + band) / DPI, right / DPI)
+    figure.set_layout_engine("none")
     axes = figure.add_axes((0, 0, 1, 1))
     axes.set_axis_off()
     axes.text(_GAP, _GAP, literal(title, 130), fontsize=9, va="center")

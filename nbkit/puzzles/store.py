@@ -22,19 +22,23 @@ class PuzzleSet:
     offset: int = 0
     joined: np.ndarray | bool = False  # for each puzzle or for all: whether its demos are in the donors
 
+    def is_joined(self, puzzles: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(self.joined, self.table.groups[-1])[puzzles]
+
     @cached_property
     def targets(self) -> np.ndarray | range:
         """The rows that evaluation visits: all of a puzzle whose demos are elsewhere, else its last."""
         if self.joined is True:
             return range(count_rows(self.table))
-        starts = self.table.starts(np.arange(self.table.groups[-1] + 1))
-        wanted = np.repeat(np.broadcast_to(self.joined, len(starts) - 1), np.diff(starts))
+        edges = np.arange(self.table.groups[-1] + 1)
+        starts = self.table.starts(edges)
+        wanted = np.repeat(self.is_joined(edges[:-1]), np.diff(starts))
         wanted[starts[1:] - 1] = True
         return np.flatnonzero(wanted)
 
     def demos(self, puzzles: np.ndarray) -> Iterator[tuple[Table, np.ndarray, np.ndarray]]:
         """Each table that may hold demos, with each puzzle's first row there and its count, or 0."""
-        joined = self.joined[puzzles] if isinstance(self.joined, np.ndarray) else self.joined
+        joined = self.is_joined(puzzles)
         if self.joined is not True or not self.donors:
             first = self.table.starts(puzzles)
             yield self.table, first, np.where(joined, 0, self.table.starts(puzzles + 1) - first - 1)

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
-from matplotlib.ticker import LogFormatter, MaxNLocator, PercentFormatter, StrMethodFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, PercentFormatter, StrMethodFormatter
 
 from nbkit.figures import BLUE, GREEN, GREY, RED, label, new_figure, source_colours
 from nbkit.throughput.measure import SETTING, Throughput, name_setting
@@ -44,8 +44,8 @@ def plot_throughput(result: Throughput, shown: tuple) -> Figure:
     for axes in (speed, wait):
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
-        axes.yaxis.set_minor_formatter(LogFormatter())
-        axes.tick_params(which="minor", labelsize=7)
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.yaxis.set_minor_formatter(NullFormatter())
     for axes in (speed, stall, wait):
         axes.set_xticks(range(len(depths)), map(str, depths))
     top.legend(loc="outside upper left", ncols=5, fontsize=8, frameon=False)

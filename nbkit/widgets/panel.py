@@ -2,8 +2,6 @@
 
 import base64
 import contextlib
-import html
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,8 +10,8 @@ import ipywidgets as w
 from IPython.core.getipython import get_ipython
 from matplotlib.figure import Figure
 
-from nbkit.errors import DataWarning, Finding
-from nbkit.figures import to_png
+from nbkit.errors import Finding, gathered_warnings
+from nbkit.figures import escape, to_png
 
 # Colours come from Lab's variables, or are translucent, so both themes work.
 _STYLE = """<style>
@@ -90,15 +88,13 @@ class Panel(w.VBox):
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
         self.error, self._busy = None, True
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", DataWarning)
+        with gathered_warnings() as texts:
             try:
                 yield
             except Exception as error:
                 self.error = error
             finally:
                 self._busy = False
-        texts = [str(each.message) for each in caught if issubclass(each.category, DataWarning)]
         self._standing = texts if self._standing is None else self._standing
         notes = [note(text, "warning") for text in dict.fromkeys(self._standing + texts)]
         if self.error is not None:
@@ -153,11 +149,6 @@ def close_tree(widget: w.Widget) -> None:
         if isinstance(part, w.Widget):
             close_tree(part)
     widget.close()
-
-
-def escape(text: object) -> str:
-    """Users' text for HTML. Keep it out of a widget's description, which Lab typesets as mathematics."""
-    return html.escape(str(text).encode(errors="backslashreplace").decode())
 
 
 def note(text: object, level: str = "info") -> str:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from nbkit.figures import save_figure
+from nbkit.figures import escape, save_figure
 from nbkit.files import StrPath
 from nbkit.puzzles import sheets
 from nbkit.puzzles.dataset import PuzzleDataset
@@ -28,7 +28,7 @@ from nbkit.puzzles.score import (
 )
 from nbkit.puzzles.sources import Sources
 from nbkit.puzzles.votes import Predictions, Votes, is_submission, leaders, vote
-from nbkit.widgets.panel import escape, note, row, table
+from nbkit.widgets.panel import note, row, table
 from nbkit.widgets.puzzle_parts import Gallery, PuzzlePanel, dropdown
 
 Run = Submission | Votes | Predictions

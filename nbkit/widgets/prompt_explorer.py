@@ -11,6 +11,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from nbkit.errors import DataError, check_choice, check_int, warn
+from nbkit.figures import escape
 from nbkit.files import SAMPLES
 from nbkit.prompts.audit import Survey
 from nbkit.prompts.plots import plot_limit
@@ -19,7 +20,7 @@ from nbkit.prompts.rows import Paths
 from nbkit.prompts.stats import limit_costs, survivors
 from nbkit.prompts.truncate import SIDES, truncate
 from nbkit.tokenizer import Tokenizer
-from nbkit.widgets.panel import FigureView, Panel, escape, note, row, table, tabs
+from nbkit.widgets.panel import FigureView, Panel, note, row, table, tabs
 
 _MOST_PROBLEMS = 20  # listed of each kind
 _MOST_IN_A_RUN = 2000  # tokens drawn of one kept or cut stretch
@@ -118,12 +119,11 @@ class PromptExplorer(Panel):
                 f"No row is usable. The first is {rows['place'].iloc[0]}: {rows['detail'].iloc[0]}"
             )
         self._lengths = self._usable["tokens"].to_numpy()
-        self._sampled = ""
-        if len(rows) < len(self._survey.rows):
-            self._sampled = note(
-                f"This is a random {len(rows):,} of the {len(self._survey.rows):,} rows. "
-                "Raise sample= for more, or run `nbkit check` on them all."
-            )
+
+    def _sample_note(self) -> str:
+        read, total = len(self._survey.table), len(self._survey.rows)
+        advice = "Raise sample= for more, or run `nbkit check` on them all."
+        return note(f"This is a random {read:,} of the {total:,} rows. {advice}") if read < total else ""
 
     def _lay_out(self) -> None:
         problems = self.problems
@@ -131,7 +131,7 @@ class PromptExplorer(Panel):
         finder = row(self.search, self.show, self.position, self._found)
         pages = {"As the model gets it": self._tokens, "Record": self._record}
         self._show(
-            w.HTML(_STYLE + self._sampled),
+            w.HTML(_STYLE + self._sample_note()),
             row(self.limit, self.batch_size, self.truncation_side),
             self._summary,
             self._chart,

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from nbkit.errors import DataError, Finding
-from nbkit.figures import save_figure
+from nbkit.figures import escape, save_figure
 from nbkit.files import SAMPLES, StrPath
 from nbkit.puzzles import sheets
 from nbkit.puzzles.audit import Match, audit, describe
@@ -19,7 +19,7 @@ from nbkit.puzzles.drawing import KEY, Sheet
 from nbkit.puzzles.plots import plot_dataset, plot_sheet
 from nbkit.puzzles.sources import JsonSource, Sources, array_folder, listed
 from nbkit.puzzles.store import Store
-from nbkit.widgets.panel import FigureView, escape, findings_html, note, row, tabs
+from nbkit.widgets.panel import FigureView, findings_html, note, row, tabs
 from nbkit.widgets.puzzle_parts import Gallery, PuzzlePanel, button, checkbox, counter, dropdown
 
 _PAGE = 12

@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 import ipywidgets as w
 import numpy as np
 
+from nbkit.figures import escape
 from nbkit.files import StrPath
 from nbkit.puzzles.drawing import Sheet, Style, Tile, sheet_html, svg
-from nbkit.widgets.panel import Panel, escape, row
+from nbkit.widgets.panel import Panel, row
 
 _STYLE = """<style>
 .nbkit-card { position: relative; border: 2px solid transparent; border-radius: 4px; overflow: hidden; }

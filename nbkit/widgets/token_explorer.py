@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from nbkit.errors import Finding, check_int, warn
-from nbkit.figures import source_colours
+from nbkit.figures import escape, source_colours
 from nbkit.files import StrPath
 from nbkit.mixture.audit import find_faults, find_leaks
 from nbkit.mixture.corpus import open_for_mixture
@@ -18,7 +18,7 @@ from nbkit.mixture.token_plots import plot_distributions, plot_divergence
 from nbkit.progress import Progress
 from nbkit.quantities import format_count, parse_count
 from nbkit.tokenizer import Tokenizer
-from nbkit.widgets.panel import FigureView, Panel, escape, findings_html, note, row, table, tabs
+from nbkit.widgets.panel import FigureView, Panel, findings_html, note, row, table, tabs
 
 _MIX = "(the mix)"
 _SHOWN_TOKENS = 12
@@ -163,7 +163,7 @@ class TokenExplorer(Panel):
 
     def _summary_table(self) -> str:
         rows = [
-            [f'<span style="color:{self._colours[name]}">■</span> {escape(name)}']
+            [f'<span style="color:{self._colours[name]};text-shadow:0 0 2px #888">■</span> {escape(name)}']
             + ["–" if pd.isna(values[key]) else show(values[key]) for key, (_, show) in _COLUMNS.items()]
             for name, values in self.summary.iterrows()
         ]

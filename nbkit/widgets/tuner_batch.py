@@ -8,13 +8,14 @@ import ipywidgets as w
 import numpy as np
 
 from nbkit.errors import DataWarning, check_int, warn
+from nbkit.figures import escape
 from nbkit.mixture.corpus import Corpus
 from nbkit.mixture.draft import Draft
 from nbkit.mixture.loader import MixtureLoader
 from nbkit.quantities import parse_count
 from nbkit.tokenizer import Tokenizer
 from nbkit.widgets import tuner_html
-from nbkit.widgets.panel import escape, row
+from nbkit.widgets.panel import row
 from nbkit.widgets.tuner_parts import text_box
 
 _ROWS = 4

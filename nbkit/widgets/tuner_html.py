@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from nbkit.errors import near_match, some
+from nbkit.figures import escape
 from nbkit.mixture.budget import effective_tokens
 from nbkit.mixture.draft import Draft
 from nbkit.mixture.law import MixingLaw
 from nbkit.mixture.optimise import Predictor
 from nbkit.quantities import format_count
-from nbkit.widgets.panel import escape, note, table
+from nbkit.widgets.panel import note, table
 
 Losses = Mapping[str, tuple[float, float]]  # each target's estimate, now and when pinned
 NAME_CHARS = 24

@@ -56,3 +56,9 @@ def test_the_costs_of_a_limit_are_what_the_loader_delivers():
 
 def test_survivors_of_several_cuts():
     assert np.flatnonzero(~survivors(range(12), [0, 1, 4, 5, 6, 10, 11])).tolist() == [2, 3, 7, 8, 9]
+
+
+def test_two_prompts_whose_hashes_lie_far_apart(tmp_path, monkeypatch):
+    monkeypatch.setattr("nbkit.prompts.audit.hash", {"a": 2**62, "b": 2**63 - 1}.get, raising=False)
+    findings = check_prompts(jsonl(tmp_path / "a.jsonl", [{"text": text} for text in "abab"]))
+    assert findings[1].text == "duplicate, in 2 of 4 rows. The first is line 3: the same prompt as line 1."

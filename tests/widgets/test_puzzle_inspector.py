@@ -119,3 +119,7 @@ def test_mistakes_show_in_the_panel(tmp_path):
     inspector = PuzzleInspector({"pairs": random_task(np.random.default_rng(0))["train"]})
     inspector.split.value = "test"
     assert "has test pairs" in inspector._messages.value and inspector.split.value == "train"
+
+
+def test_a_notebook_can_show_the_figure_of_a_task():
+    assert PuzzleInspector().figure()._repr_png_().startswith(b"\x89PNG")
