@@ -1,16 +1,48 @@
 import json
 import re
+import shlex
+import shutil
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+
+from nbkit import SAMPLES
+from nbkit.cli import main
+from nbkit.files import write_text
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 
-def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
+def blocks(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
+
+
+def commands(page):
+    """The arguments of each `nbkit` command. `nbkit lab` never returns, and has tests of its own."""
+    lines = re.findall(r"^nbkit (?!lab)(.*)", "".join(blocks(page, "sh")), re.MULTILINE)
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+@pytest.fixture
+def users_files(tmp_path, monkeypatch):
+    """Small files under the names that the commands use. A folder stands in for the hub's tokenizer."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())  # `nbkit bench` adds the current folder
+    shutil.copytree(SAMPLES / "tok/tokenizer", "openai-community/gpt2")
+    shutil.copytree(ROOT / "docs", "books", ignore=shutil.ignore_patterns("images"))
+    shutil.copytree(ROOT / "nbkit/commands", "src/commands")
+    for split in ("training", "evaluation"):
+        write_text(f"arc/{split}/{split}.json", min((SAMPLES / "puzzles" / split).iterdir()).read_text())
+    shutil.copy(SAMPLES / "prompts/plain.jsonl", "train.jsonl")
+    write_text("gsm8k.jsonl", Path("train.jsonl").read_text().replace('"text":', '"question":'))
+    write_text("mixture.yaml", "english: 0.7\nmath: 0.3")
+    write_text("my_module.py", "def make_loader(): return range(100)")
+    Path("corpus/web").mkdir(parents=True)
+    np.arange(50257, dtype=np.uint16).tofile("corpus/web/0.bin")
 
 
 @pytest.mark.filterwarnings("ignore::nbkit.DataWarning")
@@ -20,6 +52,15 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     namespace = {}
     for block in blocks(page):
         exec(compile(block, page.name, "exec"), namespace)
+
+
+@pytest.mark.parametrize("page", [*filter(commands, PAGES)], ids=lambda page: page.name)
+def test_the_commands_run(page, users_files):
+    if commands(page)[0][0] != "tokenize":  # the page starts from shards that are there already
+        shutil.copytree(SAMPLES / "tok", "data/tok")
+    for words in commands(page):
+        briefly = ["--steps=1", "--repeats=1", "--depths=1"] if words[0] == "bench" else []
+        assert main(words + briefly) == 0, words
 
 
 def test_links_lead_somewhere_and_the_readme_lists_every_page():
