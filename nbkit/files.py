@@ -1,10 +1,12 @@
 """Finding files, telling whether they changed, and writing them safely."""
 
 import contextlib
+import ctypes
 import glob
 import hashlib
 import os
 import shutil
+import sys
 import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -65,6 +67,29 @@ def writing(path: StrPath) -> Iterator[BinaryIO]:
 def write_text(path: StrPath, text: str) -> None:
     with writing(path) as file:
         file.write(text.encode())
+
+
+def replace_folder(new: Path, home: Path) -> None:
+    """Move `new` to `home`, and delete the folder that was there."""
+    old = new.with_suffix(".old")
+    if not home.exists():
+        new.rename(home)
+    elif not _exchange(new, home):
+        try:
+            home.rename(old)
+            new.rename(home)
+        finally:
+            if not home.exists():
+                old.rename(home)
+    for leftover in (new, old):
+        shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two folders in one step that no kill can split. False where the system or the disk cannot."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    here, swap = -100, 2  # AT_FDCWD and RENAME_EXCHANGE, which `os` does not offer
+    return rename is not None and rename(here, bytes(first), here, bytes(second), swap) == 0
 
 
 def cache_path(kind: str, files: Sequence[StrPath], *settings: object) -> Path:

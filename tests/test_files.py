@@ -2,11 +2,12 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from nbkit import DataError
-from nbkit.files import content_digest, matching, write_text
+from nbkit import DataError, files
+from nbkit.files import content_digest, matching, replace_folder, write_text
 from nbkit.text import read_json, read_text
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX limits, signals and pipes")
@@ -27,6 +28,44 @@ def test_a_failed_write_leaves_the_old_file_whole(tmp_path, mishap):
     assert result.returncode == -9 or b"File too large" in result.stderr
     assert (tmp_path / "file").read_text() == "old"
     assert [name for name in os.listdir(tmp_path) if not name.startswith(".")] == ["file"]
+
+
+@pytest.fixture
+def folders(tmp_path):
+    for name in ("new", "home"):
+        write_text(tmp_path / name / f"from-{name}", "")
+    return tmp_path / "new", tmp_path / "home"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux swaps folders in one step")
+def test_a_replaced_folder_is_never_absent(folders, tmp_path):
+    new, home = folders
+    there = []
+    sys.setprofile(lambda *_: there.append(os.path.isdir(home)))  # at every call, where a kill could land
+    try:
+        replace_folder(new, home)
+    finally:
+        sys.setprofile(None)
+    assert set(there) == {True}
+    assert sorted(tmp_path.rglob("*")) == [home, home / "from-new"]
+
+
+def test_with_two_renames_an_interrupt_puts_the_old_folder_back(folders, tmp_path, monkeypatch):
+    new, home = folders
+    rename = Path.rename
+
+    def interrupted(path, target):
+        if path == new:
+            raise KeyboardInterrupt
+        rename(path, target)
+
+    monkeypatch.setattr(files, "_exchange", lambda *_: False)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "rename", interrupted)
+        replace_folder(new, home)
+    assert os.listdir(home) == ["from-home"]
+    replace_folder(new, home)
+    assert sorted(tmp_path.rglob("*")) == [home, home / "from-new"]
 
 
 def test_brackets_in_a_folders_name_are_not_a_pattern(tmp_path):

@@ -13,7 +13,7 @@ import numpy as np
 
 from nbkit.errors import DataError, warn
 from nbkit.fields import Chat
-from nbkit.files import StrPath, write_text
+from nbkit.files import StrPath, replace_folder, write_text
 from nbkit.limits import MAX_SETTINGS_BYTES
 from nbkit.mixture.inputs import Notes, Reader, list_files
 from nbkit.mixture.parts import SPLITS, read_part, write_shards
@@ -106,10 +106,10 @@ class Intake:
         for split in SPLITS:
             new, home = self._work / "new" / split, self._tok / split / self.name
             home.parent.mkdir(exist_ok=True)
-            if home.exists():
-                home.rename(new.with_suffix(".old"))
             if new.exists():
-                new.rename(home)
+                replace_folder(new, home)
+            elif home.exists():  # the split is now empty, so its shards go with the work
+                home.rename(new)
         receipt |= {"key": self._key, "shards": self._shards(), "warnings": warnings}
         write_text(self._receipt, json.dumps(receipt | {"sizes": {"documents": documents, **sizes}}))
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from nbkit.errors import DataError, check_choice, check_int, some, warn
-from nbkit.files import StrPath
+from nbkit.files import StrPath, replace_folder
 from nbkit.progress import Progress
 from nbkit.puzzles.arrays import FIELDS, FORMAT
 from nbkit.puzzles.grids import SIDE
@@ -148,15 +148,10 @@ def _replacing(out: Path, needed: int) -> Iterator[Path]:
         raise OSError(
             f"the arrays need {needed / 1e9:,.1f} GB, and {out.parent} has {free / 1e9:,.1f} GB free"
         )
-    draft, old = (out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}.{end}") for end in ("tmp", "old"))
+    draft = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}.tmp")
     draft.mkdir()
     try:
         yield draft
-        if out.exists():
-            out.rename(old)
-        draft.rename(out)
+        replace_folder(draft, out)
     finally:
-        if old.exists() and not out.exists():
-            old.rename(out)
-        for leftover in (draft, old):
-            shutil.rmtree(leftover, ignore_errors=True)
+        shutil.rmtree(draft, ignore_errors=True)
