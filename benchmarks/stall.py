@@ -15,9 +15,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         folder = write_corpus(Path(name))
         for kind in ("wait", "torch", "python"):
-            result = measure_throughput(
-                "mixture", folder, depths=[0, 4], step_kind=kind, steps=100, repeats=7
-            )
-            for (*_, depth), row in result.summary().iterrows():
-                spread = f"{row.stall_low:.1%} to {row.stall_high:.1%}"
-                print(f"{kind:7} depth {depth}: stalled {row.stall:5.1%} ({spread})")
+            # A core's speed drifts by more than the stall, so it takes many runs to tell them apart.
+            runs = measure_throughput("mixture", folder, depths=[0, 4], step_kind=kind, repeats=40).runs
+            for depth, stalls in runs.groupby("depth")["stall"]:
+                print(f"{kind:7} depth {depth}: stalled {stalls.mean():5.1%} ± {2 * stalls.sem():.1%}")
