@@ -170,6 +170,13 @@ def test_a_receipt_of_version_1_says_where_its_source_came_from(folder, out):
     assert tokenize({"a": folder}, out)["a"]["documents"] == 60 != receipt["sizes"]["documents"]
 
 
+def test_a_rebuild_without_val_takes_the_old_val_away(folder, out):
+    before = tokenize({"a": folder}, out, tokenizer=TOKENIZER)["a"]
+    after = tokenize({"a": folder}, out, val_fraction=0)["a"]
+    assert before["val"] and after["train"] == before["train"] + before["val"]
+    assert not (out / "tok/val/a").exists() and not (out / "tok/.work").exists()
+
+
 KILLED = """
 import itertools, os, sys
 from nbkit.mixture.build import tokenize
