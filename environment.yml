@@ -4,8 +4,11 @@ channels:
   - nodefaults
 dependencies:
   - python=3.12
+  - anywidget>=0.9.18
+  - backports.zstd>=1
   - ipywidgets>=8.1
   - jupyterlab>=4.2
+  - lazy-loader>=0.4
   - matplotlib-base>=3.8
   - numpy>=2
   - pandas>=2.2
@@ -14,10 +17,9 @@ dependencies:
   - scipy>=1.13
   - tokenizers>=0.21,<1
   - tqdm>=4.66
-  # the extras: chat, parquet, zstd
+  # the extras: chat, parquet
   - transformers>=4.50
   - pyarrow>=16
-  - zstandard>=0.22
   # nbkit itself, and the tools that test it
   - pip
   - pip:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from data_samples.generate.prose import word_problem
-from nbkit.files import write_text
+from nbkit.core.files import write_text
 
 SYSTEM = {"role": "system", "content": "Think step by step, then give the answer."}
 CALCULATOR = {

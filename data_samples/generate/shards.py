@@ -9,8 +9,8 @@ import numpy as np
 
 from data_samples.generate import code, prose
 from data_samples.generate.grammar import Grammar, expand
-from nbkit.files import write_text, writing
-from nbkit.tokenizer import Tokenizer
+from nbkit.core.files import write_text, writing
+from nbkit.formats.tokenizer import Tokenizer
 
 VOCAB_SIZE = 1024
 SHARD_TOKENS = 100_000

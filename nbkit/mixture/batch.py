@@ -1,10 +1,25 @@
-"""A batch of tokens, and its two expansions from narrow windows and runs of document ids."""
+"""A batch of tokens: three tensors that unpack, and what comes with them.
+
+DataLoader and its kin rebuild a batch as `type(batch)(*tensors)`, which keeps only its class and its
+tensors. So the rows' sources, the step and any stored mask ride on the `doc` tensor. They last for as long
+as that very tensor does, and cannot be mistaken for those of rows that were sliced, joined or reordered.
+"""
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
-import numpy as np
 import torch
+
+from nbkit.runtime.device import Device, map_tensors
+
+# What a batch's class knows of its loss mask, for when none is stored. `doc` cannot say whether a row's last
+# target opens a new document, but a pair of ids can: the one that closes a document and the one that opens
+# it, or -1. None leaves that target hidden, and "stored" says that only a stored mask will do.
+Marks = tuple[int, int] | Literal["stored"] | None
+
+# Source, step and stored mask. Plain values, so that `torch.load` takes a saved `doc` with weights_only.
+_Riders = tuple[torch.Tensor, int, torch.Tensor | None]
 
 
 class _Tensors(NamedTuple):
@@ -14,19 +29,37 @@ class _Tensors(NamedTuple):
 
 
 class TokenBatch(_Tensors):
-    """`inp`, `tgt` and `doc`, each int64 [B, T]. `doc` counts documents from 0 in each row."""
+    """B rows of T tokens, which unpack as `inp, tgt, doc`. Each is an int64 tensor [B, T].
+
+    Args:
+        inp: The model's input: a window of T + 1 tokens, less its last.
+        tgt: The tokens to predict: the same window, less its first.
+        doc: The document of each input token, counted from 0 in each row. An EOS token belongs to the
+            document that it ends or starts.
+    """
 
     __slots__ = ()
-    # `doc` cannot say whether a row's last target opens a new document, but these ids can: the one that
-    # closes a document and the one that opens it, or -1. They sit on a subclass, because DataLoader and
-    # its kin rebuild a batch as `type(batch)(*tensors)`.
-    _marks: tuple[int, int] | None = None
+    _marks: Marks = None
+
+    @property
+    def source(self) -> torch.Tensor:
+        """int64 [B], each row's place in the loader's `sources`."""
+        return self._required("source")[0]
+
+    @property
+    def step(self) -> int:
+        """Which batch of its stream or pass this is, from 0."""
+        return self._required("step")[1]
 
     @property
     def position_ids(self) -> torch.Tensor:
         """int64 [B, T], from 0 at the start of each row and of each document."""
         columns = torch.arange(self.doc.shape[1], device=self.doc.device)
-        return columns - (columns * self._starts()).cummax(dim=1).values
+        # Not cummax, which MPS lacks in torch 2.7, nor nonzero, which waits for the device.
+        starts = self._starts()
+        documents = starts.cumsum(dim=1) - 1
+        first_columns = torch.zeros_like(documents).scatter_add_(1, documents, columns * starts)
+        return columns - first_columns.gather(1, documents)
 
     @property
     def cu_seqlens(self) -> torch.Tensor:
@@ -36,49 +69,87 @@ class TokenBatch(_Tensors):
 
     @property
     def loss_mask(self) -> torch.Tensor:
-        """bool [B, T], False where the target belongs to the next document."""
+        """bool [B, T], False where the target belongs to the next document, or is not trained on."""
+        riders = self._required("loss_mask") if self._marks == "stored" else self._riders()
+        if riders is not None and riders[2] is not None:
+            return riders[2].clone()  # the caller may change it in place
         mask = ~self._starts().roll(-1, dims=1)
-        if self._marks is not None:  # else the last column stays hidden, to be safe
+        if isinstance(self._marks, tuple):
             closing, opening = self._marks
             mask[:, -1] = (self.inp[:, -1] != closing) & (self.tgt[:, -1] != opening)
         return mask
+
+    def to(self, device: Device, non_blocking: bool = False) -> "TokenBatch":
+        """The batch on another device, with all that comes with it. Lightning and accelerate call this.
+
+        Args:
+            device: Where it goes.
+            non_blocking: As for `torch.Tensor.to`.
+        """
+        return map_tensors(self, lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> "TokenBatch":
+        """The batch in pinned memory, with all that comes with it. DataLoader calls this."""
+        return map_tensors(self, lambda tensor: tensor.pin_memory())
+
+    def _riders(self) -> _Riders | None:
+        return getattr(self.doc, "_nbkit", None)
+
+    def _required(self, name: str) -> _Riders:
+        riders = self._riders()
+        if riders is None:
+            raise ValueError(  # not AttributeError, which getattr and hasattr would swallow
+                f"This TokenBatch has no {name}, since it was built from other tensors than its loader's. "
+                "Move a batch with batch.to(device), or pass output='dict' to the loader."
+            )
+        return riders
 
     def _starts(self) -> torch.Tensor:
         return self.doc.diff(dim=1, prepend=self.doc[:, :1] - 1) != 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self._marks, *self)
+        riders = self._riders()
+        if riders is None:
+            return _restore, (self._marks, *self)
+        source, step, mask = riders
+        # A worker sends each tensor through a file of its own, which is slow for a few numbers.
+        return _restore, (self._marks, *self, source.tolist() if source.is_cpu else source, step, mask)
 
 
 @functools.cache
-def batch_type(marks: tuple[int, int] | None) -> type[TokenBatch]:
+def batch_type(marks: Marks) -> type[TokenBatch]:
     return type("TokenBatch", (TokenBatch,), {"__slots__": (), "__module__": __name__, "_marks": marks})
 
 
-def _restore(marks: tuple[int, int] | None, *tensors: torch.Tensor) -> TokenBatch:
-    return batch_type(marks)(*tensors)
-
-
-def expand_on_cpu(
-    kind: type[TokenBatch], dtype: np.dtype, windows: np.ndarray, runs: np.ndarray
+def new_batch(
+    kind: type[TokenBatch],
+    inp: torch.Tensor,
+    tgt: torch.Tensor,
+    doc: torch.Tensor,
+    source: torch.Tensor,
+    step: int,
+    mask: torch.Tensor | None,
 ) -> TokenBatch:
-    """`windows` is [B, T + 1] tokens of `dtype`, seen as signed. `runs` is [n, 2]: document id, length."""
-    rows, T = windows.shape[0], windows.shape[1] - 1
-    # Inputs and targets are the windows seen twice, a token apart. Widening both in one call gives up the
-    # GIL once, and leaves one block, which malloc keeps for the next batch.
-    twice = np.ndarray((2, rows, T), dtype, windows, strides=(dtype.itemsize, *windows.strides))
-    wide = twice.astype(np.int64, order="C")
-    doc = runs[:, 0].repeat(runs[:, 1]).reshape(rows, T)
-    return kind(torch.from_numpy(wide[0]), torch.from_numpy(wide[1]), torch.from_numpy(doc))
+    doc._nbkit = (source, step, mask)  # type: ignore[attr-defined]
+    return tuple.__new__(kind, (inp, tgt, doc))
 
 
-def expand_on_device(
-    kind: type[TokenBatch], dtype: np.dtype, windows: torch.Tensor, runs: torch.Tensor
+@map_tensors.register
+def _map_batch(batch: TokenBatch, change: Callable[[torch.Tensor], torch.Tensor]) -> TokenBatch:
+    """The batch with `change`, which must keep the rows as they are, applied to each of its tensors."""
+    inp, tgt, doc = map(change, batch)
+    riders = batch._riders()
+    if riders is None:
+        return type(batch)(inp, tgt, doc)
+    source, step, mask = riders
+    return new_batch(type(batch), inp, tgt, doc, change(source), step, None if mask is None else change(mask))
+
+
+# Pickled batches name this function and its module, so neither may be renamed.
+def _restore(
+    marks: Marks, inp: torch.Tensor, tgt: torch.Tensor, doc: torch.Tensor, *riders: Any
 ) -> TokenBatch:
-    wide = windows.long()
-    if dtype.kind == "u" and dtype.itemsize < 8:  # sent as signed, since unsigned kernels are partial
-        wide &= (1 << 8 * dtype.itemsize) - 1
-    inp, tgt = (part.clone(memory_format=torch.contiguous_format) for part in (wide[:, :-1], wide[:, 1:]))
-    # Given the output's size, torch need not wait for the device to learn it.
-    doc = runs[:, 0].repeat_interleave(runs[:, 1], output_size=inp.numel())
-    return kind(inp, tgt, doc.view(inp.shape))
+    if not riders:
+        return batch_type(marks)(inp, tgt, doc)
+    source, step, mask = riders
+    return new_batch(batch_type(marks), inp, tgt, doc, torch.as_tensor(source, device=doc.device), step, mask)

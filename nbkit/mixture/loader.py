@@ -2,37 +2,68 @@
 
 Global row r is a pure function of the data, the mixture, the seed and r (see `sampler`). Step s of a rank
 holds the B rows from (s * world_size + rank) * B on. So any step costs the same to reach, and the global
-batch does not depend on how many ranks share it.
+batch does not depend on how many ranks share it. This module delivers one rank's batches of a `Stream`.
 """
 
-import copy
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from numpy.typing import DTypeLike
 from torch.utils.data import IterableDataset, get_worker_info
 
-from nbkit.cursor import Cursor, Pass, check_state
-from nbkit.device import Device, resolve_device
-from nbkit.errors import DataError, check_choice, check_int, some, warn
-from nbkit.files import StrPath, content_digest
+from nbkit.core.errors import check_choice, check_int, warn
+from nbkit.core.files import StrPath
 from nbkit.mixture.batch import TokenBatch
-from nbkit.mixture.corpus import Corpus, Source
-from nbkit.mixture.sampler import Sampler, Segment
-from nbkit.mixture.schedule import Mixture, MixtureLike, load_mixture
+from nbkit.mixture.collate import OUTPUTS
+from nbkit.mixture.corpus import Corpus
+from nbkit.mixture.evaluation import FullPass
+from nbkit.mixture.packed_reader import PackedReader
+from nbkit.mixture.reader import BatchReader
+from nbkit.mixture.sources import Sources
+from nbkit.mixture.spec import MixtureLike, load_mixture
+from nbkit.mixture.state import STATE_FORMAT
 from nbkit.mixture.stream import Stream
-from nbkit.ranks import resolve_rank
+from nbkit.runtime.cursor import Cursor, Pass
+from nbkit.runtime.device import Device, resolve_device
+from nbkit.runtime.prefetch import Prefetcher
+from nbkit.runtime.ranks import resolve_rank
+from nbkit.runtime.state import check_state
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
 class MixtureLoader(IterableDataset):
-    """An endless stream of `TokenBatch`es of B rows of T tokens.
+    """A stream of `TokenBatch`es of B rows of T tokens, endless unless `steps` is given.
 
-    `mixture` is a preset's name, a dict, or a JSON or YAML file; a source in it is a folder's name, a path
-    or a glob. `sampling="random"` draws each row afresh. `"exact"` keeps every source within 2 rows of its
-    share, and sees each window of a source once before any twice. `stream=False` uses no thread.
+    Args:
+        split: The folder in `<data_dir>/tok` to read, such as "train" or "val".
+        mixture: The weights by source, in one phase or several: a name in `nbkit.MIXTURES`, a dict, or a
+            JSON or YAML file. A source is a folder's name, a path or a glob. Weights are normalised over
+            the sources that are found, and a warning names the others.
+        T: Tokens in a row.
+        B: Rows in each rank's batch.
+        seed: Decides the stream. Give every rank the same one.
+        prefetch: How many batches a thread makes ahead. 0 uses no thread.
+        data_dir: The folder that holds `tok/<split>/<source>/`. None is `$NBKIT_DATA`, or else nbkit's
+            samples.
+        stream: False uses no thread, whatever `prefetch` is.
+        eos_id: The token that marks documents. It is required where there is no `tok/meta.json`.
+        dtype: The type of the tokens in shards that do not record it, such as "uint16". None takes it
+            from `tok/meta.json`, or else from the look of the bytes.
+        delimiter: "after" or "before" says on which side of a document its EOS lies, and "index" reads
+            documents from a Megatron or datatrove index. None detects it.
+        sampling: "random" draws each row afresh. "exact" keeps every source within 2 rows of its share,
+            or 4 over many phases, and sees each window of a source once before any twice.
+        rank: This process's number among those that share the stream. None detects it.
+        world_size: How many processes share the stream. None detects it.
+        device: Where batches are delivered. "auto" is the accelerator if there is one, or else the CPU.
+        packing: "windows" cuts rows wherever they end. "documents" keeps documents whole, with no padding,
+            and needs exact sampling.
+        output: "tuple" gives `TokenBatch`es, "dict" plain dicts of the same, and "transformers" what
+            `model(**batch)` takes.
+        steps: The step at which the stream ends, and the loader's length, also after a resume or a seek.
+        strict: True makes a missing source an error.
     """
 
     def __init__(
@@ -53,21 +84,35 @@ class MixtureLoader(IterableDataset):
         rank: int | None = None,
         world_size: int | None = None,
         device: Device = "auto",
+        packing: str = "windows",
+        output: str = "tuple",
+        steps: int | None = None,
+        strict: bool = False,
     ) -> None:
         self.T, self.B, self.seed = check_int("T", T), check_int("B", B), check_int("seed", seed, least=0)
         self.sampling = check_choice("sampling", sampling, ("random", "exact"))
+        self.packing = check_choice("packing", packing, ("windows", "documents"))
+        if self.packing == "documents" and self.sampling != "exact":
+            raise ValueError('packing="documents" needs sampling="exact".')
+        self.output = check_choice("output", output, OUTPUTS)
+        self.steps = None if steps is None else check_int("steps", steps, least=0)
         self.rank, self.world_size = resolve_rank(rank, world_size)
         self.device = resolve_device(device)
         self._depth = check_int("prefetch", prefetch, least=0) if stream else 0
         mixture = load_mixture(mixture)
         settings: dict[str, Any] = {"eos_id": eos_id, "dtype": dtype, "delimiter": delimiter}
         self._corpus = Corpus(data_dir, split, **settings, paths=mixture.paths, sources=mixture.sources)
-        self._sources: dict[str, Source] = {}  # less their shards that are too short
-        self._digests: dict[str, str] = {}
-        # The mixture from step 0 on, and then what each `set_weights` put in its place.
-        self._history = [(0, self._on_disk(mixture))]
-        self._stream = self._make_stream()
-        self._cursor = Cursor(self._stream.batches, None, prefetch=self._depth, device=self.device)
+        sources = Sources(self._corpus, self.T, strict)
+        self._stream = Stream(sources, mixture, self._settings(), detects_delimiters=delimiter is None)
+        self._reader = self._make_reader()
+        self._cursor = Cursor(
+            self._reader.batches,
+            None,
+            prefetch=self._depth,
+            device=self.device,
+            world_size=self.world_size,
+            detected=rank is None and world_size is None,
+        )
         self._pass: Pass | None = None
 
     @property
@@ -75,81 +120,129 @@ class MixtureLoader(IterableDataset):
         """The step that the next batch will be."""
         return self._cursor.place.position
 
+    @property
+    def sources(self) -> list[str]:
+        """The names that a batch's `source` indexes. `set_weights` only appends, and a resume keeps them."""
+        return self._stream.names
+
     def next(self, device: Device | None = None) -> TokenBatch:
+        """The next batch, on `device` if one is given and otherwise on the loader's own."""
+        if self.steps is not None and self._has_ended(self.steps):
+            raise StopIteration(f"the stream ends at steps={self.steps}")
         self._pass = self._pass or iter(self._cursor)
-        return next(self._pass) if device is None else self._pass.next_on(resolve_device(device))
+        # Not next(): Python acts on an interrupt as a builtin returns, which would lose the batch.
+        return self._pass.__next__() if device is None else self._pass.next_on(resolve_device(device))
 
     def __next__(self) -> TokenBatch:
         return self.next()
 
     def __iter__(self) -> Iterator[TokenBatch]:
-        self._cursor.check_open()
+        self._cursor.check_caller()
         if get_worker_info():  # each worker takes its share of the steps
             self._pass = iter(self._cursor)
+        elif self.steps and self.step >= self.steps:
+            warn(f"The stream has ended at steps={self.steps} and has no second epoch. Raise `steps`.")
         return iter(self.next, None)
+
+    def __len__(self) -> int:
+        if self.steps is None:
+            raise TypeError("This loader is endless. Give it `steps` to give it a length.")
+        return self.steps
+
+    def __bool__(self) -> bool:
+        return True  # or Python would ask for the length
+
+    def seek(self, step: int) -> None:
+        """Make `step` the next batch, as if all before it had been taken. Call it on every rank."""
+        self._cursor.check_no_workers("seek", "Seek before they start")
+        self._cursor.seek(0, self._only(step).start)
 
     def describe(self) -> dict[str, float]:
         """The weights in force for the next batch, over the sources that were found."""
-        row = self._first_row(self.step)
-        return dict(next(weights for first_row, weights in reversed(self._segments()) if first_row <= row))
+        return self._stream.weights(self.step)
 
     def batch(self, step: int) -> TokenBatch:
-        """Any step's batch, on the CPU. The stream does not move."""
-        return next(self._stream.batches(0, self._only(step))).expand()
+        """The batch at any `step`, counted from 0, on the CPU. The stream does not move."""
+        return next(self._reader.batches(0, self._only(step))).expand()
 
-    def locate(self, step: int) -> "pd.DataFrame":
-        """Each row's source, file, and offset in tokens."""
+    def locate(self, step: int, *, pieces: bool = False) -> "pd.DataFrame":
+        """Where each row of the batch at `step` starts: its source, file, and offset in tokens.
+
+        `pieces` gives a line for each piece of a row's inputs, with its row and its number of tokens.
+        A window is one piece.
+        """
         import pandas as pd
 
-        sampler, (shards, offsets) = self._stream.sampler, self._stream.locate(self._only(step))
-        names = {source.label: name for name, source in self._sources.items()}
-        sources = [names[sampler.owners[shard].label] for shard in shards]
+        sampler = self._reader.sampler
+        rows, shards, offsets, lengths = self._reader.pieces(self._only(step))
+        sources = [sampler.owners[shard].name for shard in shards]
         files = [sampler.shards[shard].path for shard in shards]
-        return pd.DataFrame({"source": sources, "file": files, "offset": offsets})
+        columns = {"row": rows, "source": sources, "file": files, "offset": offsets, "tokens": lengths}
+        table = pd.DataFrame(columns)
+        if pieces:
+            return table
+        return table.drop_duplicates("row", ignore_index=True).drop(columns=["row", "tokens"])
 
     def fixed_batches(self, n: int, seed: int = 1234) -> dict[str, list[TokenBatch]]:
-        """`n` CPU batches of each source alone, for evaluation. Weights and ranks do not move them."""
+        """`n` CPU batches of each source alone, for evaluation.
+
+        `seed` chooses their rows. The weights, the rank and the loader's own seed do not move them.
+        They are windows, whatever the `packing`.
+        """
         self._cursor.check_open()
-        rows, seed = check_int("n", n, least=0) * self.B, check_int("seed", seed, least=0)
+        rows = check_int("n", n, least=0) * self.B
+        seed = check_int("seed", seed, least=0)
         batches = {}
-        for name in self._drawn():
-            windows = self._stream.sampler.locate_fixed(self._sources[name].label, rows, seed)
-            batches[name] = [compact.expand() for compact in self._stream.read(*windows)]
+        for source in self._stream.drawn.values():
+            windows = self._reader.sampler.locate_fixed(source.label, rows, seed)
+            batches[source.name] = [compact.expand() for compact in self._reader.read(*windows)]
         return batches
 
-    def set_weights(self, weights: MixtureLike) -> None:
-        """Replace the rest of the schedule, from the very next batch. Call it on every rank at one step."""
+    def eval_batches(self) -> Iterator[TokenBatch]:
+        """One pass over every source, shared out over the ranks. The stream does not move.
+
+        Every token but a shard's first is a target once. `loss_mask` hides padding, and every rank gets the
+        same number of batches.
+        """
         self._cursor.check_open()
-        if self._cursor.used_by_workers:
-            raise ValueError("set_weights cannot reach a DataLoader's workers. Use phases, or no workers.")
-        mixture, row = self._on_disk(load_mixture(weights)), self._first_row(self.step)
-        if dropped := sum(first_row > row for first_row, _ in self._segments()):
-            warn(f"set_weights replaces {dropped} phase(s) that had not begun. Pass phases to keep them.")
-        earlier = [entry for entry in self._history[1:] if entry[0] < self.step]
-        self._adopt([self._history[0], *earlier, (self.step, mixture)])
+        shape = (self.T, self.B, self.rank, self.world_size)
+        batches = FullPass(self._stream.opened, self._corpus.eos_id, *shape, self.output)
+        return iter(Prefetcher(batches, self._depth, self.device))
+
+    def set_weights(self, weights: MixtureLike) -> None:
+        """Replace the rest of the schedule, from the very next batch. Call it on every rank at one step.
+
+        `weights` takes whatever the loader's `mixture` does. Its phases count their tokens from here,
+        and the first may ramp from the weights in force.
+        """
+        self._cursor.check_no_workers("set_weights", "Use phases")
+        mixture = load_mixture(weights, in_mid_run=True)
+        self._cursor.discard_prefetched()
+        if self._stream.set_weights(mixture, self.step):
+            self._renew_reader()
 
     def state_dict(self) -> dict[str, Any]:
-        changes = [{"step": step, "mixture": mixture.to_dict()} for step, mixture in self._history[1:]]
-        labels = {name: self._sources[name].label for name in self._drawn()}
-        extra = copy.deepcopy({"set_weights": changes, "labels": labels})
-        return self._cursor.state("mixture", self._fingerprint(self._history)) | extra
+        """Where the stream stands, as plain JSON values to save with a checkpoint."""
+        head = self._cursor.state("mixture", self._stream.settings, format=STATE_FORMAT)
+        return head | self._stream.state(self.step)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        check_state(state, "mixture")
-        names = {source.label: name for name, source in self._sources.items()}
-        try:
-            moved = {name: names[label] for name, label in state["labels"].items() if label in names}
-            changes = [(int(change["step"]), dict(change["mixture"])) for change in state["set_weights"]]
-        except (KeyError, TypeError, ValueError, AttributeError):
-            raise DataError("This state's record of set_weights is damaged. Use an earlier one.") from None
-        history = [self._history[0]]
-        history += [(step, self._on_disk(load_mixture(each).renamed(moved))) for step, each in changes]
-        self._cursor.load(state, "mixture", self._fingerprint(history))
-        self._adopt(history)
+    def load_state_dict(self, state: Mapping[str, Any], allow_changes: bool = False) -> None:
+        """Continue from `state`, which `state_dict` returned, with no replay.
+
+        The data and settings must be the same, except that B * world_size may be shared out differently.
+        With `allow_changes`, T, B * world_size, the phases and the sources may differ, and a warning says
+        how. The seed, the sampling, the packing and the EOS id never may.
+        """
+        self._cursor.check_open()
+        check_state(state, "mixture", newest=STATE_FORMAT)
+        self._stream.load(state, allow_changes)
+        self._cursor.seek(state["epoch"], state["position"])
+        self._renew_reader()
 
     def close(self) -> None:
+        """Stop the thread and let go of the shards. A `with` block does this at its end."""
         self._cursor.close()
-        self._stream.unmap()
+        self._reader.unmap()
 
     def __enter__(self) -> Self:
         return self
@@ -160,81 +253,39 @@ class MixtureLoader(IterableDataset):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_pass": None}
 
-    def _first_row(self, step: int) -> int:
-        return step * self.B * self.world_size
+    def _has_ended(self, steps: int) -> bool:
+        worker = get_worker_info()
+        return self.step + (worker.id if worker else 0) >= steps
 
     def _only(self, step: int) -> range:
         self._cursor.check_open()
         step = check_int("step", step, least=0)
+        self._stream.row_of(step)
         return range(step, step + 1)
 
-    def _on_disk(self, mixture: Mixture) -> Mixture:
-        """Open a mixture's sources, and renormalise it over those that hold a window."""
-        corpus = self._corpus
-        mixture, found = corpus._include(mixture)
-        short = []
-        for name, source in found.items():
-            if name not in self._sources:
-                short += [shard.path for shard in source.shards if shard.tokens <= self.T]
-                if usable := [shard for shard in source.shards if shard.tokens > self.T]:
-                    self._sources[name] = source._replace(shards=usable)
-        too_short = f"{len(short)} shard(s) with fewer than T + 1 = {self.T + 1} tokens"
-        where = corpus.data_dir / "tok" / corpus.split if corpus.data_dir else "the paths given"
-        try:
-            mixture = mixture.over(self._sources, where, hints=corpus._names)
-        except DataError as error:
-            raise DataError(f"{error} There are {too_short}." if short else error) from None
-        if short:
-            warn(f"Skipped {too_short}: {some(short)}")
-        return mixture
+    def _settings(self) -> dict[str, Any]:
+        """The fingerprint. Saved states hold these keys, as worded."""
+        settings = {
+            "T": self.T,
+            "B * world_size": self.B * self.world_size,
+            "seed": self.seed,
+            "sampling": self.sampling,
+            "eos_id": self._corpus.eos_id,
+        }
+        return settings if self.packing == "windows" else settings | {"packing": self.packing}
 
-    def _drawn(self, history: list[tuple[int, Mixture]] | None = None) -> list[str]:
-        return list(dict.fromkeys(name for _, each in history or self._history for name in each.sources))
-
-    def _segments(self, history: list[tuple[int, Mixture]] | None = None) -> list[Segment]:
-        """The weights by name, each with the global row where they take over."""
-        segments: list[Segment] = []
-        for step, mixture in history or self._history:
-            first_row, tokens = self._first_row(step), 0
-            for phase in mixture.phases:
-                row = first_row + (2 * tokens + self.T) // (2 * self.T)  # the nearest whole row
-                segments = [*(each for each in segments if each.first_row < row), Segment(row, phase.weights)]
-                tokens += phase.tokens or 0
-        return segments
-
-    def _by_label(self, segments: list[Segment]) -> list[Segment]:
-        return [
-            Segment(row, {self._sources[name].label: weight for name, weight in weights.items()})
-            for row, weights in segments
-        ]
-
-    def _make_stream(self) -> Stream:
-        sources = [self._sources[name] for name in self._drawn()]
-        sampler = Sampler(
-            sources, self._by_label(self._segments()), self.T, self.seed, self.sampling == "exact"
+    def _make_reader(self) -> BatchReader:
+        reader = PackedReader if self.packing == "documents" else BatchReader
+        return reader(
+            self._stream.sampler(),
+            self._corpus.eos_id,
+            self.B,
+            self.rank,
+            self.world_size,
+            names=self.sources,
+            output=self.output,
         )
-        return Stream(sampler, self._corpus.eos_id, self.B, self.rank, self.world_size, bool(self._depth))
 
-    def _adopt(self, history: list[tuple[int, Mixture]]) -> None:
-        self._cursor.discard_prefetched()
-        self._history = history
-        self._stream = self._make_stream()
-        self._cursor.batches = self._stream.batches
-
-    def _fingerprint(self, history: list[tuple[int, Mixture]]) -> dict[str, Any]:
-        fingerprint: dict[str, Any] = {"T": self.T, "B * world_size": self.B * self.world_size}
-        fingerprint |= {"seed": self.seed, "sampling": self.sampling, "eos_id": self._corpus.eos_id}
-        for name in self._drawn(history):
-            label, shards, delimiter = self._sources[name]
-            if name not in self._digests:
-                self._digests[name] = content_digest([shard.path for shard in shards])
-            size = f"{sum(shard.tokens for shard in shards)} tokens in {len(shards)} shard(s)"
-            fingerprint[f"source {label}"] = (
-                f"{size} with digest {self._digests[name]}, delimiter {delimiter}"
-            )
-        for number, (row, weights) in enumerate(self._by_label(self._segments(history[:1])), 1):
-            fingerprint[f"the first row of phase {number}"] = row
-            fingerprint |= {
-                f"the weight of {label} in phase {number}": share for label, share in weights.items()
-            }
-        return fingerprint
+    def _renew_reader(self) -> None:
+        self._reader = self._make_reader()
+        self._cursor.batches = self._reader.batches

@@ -1,15 +1,16 @@
-"""tok/meta.json: what a folder's shards cannot say about themselves."""
+"""tok/meta.json and a source's nbkit.json: what shards cannot say about themselves."""
 
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from nbkit.errors import DataError, check_choice, check_int
-from nbkit.limits import MAX_SETTINGS_BYTES
-from nbkit.text import read_json
+from nbkit.core.errors import DataError, check_choice, check_int
+from nbkit.core.limits import MAX_SETTINGS_BYTES
+from nbkit.formats.json_yaml import read_json
 
 META_FORMAT = 1
+SOURCE_META = "nbkit.json"  # beside the shards that `tokenize` writes, so that it moves with them
 
 
 def token_dtype(dtype: Any) -> np.dtype:
@@ -26,17 +27,17 @@ def read_meta(path: Path) -> dict[str, Any]:
         return {}
     meta = read_json(path, MAX_SETTINGS_BYTES)
     if not isinstance(meta, dict):
-        raise DataError(f'{path}: expected an object, such as {{"eos_id": 50256, "dtype": "uint16"}}.')
+        raise DataError('expected an object, such as {"eos_id": 50256, "dtype": "uint16"}.', place=path)
     if meta.get("format", META_FORMAT) != META_FORMAT:
-        raise DataError(f"{path}: format {meta['format']!r} is not format {META_FORMAT}. Upgrade nbkit.")
+        raise DataError(f"format {meta['format']!r} is not format {META_FORMAT}. Upgrade nbkit.", place=path)
     meta = {key: value for key, value in meta.items() if value is not None}
     try:
         check_int("eos_id", meta.get("eos_id", 0), least=0)
         check_int("vocab_size", meta.get("vocab_size", 1))
-        check_choice("delimiter", str(meta.get("delimiter", "after")), ("after", "before"))
+        check_choice("delimiter", str(meta.get("delimiter", "after")), ("after", "before", "index"))
         token_dtype(meta.get("dtype", "uint16"))
         if not isinstance(meta.get("tokenizer", ""), str):
             raise ValueError("tokenizer must be a folder or a hub name")
     except ValueError as error:
-        raise DataError(f"{path}: {error}") from None
+        raise DataError(error, place=path) from None
     return meta

@@ -1,219 +1,181 @@
-"""What a mixture is: weights by source, in one phase or several. Presets, dicts and files all become one."""
+"""A mixture's phases laid out on the global rows, with sources named by their labels.
 
-import json
-import math
-import os
-from collections.abc import Collection, Mapping
-from pathlib import Path
+Each span knows the tally at its first row. So adding one costs the same however many came before, and a
+schedule can begin at any span.
+"""
+
+import bisect
+import itertools
+from collections.abc import Mapping, Sequence
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
-import yaml
+import numpy as np
 
-from nbkit.errors import DataError, near_match, some, warn
-from nbkit.files import StrPath, write_text
-from nbkit.limits import MAX_SETTINGS_BYTES
-from nbkit.quantities import parse_count, parse_number
-from nbkit.text import read_json, read_yaml, unique_keys
+from nbkit.mixture.spec import Mixture
+from nbkit.mixture.tree import MAX_ROWS, RampTree, Tree
 
-MIXTURE_FORMAT = 1
-
-MIXTURES: dict[str, dict[str, float]] = {
-    "stable": {
-        "code_c": 0.02,
-        "code_go": 0.02,
-        "code_javascript": 0.04,
-        "code_markdown": 0.04,
-        "code_python": 0.16,
-        "code_rust": 0.02,
-        "code_shell": 0.06,
-        "code_typescript": 0.04,
-        "english": 0.25,
-        "math": 0.25,
-        "synth_grounded": 0.10,
-    },
-    "decay": {
-        "code_javascript": 0.02,
-        "code_markdown": 0.03,
-        "code_python": 0.12,
-        "code_shell": 0.06,
-        "code_typescript": 0.02,
-        "english": 0.15,
-        "math": 0.12,
-        "synth_grounded": 0.15,
-        "synth_reasoning": 0.07,
-        "synth_teacher": 0.06,
-        "synth_tools": 0.22,
-    },
-    "sft_agent": {
-        "code_python": 0.08,
-        "code_shell": 0.05,
-        "english": 0.10,
-        "math": 0.07,
-        "synth_agent_v2": 0.30,
-        "synth_grounded": 0.10,
-        "synth_reasoning": 0.05,
-        "synth_teacher_v2": 0.15,
-        "synth_tools": 0.10,
-    },
-}
+_ROW = attrgetter("row")
 
 
-class Phase(NamedTuple):
-    name: str
-    tokens: int | None  # the last phase runs on past its tokens, and need not give any
-    weights: dict[str, float]  # they sum to 1
+class Ramp(NamedTuple):
+    """A linear move away from `weights`, between two global rows."""
+
+    start: int
+    stop: int
+    weights: Mapping[str, float]
+
+    def part(self, rows: Any) -> Any:
+        """How far it has got at the middle of a row, or of each in an array."""
+        return np.minimum((rows - self.start + 0.5) / (self.stop - self.start), 1.0)
 
 
-class Mixture(NamedTuple):
-    phases: list[Phase]
-    paths: dict[str, str]  # a path or glob for each source that lies outside the data folder
+class Shares(NamedTuple):
+    """A phase's weights, and the ramp that leads to them."""
+
+    weights: Mapping[str, float]
+    ramp: Ramp | None = None
 
     @property
-    def sources(self) -> list[str]:
-        """Those that some phase draws from."""
-        drawn = (name for phase in self.phases for name, weight in phase.weights.items() if weight)
-        return list(dict.fromkeys(drawn))
+    def labels(self) -> list[str]:
+        return list({**self.weights, **self.ramp.weights} if self.ramp else self.weights)
 
-    def to_dict(self) -> dict[str, Any]:
-        phases = [
-            {key: value for key, value in phase._asdict().items() if value is not None}
-            for phase in self.phases
-        ]
-        return {"format": MIXTURE_FORMAT, "phases": phases} | ({"paths": self.paths} if self.paths else {})
-
-    def spelt_as(self, known: Collection[str]) -> "Mixture":
-        """With `Math` as `math`, where that is the only known source it can be."""
-        written = {name for phase in self.phases for name in phase.weights}
-        spelling = {}
-        for name in written.difference(known):
-            same = [other for other in written.union(known) - {name} if other.lower() == name.lower()]
-            if len(same) == 1 and same[0] in known and same[0] not in written:
-                spelling[name] = same[0]
-        return self.renamed(spelling)
-
-    def renamed(self, names: Mapping[str, str]) -> "Mixture":
-        phases = [
-            phase._replace(weights={names.get(name, name): weight for name, weight in phase.weights.items()})
-            for phase in self.phases
-        ]
-        return self._replace(phases=phases)
-
-    def over(
-        self, available: Collection[str], where: object = "the data", hints: Collection[str] = ()
-    ) -> "Mixture":
-        """Renormalised over the available sources, with one warning for the others."""
-        mixture = self.spelt_as(available)
-        missing = [name for name in mixture.sources if name not in available]
-        listed = some((repr(name) + near_match(name, {*available, *hints} - {name}) for name in missing), 20)
-        phases = []
-        for phase in mixture.phases:
-            kept = {name: weight for name, weight in phase.weights.items() if name in available and weight}
-            if not kept:
-                found = some(sorted({*available, *hints}.difference(missing)), 20) or "nothing"
-                raise DataError(
-                    f"No source of the mixture{_which(phase, self.phases)} has usable tokens in {where}: "
-                    f"{listed}. Found there: {found}. Check the folder, the split and the names."
-                )
-            phases.append(phase._replace(weights=normalise(kept)))
-        if missing:
-            warn(f"{len(missing)} source(s) missing or empty in {where}; the rest are renormalised: {listed}")
-        return mixture._replace(phases=phases)
+    def at(self, row: int) -> Mapping[str, float]:
+        if self.ramp is None or row >= self.ramp.stop:
+            return self.weights
+        old, new, part = self.ramp.weights, self.weights, float(self.ramp.part(row))
+        return {label: (1 - part) * old.get(label, 0.0) + part * new.get(label, 0.0) for label in self.labels}
 
 
-MixtureLike = StrPath | Mapping[Any, Any] | Mixture
+# Each phase, under the global row where it begins. The rows ascend.
+Plan = dict[int, Shares]
 
 
-def normalise(weights: Mapping[str, float]) -> dict[str, float]:
-    """Weights that sum to 1. Their order and scale, or normalising twice, must not change the stream."""
-    top = max(weights.values())
-    scaled = {name: weight / top for name, weight in weights.items()}  # so that the sum cannot overflow
-    total = math.fsum(scaled.values())
-    if abs(total * top - 1) > 1e-9:
-        weights = {name: weight / total for name, weight in scaled.items()}
-    return {name: float(f"{weight:.12g}") for name, weight in weights.items()}
+class Tally(NamedTuple):
+    """What exact sampling has done before some row. A source that is not listed has 0 of each."""
+
+    drawn: Mapping[str, int]  # windows, over all epochs
+    owed: Mapping[str, float]  # rows short of its share, or over it if negative
 
 
-def load_mixture(mixture: MixtureLike) -> Mixture:
-    if isinstance(mixture, Mixture):
-        return mixture
-    if isinstance(mixture, str) and mixture in MIXTURES:
-        return _parse(MIXTURES[mixture], f"preset {mixture}", mixture)
-    if not isinstance(mixture, str | os.PathLike):
-        return _parse(dict(mixture.items()) if hasattr(mixture, "items") else mixture, "mixture")
-    path = Path(mixture).expanduser()
-    if not path.exists():
-        raise DataError(
-            f"mixture {str(mixture)!r} is neither a file nor one of the presets {some(MIXTURES)}"
-            f"{near_match(mixture, MIXTURES)}"
-        )
-    read = read_json if path.suffix.lower() == ".json" else read_yaml
-    return _parse(read(path, MAX_SETTINGS_BYTES), str(path))
+class Span(NamedTuple):
+    """The rows of one phase, from `row` until the next span begins."""
+
+    row: int
+    shares: Shares
+    before: Tally
+    afresh: bool  # it forgets what was owed, as every phase of a format 1 state does
+
+    def tree(self, labels: Sequence[str]) -> Tree | RampTree:
+        """Ties go by the order of `labels`, so they must be sorted. Those with no weight change nothing."""
+        weights, ramp = self.shares
+        owed = _listed(self.before.owed, labels)
+        if ramp is None:
+            return Tree(_listed(weights, labels), owed)
+        # Each tree makes up for half of what is owed, or the two together would overshoot.
+        halves = [each / 2 for each in owed]
+        old, new = (Tree(_listed(each, labels), halves) for each in (ramp.weights, weights))
+        return RampTree(old, new, ramp.stop - ramp.start, self.row - ramp.start)
+
+    def tally(self, row: int) -> Tally:
+        labels = sorted(self.shares.labels)
+        drawn, owed = dict(self.before.drawn), dict(self.before.owed)
+        for label, (count, short) in zip(labels, self.tree(labels).split(row - self.row), strict=True):
+            drawn[label] = drawn.get(label, 0) + count
+            owed[label] = owed.get(label, 0.0) + short
+        return Tally(drawn, owed)
 
 
-def save_mixture(mixture: MixtureLike, path: StrPath) -> None:
-    """Write the file that `MixtureLoader` takes: JSON if the path ends so, else YAML."""
-    content = load_mixture(mixture).to_dict()
-    _parse(content, str(path))  # never write what could not be read back
-    if Path(path).suffix.lower() == ".json":
-        write_text(path, json.dumps(content, indent=2) + "\n")
-    else:
-        write_text(path, yaml.safe_dump(content, sort_keys=False, allow_unicode=True))
+class Schedule:
+    """`start` is the tally at the first span. Random sampling keeps no tally."""
+
+    def __init__(self, exact: bool, start: Tally | None = None) -> None:
+        self.exact = exact
+        self.spans: list[Span] = []
+        self._start = start or Tally({}, {})
+
+    def add(self, plan: Plan, afresh: bool = False) -> None:
+        """Put these phases in place of all that would have begun with the first of them, or later."""
+        for row, shares in plan.items():
+            kept = bisect.bisect_left(self.spans, row, key=_ROW)
+            last = self.spans[kept - 1] if kept else None
+            if last and last.shares == shares and not afresh:
+                del self.spans[kept:]
+                continue
+            before = last.tally(row) if last and self.exact else self._start
+            self.spans[kept:] = [Span(row, shares, Tally(before.drawn, {}) if afresh else before, afresh)]
+
+    def onward(self, row: int) -> Plan:
+        return onward({span.row: span.shares for span in self.spans}, row)
+
+    def begun(self, row: int) -> int:
+        """How many spans begin at this row or before it."""
+        return bisect.bisect_right(self.spans, row, key=_ROW)
+
+    def at(self, row: int) -> tuple[Span, int]:
+        """The span that holds a row, and the row at which it ends."""
+        begun = self.begun(row)
+        if not begun:
+            raise ValueError(
+                f"row {row:,} is before the first that the loaded state records, {self.spans[0].row:,}. "
+                "Load an earlier state to see it."
+            )
+        end = self.spans[begun].row if begun < len(self.spans) else MAX_ROWS
+        return self.spans[begun - 1], min(end, MAX_ROWS)
+
+    def tally(self, row: int) -> Tally:
+        span, _ = self.at(row)
+        return span.tally(row) if self.exact else span.before
 
 
-def _which(phase: Phase, phases: list[Phase]) -> str:
-    return f"'s phase {phase.name!r}" if len(phases) > 1 else ""
+def lay_out(
+    mixture: Mixture,
+    labels: Mapping[str, str],
+    T: int,
+    first_row: int = 0,
+    previous: Mapping[str, float] | None = None,
+) -> Plan:
+    """Each phase begins at the row nearest to the tokens before it. One that gets no row is left out.
+
+    `previous` is the weights that the first phase may ramp from.
+    """
+    plan, tokens = {}, 0
+    for phase in mixture.phases:
+        start, stop = (first_row + nearest_row(each, T) for each in (tokens, tokens + (phase.ramp or 0)))
+        weights = {labels[name]: weight for name, weight in phase.weights.items()}
+        plan[start] = _shares(weights, Ramp(start, stop, previous) if previous else None)
+        tokens, previous = tokens + (phase.tokens or 0), weights
+    return plan
 
 
-def _parse(content: Any, where: str, name: str = "main") -> Mixture:
-    if not isinstance(content, Mapping):
-        raise DataError(f"{where}: expected sources with their weights, as in `math: 0.25`, or `phases`.")
-    if not any(str(key).strip().lower() in ("phases", "format") for key in content):
-        return Mixture([Phase(name, None, _weights(content, where))], {})
-    version = next((value for key, value in content.items() if str(key).strip().lower() == "format"), 1)
-    if parse_number(version, f"{where}, format") != MIXTURE_FORMAT:
-        raise DataError(f"{where}: format {version} is not format {MIXTURE_FORMAT}. Upgrade nbkit.")
-    fields = _fields(content, ("format", "phases", "paths"), where)
-    entries, paths = fields.get("phases"), fields.get("paths") or {}
-    if not isinstance(entries, list | tuple) or not entries:
-        raise DataError(f"{where}: `phases` must be a list of one or more phases.")
-    if not isinstance(paths, Mapping) or not all(isinstance(p, str | os.PathLike) for p in paths.values()):
-        raise DataError(f"{where}: `paths` must give each source one path or glob.")
-    phases = [_phase(entry, number, number == len(entries), where) for number, entry in enumerate(entries, 1)]
-    return Mixture(phases, {str(source).strip(): os.fspath(path) for source, path in paths.items()})
+def onward(plan: Plan, row: int) -> Plan:
+    """The phase that holds `row`, as if it began there, and those that follow and change something."""
+    phases = {max(start, row): shares for start, shares in plan.items()}
+    return dict(next(run) for _, run in itertools.groupby(phases.items(), key=itemgetter(1)))
 
 
-def _phase(entry: Any, number: int, is_last: bool, where: str) -> Phase:
-    where = f"{where}, phase {number}"
-    fields = _fields(entry, ("name", "tokens", "weights"), where)
-    weights, tokens, name = fields.get("weights"), fields.get("tokens"), fields.get("name")
-    if isinstance(weights, str) and weights.strip() in MIXTURES:
-        name, weights = name or weights, MIXTURES[weights.strip()]
-    if not isinstance(weights, Mapping):
-        raise DataError(f"{where}: `weights` must map sources to weights, or be one of {some(MIXTURES)}.")
-    if not isinstance(name, str | int | float | None):
-        raise DataError(f"{where}: `name` must be text.")
-    tokens = None if tokens in (None, "", "null", "~") else parse_count(tokens, f"{where}, tokens")
-    if not tokens and not is_last:
-        raise DataError(f"{where}: every phase but the last needs `tokens`, its length, such as 300B.")
-    return Phase(str(name or f"phase {number}").strip(), tokens, _weights(weights, where))
+def rescaled(plan: Plan, old_T: int, T: int) -> Plan:
+    """The same phases at the same tokens, in rows of another length."""
+    moved = {}
+    for row, (weights, ramp) in plan.items():
+        if ramp:
+            ramp = Ramp(nearest_row(ramp.start * old_T, T), nearest_row(ramp.stop * old_T, T), ramp.weights)
+        moved[nearest_row(row * old_T, T)] = _shares(weights, ramp)
+    return moved
 
 
-def _fields(content: Any, known: tuple[str, ...], where: str) -> dict[str, Any]:
-    if not isinstance(content, Mapping):
-        raise DataError(f"{where}: expected a mapping with {some(known)}.")
-    fields = unique_keys([(str(key).strip().lower(), value) for key, value in content.items()], where)
-    for key in fields:
-        if key not in known:
-            raise DataError(f"{where}: unknown key {key!r}{near_match(key, known)}. Use {some(known)}.")
-    return fields
+def labels_in(plan: Plan) -> list[str]:
+    return list(dict.fromkeys(label for shares in plan.values() for label in shares.labels))
 
 
-def _weights(written: Mapping[Any, Any], where: str) -> dict[str, float]:
-    named = unique_keys([(str(name).strip(), value) for name, value in written.items()], where)
-    weights = {name: parse_number(value, f"{where}, weight of {name!r}") for name, value in named.items()}
-    for name, weight in weights.items():
-        if weight < 0:
-            raise DataError(f"{where}: the weight of {name!r} is negative ({weight}). Use 0 to leave it out.")
-    if not any(weights.values()):
-        raise DataError(f"{where}: there are no weights, or all are zero. Give some source a weight above 0.")
-    return normalise(weights)
+def nearest_row(tokens: int, T: int) -> int:
+    return (2 * tokens + T) // (2 * T)
+
+
+def _shares(weights: Mapping[str, float], ramp: Ramp | None) -> Shares:
+    """A ramp that gets no row is left out."""
+    return Shares(weights, ramp if ramp and ramp.stop > ramp.start else None)
+
+
+def _listed(values: Mapping[str, float], labels: Sequence[str]) -> list[float]:
+    return [values.get(label, 0.0) for label in labels]

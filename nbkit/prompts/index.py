@@ -1,8 +1,9 @@
 """Reading any row of a file at once, through an index in the user's cache.
 
-An index file is: the rows themselves if the source cannot be read in place (compressed, say), then 20
+An index file is: the rows themselves if the file cannot be read in place (compressed, say), then 24
 bytes a row, then a JSON footer, its length and its checksum. Each entry has a checksum of its own, so
 opening costs the same at any size, and damage is found, and mended, by the read that meets it.
+Records in memory are indexed in the same way, in a folder that lasts as long as the process.
 """
 
 import atexit
@@ -15,53 +16,74 @@ import shutil
 import struct
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from nbkit.errors import DataError, warn
-from nbkit.files import cache_path, content_digest, reading, writing
-from nbkit.order import derive_key, random_bits
-from nbkit.progress import Progress
-from nbkit.records import Block, scan
+from nbkit.core.errors import DataError, gathered_warnings, warn
+from nbkit.core.files import Stamp, cache_path, content_digest, stamp, writing
+from nbkit.core.order import derive_key, random_bits
+from nbkit.core.progress import Progress
+from nbkit.formats.records import Block, scan
+from nbkit.prompts.sources import InMemory, Source
 
-FORMAT = 1
-_ENTRY = np.dtype([("start", "<u8"), ("size", "<u4"), ("number", "<u4"), ("seal", "<u4")])
+FORMAT = 3
+# `number` is what messages call the row, such as its line. `ordinal` is how many rows come before it.
+_COLUMNS = {"start": "<u8", "size": "<u4", "number": "<u4", "ordinal": "<u4"}
+_ENTRY = np.dtype([*_COLUMNS.items(), ("checksum", "<u4")])
 _TAIL = struct.Struct("<II")
 
 
-class Refusal(NamedTuple):
+class Rejection(NamedTuple):
+    """Why a row is left out."""
+
     kind: str
     cause: str
 
 
-class Screen(NamedTuple):
-    """Decides, once, which rows count. A verdict is a Refusal, or bytes to store with the row."""
+class Rejected(NamedTuple):
+    """How many of a file's rows were left out for one kind of cause, and the first of them."""
 
-    judge: Callable[["IndexedFile", Block], list[Refusal | bytes] | None]  # None keeps them all
-    settings: object  # all that the verdicts depend on
+    rows: int
+    first_number: int
+    first_cause: str
+
+
+class RowFilter(NamedTuple):
+    """Decides, as a file is indexed, which of its rows count.
+
+    For each row of a block, `apply` gives a Rejection or the bytes to store with it. None keeps them all.
+    """
+
+    apply: Callable[["IndexedFile", Block], Sequence[Rejection | bytes] | None]
+    settings: object  # all that the outcomes depend on
     stores: bool = False
 
 
 class Footer(NamedTuple):
-    stamp: list[int]
+    stamp: Stamp
     digest: str
     rows: int
     row_bytes: int
-    table: int  # where the entries start: past the rows, if the index holds them
+    entries_at: int  # past the rows if the index holds them, and else 0
     unit: str
-    refused: dict[str, tuple[int, int, str]]  # for each kind: how many, and the first one's number and cause
+    rejected: dict[str, Rejected]  # by kind
+    notices: list[str]  # what reading the file warned of, to be said at each opening
     file: str = ""
 
 
 class IndexedFile:
     """Holds no descriptor between reads, so there may be thousands, and they fork and pickle."""
 
-    def __init__(self, path: Path, screen: Screen | None = None) -> None:
-        self.name, self.path, self._screen = str(path), path.absolute(), screen
+    def __init__(self, source: Source, row_filter: RowFilter | None = None) -> None:
+        self.name = source.name if isinstance(source, InMemory) else str(source)
+        self._source = source if isinstance(source, InMemory) else source.absolute()
+        self._filter = row_filter
         self.footer = self._open()
+        for notice in self.footer.notices:
+            warn(notice)
 
     def __len__(self) -> int:
         return self.footer.rows
@@ -69,103 +91,133 @@ class IndexedFile:
     def place(self, number: int) -> str:
         return f"{self.name}, {self.footer.unit} {number}"
 
+    @property
+    def real_path(self) -> str | None:
+        return None if isinstance(self._source, InMemory) else os.path.realpath(self._source)
+
     def changed(self) -> bool:
-        try:
-            return _stamp(os.stat(self.path)) != self.footer.stamp
-        except OSError:
-            return True
+        return isinstance(self._source, Path) and stamp(self._source) != self.footer.stamp
 
     def read(self, rows: np.ndarray) -> Iterator[tuple[int, bytes]]:
-        """Each row's number in the file and its bytes: JSON, then a newline and what the screen stored."""
-        for rebuild in (False, True, None):
-            with contextlib.suppress(OSError, ValueError):  # gone, or shorter than it was
-                if not self.changed() and (found := self._read(self.footer, rows)) is not None:
-                    return found
-            if rebuild is None:
-                break
-            footer = self._open(rebuild)
-            if (footer.digest, footer.rows) != (self.footer.digest, self.footer.rows):
-                break
-            self.footer = footer
-        raise DataError(
-            f"{self.name}: changed while it was being read, so its rows have moved. "
-            "Make the dataset again to read it as it is now."
+        """Each row's number in the file and its bytes: JSON, then a newline and what the filter stored."""
+        entries, data = self._read(rows)
+        return zip(entries["number"].tolist(), data, strict=True)
+
+    def ordinals(self, rows: np.ndarray) -> list[int]:
+        entries, _ = self._read(rows)
+        return entries["ordinal"].tolist()
+
+    def _read(self, rows: np.ndarray) -> tuple[np.ndarray, list[bytes]]:
+        found = self._try_to_read(rows)
+        if found is None:  # the file was touched, or the cache was cleared
+            self._reopen()
+            found = self._try_to_read(rows)
+        if found is None:  # the index is damaged
+            self._reopen(rebuild=True)
+            found = self._try_to_read(rows)
+        if found is None:
+            raise self._rows_moved()
+        return found
+
+    def _try_to_read(self, rows: np.ndarray) -> tuple[np.ndarray, list[bytes]] | None:
+        """None if the file or its index is not as it was."""
+        if self.changed():
+            return None
+        footer = self.footer
+        holds_rows = footer.entries_at > 0
+        try:
+            with _mapped(footer.file) as index:
+                entries = np.frombuffer(index, _ENTRY, footer.rows, footer.entries_at)[rows]
+                spans = zip(entries["start"].tolist(), entries["size"].tolist(), strict=True)
+                with contextlib.nullcontext(index) if holds_rows else _mapped(str(self._source)) as data:
+                    found = [data[start : start + size] for start, size in spans]
+        except (OSError, ValueError):  # gone, or shorter than it was
+            return None
+        expected = _checksums(footer.stamp, rows, entries, found if holds_rows else [])
+        if (entries["checksum"] != expected).any():
+            return None
+        return entries, found
+
+    def _reopen(self, rebuild: bool = False) -> None:
+        footer = self._open(rebuild)
+        if (footer.digest, footer.rows) != (self.footer.digest, self.footer.rows):
+            raise self._rows_moved()
+        self.footer = footer
+
+    def _rows_moved(self) -> DataError:
+        return DataError(
+            "changed while it was being read, so its rows have moved. "
+            "Make the dataset again to read it as it is now.",
+            place=self.name,
         )
 
-    def _read(self, footer: Footer, rows: np.ndarray) -> Iterator[tuple[int, bytes]] | None:
-        with _mapped(footer.file) as index:
-            entries = np.frombuffer(index, _ENTRY, footer.rows, footer.table)[rows]
-            spans = zip(entries["start"].tolist(), entries["size"].tolist(), strict=True)
-            with contextlib.nullcontext(index) if footer.table else _mapped(self.path) as data:
-                found = [data[start : start + size] for start, size in spans]
-        if (entries["seal"] != _seals(footer.stamp, rows, entries, found if footer.table else [])).any():
-            return None
-        return zip(entries["number"].tolist(), found, strict=True)
-
     def _open(self, rebuild: bool = False) -> Footer:
-        with reading(self.path) as file:
-            stamp = _stamp(os.fstat(file.fileno()))
-        digest = content_digest([self.path])  # tells apart two writes within one tick of the clock
-        # Named by path, not by content, so that an edited file's index replaces its old one.
-        settings = self._screen and self._screen.settings
-        home = cache_path("prompts", [], FORMAT, os.path.realpath(self.path), settings)
-        if (
-            not rebuild
-            and (footer := _read_footer(home))
-            and (footer.stamp, footer.digest) == (stamp, digest)
-        ):
-            return footer
+        source, settings = self._source, self._filter.settings if self._filter else None
+        if isinstance(source, InMemory):
+            file_stamp, digest = Stamp(0, 0, 0), source.digest()
+            home = _spare_cache() / cache_path("prompts", [], source.name, digest, settings).name
+        else:
+            file_stamp = stamp(source)
+            digest = content_digest([source])  # tells apart two writes within one tick of the clock
+            # Named by path, not by content, so that an edited file's index replaces its old one.
+            home = cache_path("prompts", [], FORMAT, os.path.realpath(source), settings)
+        cached = None if rebuild else _read_footer(home)
+        if cached and (cached.stamp, cached.digest) == (file_stamp, digest):
+            return cached
         try:
-            return self._build(home, stamp, digest)
+            return self._build(home, file_stamp, digest)
         except OSError as error:
+            if isinstance(source, InMemory):  # it is in the spare folder already
+                raise
             warn(
                 f"The cache {home.parent} cannot be written ({error.strerror}), so files are indexed again "
                 "in each run. Set NBKIT_CACHE to a folder with room."
             )
-            return self._build(_spare_cache() / home.name, stamp, digest)
+            return self._build(_spare_cache() / home.name, file_stamp, digest)
 
-    def _build(self, home: Path, stamp: list[int], digest: str) -> Footer:
-        rows, row_bytes, unit = 0, 0, "line"
-        refused: dict[str, tuple[int, int, str]] = {}
+    def _build(self, home: Path, file_stamp: Stamp, digest: str) -> Footer:
+        scanned, rows, row_bytes, unit = 0, 0, 0, "line"
+        rejected: dict[str, Rejected] = {}
         with (
             writing(home) as index,
-            tempfile.SpooledTemporaryFile(8 << 20, dir=str(home.parent)) as table,
-            Progress(f"Indexing {self.path.name}", " rows") as progress,
+            tempfile.SpooledTemporaryFile(8 << 20, dir=str(home.parent)) as all_entries,
+            Progress(f"Indexing {self._source.name}", " rows") as progress,
+            gathered_warnings() as notices,
         ):
-            for block in scan(self.path):
-                entries, copies = self._enter(block, index, refused)
-                entries["seal"] = _seals(stamp, rows + np.arange(len(entries)), entries, copies)
-                table.write(entries.tobytes())
-                rows, row_bytes, unit = (
-                    rows + len(entries),
-                    row_bytes + int(entries["size"].sum()),
-                    block.unit,
-                )
+            blocks = self._source.scan() if isinstance(self._source, InMemory) else scan(self._source)
+            for block in blocks:
+                entries, copies = self._index_block(block, scanned, index, rejected)
+                entries["checksum"] = _checksums(file_stamp, rows + np.arange(len(entries)), entries, copies)
+                all_entries.write(entries.tobytes())
+                scanned += len(block.numbers)
+                rows += len(entries)
+                row_bytes += int(entries["size"].sum())
+                unit = block.unit
                 progress.update(len(block.numbers))
-            footer = Footer(stamp, digest, rows, row_bytes, index.tell(), unit, refused)
-            table.seek(0)
-            shutil.copyfileobj(table, index)
+            footer = Footer(file_stamp, digest, rows, row_bytes, index.tell(), unit, rejected, notices)
+            all_entries.seek(0)
+            shutil.copyfileobj(all_entries, index)
             text = json.dumps([FORMAT, *footer]).encode()
             index.write(text + _TAIL.pack(len(text), zlib.crc32(text)))
         return footer._replace(file=str(home.absolute()))
 
-    def _enter(
-        self, block: Block, index: BinaryIO, refused: dict[str, tuple[int, int, str]]
+    def _index_block(
+        self, block: Block, first_ordinal: int, index: BinaryIO, rejected: dict[str, Rejected]
     ) -> tuple[np.ndarray, list[bytes]]:
         """The entries of a block's kept rows, and the copies of them that this wrote to the index."""
         entries = np.zeros(len(block.numbers), _ENTRY)
-        entries["start"], entries["size"] = block.starts + (block.offset or 0), block.stops - block.starts
+        entries["start"] = block.starts + (block.offset or 0)
+        entries["size"] = block.stops - block.starts
         entries["number"] = block.numbers
-        verdicts = self._screen.judge(self, block) if self._screen else None
-        for number, verdict in zip(block.numbers.tolist(), verdicts, strict=True) if verdicts else ():
-            if isinstance(verdict, Refusal):
-                count, first, cause = refused.get(verdict.kind, (0, number, verdict.cause))
-                refused[verdict.kind] = (count + 1, first, cause)
-        if verdicts:
-            entries = entries[[isinstance(verdict, bytes) for verdict in verdicts]]
-        if block.offset is not None and not (self._screen and self._screen.stores):
+        entries["ordinal"] = first_ordinal + np.arange(len(entries))
+        outcomes = self._filter.apply(self, block) if self._filter else None
+        if outcomes:
+            _count_rejections(block, outcomes, rejected)
+            entries = entries[[isinstance(outcome, bytes) for outcome in outcomes]]
+        stores = self._filter is not None and self._filter.stores
+        if block.offset is not None and not stores:  # the rows can be read where they lie
             return entries, []
-        pairs = zip(block.rows(), verdicts or [b""] * len(entries), strict=True)
+        pairs = zip(block.rows(), outcomes or [b""] * len(entries), strict=True)
         copies = [row + b"\n" + stored for row, stored in pairs if isinstance(stored, bytes)]
         entries["size"] = [len(copy) for copy in copies]
         entries["start"] = index.tell() + np.cumsum(entries["size"]) - entries["size"]
@@ -173,13 +225,18 @@ class IndexedFile:
         return entries, copies
 
 
-def _stamp(stat: os.stat_result) -> list[int]:
-    return [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+def _count_rejections(
+    block: Block, outcomes: Sequence[Rejection | bytes], rejected: dict[str, Rejected]
+) -> None:
+    for number, outcome in zip(block.numbers.tolist(), outcomes, strict=True):
+        if isinstance(outcome, Rejection):
+            so_far = rejected.get(outcome.kind) or Rejected(0, number, outcome.cause)
+            rejected[outcome.kind] = Rejected(so_far.rows + 1, so_far.first_number, so_far.first_cause)
 
 
-def _seals(stamp: list[int], rows: np.ndarray, entries: np.ndarray, copies: list[bytes]) -> np.ndarray:
-    bits = random_bits(derive_key(*stamp), rows)
-    for column in ("start", "size", "number"):
+def _checksums(file_stamp: Stamp, rows: np.ndarray, entries: np.ndarray, copies: list[bytes]) -> np.ndarray:
+    bits = random_bits(derive_key(*file_stamp), rows)
+    for column in _COLUMNS:
         bits = random_bits(bits, entries[column])
     if copies:
         bits ^= np.array([zlib.crc32(copy) for copy in copies], np.uint64)
@@ -188,13 +245,20 @@ def _seals(stamp: list[int], rows: np.ndarray, entries: np.ndarray, copies: list
 
 def _read_footer(home: Path) -> Footer | None:
     """None for an index that is absent, damaged or of another format: it is only a cache."""
-    with contextlib.suppress(OSError, ValueError, struct.error), _mapped(home) as index:
-        size, checksum = _TAIL.unpack(index[-_TAIL.size :])
-        text = index[-_TAIL.size - min(size, 1 << 20) : -_TAIL.size]
-        version, *values = json.loads(text) if zlib.crc32(text) == checksum else [None]
-        if version == FORMAT:
-            return Footer(*values)._replace(file=str(home.absolute()))
-    return None
+    try:
+        with _mapped(home) as index:
+            size, checksum = _TAIL.unpack(index[-_TAIL.size :])
+            text = index[-_TAIL.size - min(size, 1 << 20) : -_TAIL.size]
+        if zlib.crc32(text) != checksum:
+            return None
+        version, *values = json.loads(text)
+    except (OSError, ValueError, struct.error):
+        return None
+    if version != FORMAT:
+        return None
+    footer = Footer(*values)  # JSON has made lists of its tuples
+    rejected = {kind: Rejected(*each) for kind, each in footer.rejected.items()}
+    return footer._replace(stamp=Stamp(*footer.stamp), rejected=rejected, file=str(home.absolute()))
 
 
 @contextlib.contextmanager

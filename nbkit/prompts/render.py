@@ -4,12 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nbkit.fields import Chat, EmptyField, content_of, text_of
-from nbkit.files import StrPath
-from nbkit.template import Template
-from nbkit.tokenizer import Tokenizer
-
-SYSTEM_ROLES = ("system", "developer")
+from nbkit.core.files import StrPath
+from nbkit.formats.chat import SYSTEM_ROLES, Chat, Message, text_of
+from nbkit.formats.fields import EmptyField, Field, check_field, content_of
+from nbkit.formats.template import Template
+from nbkit.formats.tokenizer import Tokenizer
 
 
 @dataclass(slots=True)
@@ -21,6 +20,7 @@ class Prompt:
     text: str = ""  # as rendered
     ids: Sequence[int] = ()
     cut: bool = False
+    answer: Sequence[Message] = ()  # the assistant's closing turns, which are kept out of `content`
 
     @property
     def user_text(self) -> str:
@@ -32,19 +32,29 @@ class Prompt:
         )
 
 
-def read_prompt(record: dict[str, Any], field: str | None) -> Prompt:
-    content = content_of(record, field)
+def read_prompt(record: dict[str, Any], field: Field, unit: str = "") -> Prompt:
+    content = content_of(record, field, unit)
     if isinstance(content, str):
         return Prompt(record, content)
     if isinstance(content, list):  # the later turns follow answers that the model has yet to give
         return Prompt(record, content[0], first_of_several=len(content) > 1)
-    messages = content.messages
-    while messages and messages[-1]["role"] == "assistant":  # the answer
-        messages.pop()
-    asking = (message for message in messages if message["role"] not in (*SYSTEM_ROLES, "assistant"))
+    asking = (message for message in content.messages if message["role"] not in (*SYSTEM_ROLES, "assistant"))
     if not any(text_of(message).strip() for message in asking):
         raise EmptyField("the chat's user turns are empty or missing. Fill one in.")
-    return Prompt(record, content)
+    chat, answer = _split_answer(content)
+    return Prompt(record, chat, answer=answer)
+
+
+def _split_answer(chat: Chat) -> tuple[Chat, list[Message]]:
+    """The assistant's closing turns are the answer, unless the chat is to go on from what the last says."""
+    messages, last = chat.messages, chat.messages[-1]
+    begun = last.get(chat.prefill) if isinstance(chat.prefill, str) else text_of(last)
+    if chat.prefill and last["role"] == "assistant" and begun and not last.get("tool_calls"):
+        return chat, []
+    end = len(messages)
+    while messages[end - 1]["role"] == "assistant":
+        end -= 1
+    return chat._replace(messages=messages[:end], prefill=False), messages[end:]
 
 
 class Renderer:
@@ -52,38 +62,45 @@ class Renderer:
         self,
         tokenizer: Any,
         *,
-        field: str | None = None,
+        field: Field = None,
         as_chat: bool = False,
         system_prompt: str | None = None,
         chat_template: StrPath | None = None,
         template_options: Mapping[str, Any] | None = None,
     ) -> None:
-        if not isinstance(field, str | None) or field == "":
-            raise ValueError(
-                f'field must be a name such as "question" or a path such as "turns.0", not {field!r}'
-            )
-        self.tokenizer, self.field = Tokenizer(tokenizer), field
-        self.as_chat, self.system_prompt = as_chat or system_prompt is not None, system_prompt
-        self.template = Template(
-            self.tokenizer, chat_template, {"add_generation_prompt": True, **(template_options or {})}
-        )
+        options = template_options or {}
+        if options.get("continue_final_message") and options.get("add_generation_prompt"):
+            raise ValueError("give continue_final_message or add_generation_prompt, not both")
+        self.field = check_field(field)
+        self.tokenizer = Tokenizer(tokenizer)
+        given = {"chat_template": chat_template, "template_options": template_options}
+        self.chat_arguments = [name for name, value in given.items() if value]
+        self._continues = options.get("continue_final_message")  # None leaves it to each row
+        self.as_chat = as_chat or system_prompt is not None
+        self.system_prompt = system_prompt
+        self.template = Template(self.tokenizer, chat_template, {"add_generation_prompt": True, **options})
         self._markers = self.tokenizer.markers(self.template.source)
         # What the tokenizer puts around a plain text. A template writes its own.
-        [bare], [framed] = (self.tokenizer.encode(["a"], add_special_tokens=on) for on in (False, True))
+        [bare] = self.tokenizer.encode(["a"], add_special_tokens=False)
+        [framed] = self.tokenizer.encode(["a"], add_special_tokens=True)
         start = framed.index(bare[0]) if bare else 0
         self.before, self.after = framed[:start], framed[start + len(bare) :]
 
-    def read(self, record: dict[str, Any]) -> Prompt:
-        prompt = read_prompt(record, self.field)
-        if found := self._markers.search(prompt.user_text):
-            prompt.special = found[0]
+    def prepare(self, prompt: Prompt) -> None:
+        """Note a special token in its text, and make it the chat that the settings ask for."""
+        marker = self._markers.search(prompt.user_text)
+        if marker:
+            prompt.special = marker[0]
         if isinstance(prompt.content, str) and self.as_chat:
             prompt.content = Chat([{"role": "user", "content": prompt.content}])
         if isinstance(prompt.content, Chat):
+            if self._continues is not None:
+                whole = [*prompt.content.messages, *prompt.answer]
+                chat = prompt.content._replace(messages=whole, prefill=self._continues)
+                prompt.content, prompt.answer = _split_answer(chat)
             messages = prompt.content.messages
             if self.system_prompt is not None and messages[0]["role"] not in SYSTEM_ROLES:
                 messages.insert(0, {"role": "system", "content": self.system_prompt})
-        return prompt
 
     def render(self, content: str | Chat) -> str:
         return content if isinstance(content, str) else self.template.render(content)
@@ -91,9 +108,12 @@ class Renderer:
     def encode(self, prompts: Sequence[Prompt]) -> None:
         """Set the ids of prompts that are rendered already."""
         before, after = self.before, self.after
-        for prompt, ids in zip(prompts, self.tokenizer.encode([p.text for p in prompts]), strict=True):
+        encoded = self.tokenizer.encode([prompt.text for prompt in prompts])
+        for prompt, ids in zip(prompts, encoded, strict=True):
             if ids and (before or after) and isinstance(prompt.content, str):
-                ids = (ids if ids[: len(before)] == before else before + ids) + after
+                if ids[: len(before)] != before:  # a text may spell out its own BOS
+                    ids = before + ids
+                ids = ids + after
             elif prompt.special and isinstance(prompt.content, Chat) and self.template.sanitises:
                 ids = self.template.sanitised_ids(prompt.content)
             prompt.ids = ids

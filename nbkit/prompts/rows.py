@@ -1,64 +1,108 @@
-"""Several files as one numbered sequence of rows."""
+"""Several files, or a selection from them, as one numbered sequence of rows."""
 
-import os
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+import bisect
+import itertools
+from collections.abc import Iterable, Iterator, Set
+from typing import Any
 
 import numpy as np
 
-from nbkit.errors import DataError
-from nbkit.files import StrPath, matching
+from nbkit.core.errors import warn
 from nbkit.prompts.index import IndexedFile
-from nbkit.records import RECORD_FILE
-
-Paths = StrPath | Iterable[StrPath]
 
 _CHUNK_BYTES = 8 << 20
 
 
-def find_files(paths: Paths) -> list[Path]:
-    """Each of `paths` is a file, a folder or a glob."""
-    files = []
-    for pattern in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        found = []
-        for path in matching(pattern):
-            inside = (p for p in path.rglob("*") if RECORD_FILE.fullmatch(p.name) and p.is_file())
-            visible = (p for p in inside if not any(part[0] == "." for part in p.relative_to(path).parts))
-            found += sorted(visible) if path.is_dir() else [path]
-        if not found:
-            raise DataError(f"{pattern}: no JSONL, JSON or Parquet file is there. Check the path.")
-        files += found
-    if not files:
-        raise ValueError("paths is empty: give a file, a folder or a glob")
-    return list(dict.fromkeys(files))
-
-
 class Rows:
-    def __init__(self, files: list[IndexedFile]) -> None:
-        self.files, self.starts = files, np.cumsum([0, *map(len, files)])
+    """`selection` numbers the rows afresh: its element i is where row i lies in the files, end to end."""
+
+    def __init__(self, files: list[IndexedFile], selection: np.ndarray | None = None) -> None:
+        self.files = files
+        self.selection = selection
+        self._starts = [0, *itertools.accumulate(map(len, files))]
+        self._start_array = np.array(self._starts)  # the list is faster for one row, and this for many
 
     def __len__(self) -> int:
-        return int(self.starts[-1])
+        return self._starts[-1] if self.selection is None else len(self.selection)
+
+    def select(self, rows: np.ndarray) -> "Rows":
+        return Rows(self.files, self._in_files(rows))
 
     def ends(self) -> np.ndarray:
-        """The first and the last row of each file."""
-        return np.unique(np.clip([self.starts[:-1], self.starts[1:] - 1], 0, len(self) - 1))
+        """The first and the last row of each file, before any selection."""
+        firsts, lasts = self._start_array[:-1], self._start_array[1:] - 1
+        return np.unique(np.clip([firsts, lasts], 0, len(self) - 1))
 
-    def in_chunk(self, most: int) -> int:
+    def chunk_size(self, most: int) -> int:
         """How many rows to hold at once: long rows make shorter chunks."""
-        return max(
-            1, min(most, _CHUNK_BYTES * len(self) // sum(file.footer.row_bytes for file in self.files))
-        )
+        total_bytes = sum(file.footer.row_bytes for file in self.files)
+        fitting = _CHUNK_BYTES * self._starts[-1] // total_bytes
+        return max(1, min(most, fitting))
 
     def file_of(self, row: int) -> IndexedFile:
-        return self.files[int(self.starts.searchsorted(row, "right")) - 1]
+        return self.files[bisect.bisect(self._starts, self._in_files(row)) - 1]
+
+    def owners(self, rows: np.ndarray) -> np.ndarray:
+        """The number of each row's file."""
+        return self._start_array.searchsorted(self._in_files(rows), "right") - 1
 
     def place(self, row: int) -> str:
         [(file, number, _)] = self.read(np.array([row]))
         return file.place(number)
 
+    def origin(self, row: int) -> tuple[IndexedFile, int]:
+        """The row's file, and how many rows come before it there, counting those that were left out."""
+        return self.file_of(row), int(self.ordinals(np.array([row]))[0])
+
+    def ordinals(self, rows: np.ndarray) -> np.ndarray:
+        owners, in_files = self.owners(rows), self._in_files(rows)
+        ordinals = np.empty(len(rows), np.int64)
+        for owner in set(owners.tolist()):
+            its_own = owners == owner
+            ordinals[its_own] = self.files[owner].ordinals(in_files[its_own] - self._starts[owner])
+        return ordinals
+
     def read(self, rows: np.ndarray) -> Iterator[tuple[IndexedFile, int, bytes]]:
         """Each row's file, its number there, and its bytes."""
-        owners = self.starts.searchsorted(rows, "right") - 1
-        found = {n: self.files[n].read(rows[owners == n] - self.starts[n]) for n in set(owners.tolist())}
-        return ((self.files[n], *next(found[n])) for n in owners.tolist())
+        owners, in_files = self.owners(rows), self._in_files(rows)
+        by_file = {}
+        for owner in set(owners.tolist()):
+            by_file[owner] = self.files[owner].read(in_files[owners == owner] - self._starts[owner])
+        return ((self.files[owner], *next(by_file[owner])) for owner in owners.tolist())
+
+    def _in_files(self, rows: Any) -> Any:
+        return rows if self.selection is None else self.selection[rows]
+
+
+def row_numbers(indices: Any, total: int, *, from_end: bool = False) -> np.ndarray:
+    """The rows that a user names: numbers in a list, a set, an array or a tensor, or a bool for every row.
+
+    With `from_end`, a negative number counts from the end.
+    """
+    values = _as_array(indices)
+    if values.dtype == bool:
+        if len(values) != total:
+            raise ValueError(
+                f"a mask needs a bool for each of the dataset's {total:,} prompts, and this has "
+                f'{len(values):,} values. With a mask over a batch, give batch["index"][mask].'
+            )
+        return np.flatnonzero(values)
+    outside = values[(values < (-total if from_end else 0)) | (values >= total)]
+    if outside.size:
+        raise IndexError(f"there is no prompt {outside[0]}: the dataset has {total:,}")
+    if len(values) == total > 2 and np.isin(values, (0, 1)).all():
+        warn(f"These {total:,} values are taken as the prompts 0 and 1. If they are a mask, make them bools.")
+    return values.astype(np.int64) % total
+
+
+def _as_array(indices: Any) -> np.ndarray:
+    """Of whole numbers or of bools. A column, as `nonzero` gives, counts as a list."""
+    given = indices.tolist() if hasattr(indices, "tolist") else indices  # a tensor may be on any device
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        given = [given]
+    items = [item.tolist() if hasattr(item, "tolist") else item for item in given]
+    values = np.array(sorted(items) if isinstance(given, Set) else items, object)
+    kinds = set(map(type, values.flat))
+    if sum(size > 1 for size in values.shape) > 1 or not (kinds <= {int} or kinds == {bool}):
+        raise ValueError(f"indices must be whole numbers, or a bool for each prompt, not {indices!r:.80}")
+    return values.ravel().astype(bool) if bool in kinds else values.ravel()

@@ -1,17 +1,17 @@
 """Which rows a rank holds at a step: a pure function of the seed, the epoch and the step."""
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
-from nbkit.errors import some, warn
-from nbkit.order import derive_key, permute, random_bits
-from nbkit.quantities import parse_number
+from nbkit.core.arrays import ranges
+from nbkit.core.order import derive_key, permute, random_bits
+from nbkit.prompts.interleave import Turns
 
-Weights = Sequence[float] | Mapping[str | Path, float]
+_BLOCK = 1 << 16  # rows that are shuffled at a time, as that takes several times their size
 
 
 @dataclass(frozen=True)
@@ -38,41 +38,71 @@ class Sampler:
     def steps(self) -> int:
         return math.ceil(self.total / self.global_batch)
 
-    def rows(self, epoch: int, steps: range) -> np.ndarray:
-        """This rank's batches at those steps, end to end."""
-        firsts = np.arange(steps.start, steps.stop, steps.step) * self.global_batch
-        # The last batch is short, and is shared out evenly. If it has fewer rows than there are ranks,
-        # it runs on into the epoch's first rows: a rank with nothing would leave the others waiting.
-        counts = np.clip(self.total - firsts, self.world_size, self.global_batch)
-        starts, stops = (firsts + counts * rank // self.world_size for rank in (self.rank, self.rank + 1))
-        return self._rows_at(epoch, np.concatenate([*map(np.arange, starts, stops)]) % self.total)
+    def steps_in(self, epoch: int) -> int:
+        return self.steps
 
-    def _rows_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+    def rows(self, epoch: int, runs: Iterable[range]) -> Iterator[np.ndarray]:
+        """For each run of steps, this rank's batches end to end."""
+        for steps in runs:
+            yield self.rows_at(epoch, self.positions(steps, self.total) % self.total)
+
+    def positions(self, steps: range, draws: int, first_step: int = 0) -> np.ndarray:
+        """This rank's share of those steps, as positions among an epoch's `draws` from `first_step` on."""
+        firsts = (np.arange(steps.start, steps.stop, steps.step) - first_step) * self.global_batch
+        # The last batch is short, and is shared out evenly. If it has fewer rows than there are ranks,
+        # it runs on past the epoch's end: a rank with nothing would leave the others waiting.
+        counts = np.clip(draws - firsts, self.world_size, self.global_batch)
+        starts = firsts + counts * self.rank // self.world_size
+        stops = firsts + counts * (self.rank + 1) // self.world_size
+        return ranges(starts, stops - starts)
+
+    def rows_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         if not self.shuffle:
             return positions
         slots = permute(derive_key(self.seed, "prompts", epoch), positions, self.total)
         if self.quotas is None:
             return slots
         # A file's draws are counted on through the epochs, and each lap of the file is a new shuffle.
-        sizes, quotas = np.array(self.sizes), np.array(self.quotas)
+        quotas = np.array(self.quotas)
+        first_slots = quotas.cumsum() - quotas
         files = quotas.cumsum().searchsorted(slots, "right")
-        laps, places = np.divmod(slots - quotas.cumsum()[files] + (epoch + 1) * quotas[files], sizes[files])
-        keys = random_bits(random_bits(derive_key(self.seed, "files"), files), laps)
-        return (sizes.cumsum() - sizes)[files] + permute(keys, places, sizes[files])
+        return self._drawn(files, epoch * quotas[files] + slots - first_slots[files])
+
+    def pending(self, epoch: int, taken: int) -> np.ndarray:
+        """Whether each row is among the least drawn of its file, after the first `taken` draws of an epoch.
+
+        Without quotas, that is whether the epoch has yet to draw it.
+        """
+        times = np.zeros(self.total, np.int64)
+        for positions in _blocks(taken):
+            np.add.at(times, self.rows_at(epoch, positions), 1)
+        if self.quotas is None:
+            return times == 0
+        earlier = epoch * np.array(self.quotas)
+        unfinished_laps = Turns.between(earlier - earlier % np.maximum(self.sizes, 1), earlier)
+        times[self._drawn(*unfinished_laps)] += 1
+        by_file = np.split(times, np.cumsum(self.sizes)[:-1])
+        return np.concatenate([counts == counts.min() for counts in by_file if counts.size])
+
+    def _drawn(self, files: np.ndarray, draws: np.ndarray) -> np.ndarray:
+        sizes = np.array(self.sizes)
+        first_rows = sizes.cumsum() - sizes
+        laps, within_lap = np.divmod(draws, sizes[files])
+        file_keys = random_bits(derive_key(self.seed, "files"), files)
+        lap_keys = random_bits(file_keys, laps)
+        return first_rows[files] + permute(lap_keys, within_lap, sizes[files])
 
 
-def quotas_of(weights: Weights, paths: list[Path], sizes: list[int]) -> list[int]:
-    """An epoch's draws from each file, in whole rows that add up to the number of rows."""
-    if isinstance(weights, Mapping):  # by path or by file name
-        named = {Path(name): weight for name, weight in weights.items()}
-        keys = [path if path in named else Path(path.name) for path in paths]
-        weights = [named[key] for key in keys] if set(keys) == set(named) else []
-    if len(weights) != len(paths):
-        raise ValueError(f"weights must have one number for each of these files: {some(paths)}")
-    shares = np.array([parse_number(weight, "weights") for weight in weights])
-    if shares.min() < 0 or not shares.any() or shares[np.equal(sizes, 0)].any():
-        raise ValueError("weights must not be negative or all 0, and an empty file's must be 0")
-    quotas = np.diff(np.rint(shares.cumsum() / shares.sum() * sum(sizes)), prepend=0).astype(int)
-    if unseen := [paths[file] for file in np.flatnonzero((shares > 0) & (quotas == 0))]:
-        warn(f"Files never drawn, as they weigh under one row an epoch: {len(unseen):,} ({some(unseen)}).")
-    return quotas.tolist()
+@functools.lru_cache(maxsize=2)  # every change needs this epoch's, and the prefetch thread the next one's
+def whole_order(total: int, seed: int, shuffle: bool, epoch: int) -> np.ndarray:
+    """All the rows of an epoch without quotas."""
+    sampler = Sampler([total], batch_size=1, seed=seed, shuffle=shuffle)
+    order = np.empty(total, np.min_scalar_type(total))
+    for positions in _blocks(total):
+        order[positions] = sampler.rows_at(epoch, positions)
+    return order
+
+
+def _blocks(count: int) -> Iterator[np.ndarray]:
+    for start in range(0, count, _BLOCK):
+        yield np.arange(start, min(start + _BLOCK, count))

@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from nbkit.errors import DataError, near_match, some
-from nbkit.files import content_digest, reading
-from nbkit.limits import MAX_SETTINGS_BYTES
-from nbkit.npy import read_header
-from nbkit.text import read_json
+from nbkit.core.errors import DataError, near_match, some
+from nbkit.core.files import content_digest, reading
+from nbkit.core.limits import MAX_SETTINGS_BYTES
+from nbkit.formats.json_yaml import read_json
+from nbkit.formats.npy import read_header
 
 FORMAT = 1  # of what `nbkit build-puzzles` adds to dataset.json
 FIELDS = ("inputs", "labels", "puzzle_identifiers", "puzzle_indices", "group_indices")
@@ -31,21 +31,29 @@ def splits_of(folder: Path) -> list[str]:
 
 
 def read_metadata(folder: Path, split: str) -> dict[str, Any]:
-    if split not in (splits := splits_of(folder)):
-        raise DataError(f"{folder} has no split {split!r}{near_match(split, splits)}. It has {some(splits)}.")
+    splits = splits_of(folder)
+    if split not in splits:
+        hint = near_match(split, splits)
+        raise DataError(f"this has no split {split!r}{hint}. It has {some(splits)}.", place=folder)
     path = folder / split / "dataset.json"
     metadata = read_json(path, MAX_SETTINGS_BYTES)
     if not isinstance(metadata, dict):
-        raise DataError(f"{path}: expected an object with seq_len, vocab_size and sets. {_REBUILD}")
+        raise DataError(f"expected an object with seq_len, vocab_size and sets. {_REBUILD}", place=path)
     if metadata.get("nbkit_format", FORMAT) != FORMAT:
-        raise DataError(f"{path} has format {metadata['nbkit_format']!r}, not {FORMAT}. Upgrade nbkit.")
-    for key, default in [("seq_len", None), ("vocab_size", None), ("num_puzzle_identifiers", 0)]:
-        value = metadata.get(key, default)
-        if type(value) is not int or not (default is None) <= value < 2**31:
-            raise DataError(f"{path}: {key} is {repr(value)[:20]}, which is not a count. {_REBUILD}")
+        raise DataError(
+            f"this has format {metadata['nbkit_format']!r}, not {FORMAT}. Upgrade nbkit.", place=path
+        )
+    counts = [
+        ("seq_len", metadata.get("seq_len"), 1),
+        ("vocab_size", metadata.get("vocab_size"), 1),
+        ("num_puzzle_identifiers", metadata.get("num_puzzle_identifiers", 0), 0),
+    ]
+    for key, value, least in counts:
+        if type(value) is not int or not least <= value < 2**31:
+            raise DataError(f"{key} is {repr(value)[:20]}, which is not a count. {_REBUILD}", place=path)
     sets = metadata.setdefault("sets", ["train"])
     if not isinstance(sets, list) or not sets or not all(map(_is_set_name, sets)):
-        raise DataError(f'{path}: sets must be a list of names, such as ["all"]. {_REBUILD}')
+        raise DataError(f'sets must be a list of names, such as ["all"]. {_REBUILD}', place=path)
     return metadata
 
 
@@ -59,18 +67,20 @@ def map_npy(path: Path, dimensions: int) -> np.ndarray:
         shape, fortran, dtype = read_header(file, path)
         if dtype.kind not in "iu" or len(shape) != dimensions or min(shape) < 1:
             raise DataError(
-                f"{path}: holds {dtype} of shape {shape}, not {dimensions}-dimensional integers. {_REBUILD}"
+                f"holds {dtype} of shape {shape}, not {dimensions}-dimensional integers. {_REBUILD}",
+                place=path,
             )
-        claimed, present = math.prod(shape) * dtype.itemsize, os.fstat(file.fileno()).st_size - file.tell()
+        claimed = math.prod(shape) * dtype.itemsize
+        present = os.fstat(file.fileno()).st_size - file.tell()
         if claimed != present:
             raise DataError(
-                f"{path}: its header claims {claimed:,} bytes, but {present:,} follow. {_REBUILD}"
+                f"its header claims {claimed:,} bytes, but {present:,} follow. {_REBUILD}", place=path
             )
         # A plain view, because indexing a memmap costs several times as much.
         return np.asarray(np.memmap(file, dtype, "r", file.tell(), shape, "F" if fortran else "C"))
 
 
-class Arrays:
+class MappedArrays:
     """One set of one split. The indices are read and checked at once, and the tokens mapped when needed."""
 
     def __init__(self, folder: Path, name: str, metadata: dict[str, Any]) -> None:
@@ -113,8 +123,8 @@ class Arrays:
             ):
                 row, cell = np.argwhere((tokens >= self.vocabulary) | (tokens < self._lowest))[0]
                 raise DataError(
-                    f"{self.files[field]}, example {rows[row]}: token {tokens[row, cell]} is outside "
-                    f"the vocabulary of {self.vocabulary}. {_REBUILD}"
+                    f"token {tokens[row, cell]} is outside the vocabulary of {self.vocabulary}. {_REBUILD}",
+                    place=f"{self.files[field]}, example {rows[row]}",
                 )
             pair.append(np.ascontiguousarray(tokens, self._dtype))
         return pair
@@ -136,8 +146,9 @@ class Arrays:
         for field, array in maps.items():
             if array.shape != self._shape:
                 raise DataError(
-                    f"{self.files[field]}: its shape is {array.shape}, where the inputs and "
-                    f"dataset.json's seq_len call for {self._shape}. {_REBUILD}"
+                    f"its shape is {array.shape}, where the inputs and "
+                    f"dataset.json's seq_len call for {self._shape}. {_REBUILD}",
+                    place=self.files[field],
                 )
         return maps
 
@@ -145,10 +156,16 @@ class Arrays:
         indices = map_npy(self.files[field], 1).astype(np.int64)
         stalls = np.flatnonzero(indices[1:] <= indices[:-1]) + 1
         if indices[0] != 0 or indices[-1] != total or stalls.size:
-            at = 0 if indices[0] else stalls[0] if stalls.size else len(indices) - 1
+            if indices[0] != 0:
+                at = 0
+            elif stalls.size:
+                at = stalls[0]
+            else:
+                at = len(indices) - 1
             raise DataError(
-                f"{self.files[field]}: index {at} is {indices[at]}, but the indices must rise "
-                f"from 0 to the {total:,} {unit}. {_REBUILD}"
+                f"index {at} is {indices[at]}, but the indices must rise "
+                f"from 0 to the {total:,} {unit}. {_REBUILD}",
+                place=self.files[field],
             )
         return indices
 
@@ -157,11 +174,14 @@ class Arrays:
         ids = map_npy(path, 1).astype(np.int64)
         if len(ids) not in (puzzles, self._shape[0]):
             raise DataError(
-                f"{path}: holds {len(ids):,} ids, for {puzzles:,} puzzles and {self._shape[0]:,} examples. "
-                f"There must be one id for each puzzle, or one for each example. {_REBUILD}"
+                f"holds {len(ids):,} ids, for {puzzles:,} puzzles and {self._shape[0]:,} examples. "
+                f"There must be one id for each puzzle, or one for each example. {_REBUILD}",
+                place=path,
             )
         if ids.min() < 0 or ids.max() >= 2**31:
-            raise DataError(f"{path}: its ids run from {ids.min()} to {ids.max()}, past int32's. {_REBUILD}")
+            raise DataError(
+                f"its ids run from {ids.min()} to {ids.max()}, past int32's. {_REBUILD}", place=path
+            )
         self.per_example = len(ids) > puzzles
         return ids[self._starts[:-1]] if self.per_example else ids
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from nbkit.device import CPU, Compact
 from nbkit.puzzles.buffers import Buffers
 from nbkit.puzzles.grids import BLACK, COLOURS, EDGE
+from nbkit.runtime.device import CPU, Compact
 
 PAD_CLASS = COLOURS
 
@@ -38,17 +38,21 @@ def sequence_batch(inputs: np.ndarray, labels: np.ndarray, ids: np.ndarray) -> C
 def _one_hot_on_cpu(channels: int, buffers: Buffers, *parts: np.ndarray) -> PuzzleBatch:
     ends = list(itertools.accumulate(tokens.size * channels for tokens in parts[:4]))
     memory = buffers.floats(ends[-1])
-    levels, grids = _levels(channels, CPU), []
+    levels = _levels(channels, CPU)
+    grids = []
     for tokens, start, end in zip(parts, [0, *ends], ends, strict=False):
-        out = torch.from_numpy(memory[start:end].reshape(*tokens.shape[:-2], channels, *tokens.shape[-2:]))
+        shape = (*tokens.shape[:-2], channels, *tokens.shape[-2:])
+        out = torch.from_numpy(memory[start:end].reshape(shape))
         # With floats in and out, this is one vectorised pass that costs little more than its writes.
-        grids.append(torch.eq(torch.from_numpy(tokens[..., None, :, :].astype(np.float32)), levels, out=out))
+        floats = torch.from_numpy(tokens[..., None, :, :].astype(np.float32))
+        grids.append(torch.eq(floats, levels, out=out))
     return PuzzleBatch(*grids, *map(torch.from_numpy, parts[4:]))
 
 
 def _one_hot(channels: int, *parts: torch.Tensor) -> PuzzleBatch:
     levels = _levels(channels, parts[0].device)
-    return PuzzleBatch(*((tokens.unsqueeze(-3) == levels).float() for tokens in parts[:4]), *parts[4:])
+    grids = [(tokens.unsqueeze(-3) == levels).float() for tokens in parts[:4]]
+    return PuzzleBatch(*grids, *parts[4:])
 
 
 @cache

@@ -33,7 +33,14 @@ def turn(grids: np.ndarray, symmetry: int) -> np.ndarray:
 
 
 class Variant(NamedTuple):
-    """A task under a symmetry (0 to 7) and a recolouring, in which colour c becomes `colours[c]`."""
+    """A task under a symmetry and a recolouring.
+
+    Attributes:
+        task: The task's id.
+        symmetry: 0 to 7, as TRM and HRM number them: none, 90° anticlockwise, 180°, 90° clockwise,
+            a flip left to right, a flip top to bottom, the transpose, a flip on the other diagonal.
+        colours: Colour c becomes `colours[c]`.
+    """
 
     task: str
     symmetry: int = 0
@@ -41,7 +48,7 @@ class Variant(NamedTuple):
 
     @classmethod
     def parse(cls, name: str) -> Self:
-        """Read an entry of TRM's or HRM's identifiers.json."""
+        """Read `name`, an entry of TRM's or HRM's identifiers.json. Any other text is a task as written."""
         match = _VARIANT_NAME.fullmatch(name)
         if not match or len(set(match[4])) < COLOURS:
             return cls(name)
@@ -49,15 +56,21 @@ class Variant(NamedTuple):
 
     @property
     def name(self) -> str:
+        """The entry for this variant in TRM's identifiers.json."""
         if self == Variant(self.task):
             return self.task
         return f"{self.task}|||t{self.symmetry}|||{''.join(map(str, self.colours))}"
 
     def apply(self, grid: ArrayLike) -> np.ndarray:
-        return np.array(self.colours, np.uint8)[turn(np.asarray(grid), self.symmetry)]
+        """Turn and recolour `grid`, rows of colours 0 to 9 as the task has them."""
+        turned = turn(np.asarray(grid), self.symmetry)
+        return np.array(self.colours, np.uint8)[turned]
 
     def undo(self, grid: ArrayLike) -> np.ndarray:
-        return np.argsort(self.colours).astype(np.uint8)[turn(np.asarray(grid), _INVERSES[self.symmetry])]
+        """The inverse of `apply`: take `grid`, in this variant's colours, back to the task as written."""
+        turned_back = turn(np.asarray(grid), _INVERSES[self.symmetry])
+        original_colours = np.argsort(self.colours).astype(np.uint8)
+        return original_colours[turned_back]
 
 
 class Box(NamedTuple):
@@ -78,6 +91,11 @@ def square(tokens: np.ndarray) -> np.ndarray:
     return tokens.reshape(*tokens.shape[:-1], side, side)
 
 
+def from_channels(channels: np.ndarray) -> np.ndarray:
+    """Tokens, from the number of each cell's channel in a one-hot grid."""
+    return np.where((channels >= 0) & (channels < COLOURS), channels + BLACK, PAD)
+
+
 def box_of(mask: np.ndarray) -> Box:
     """The smallest box around the true cells."""
     rows, columns = (np.flatnonzero(mask.any(axis)).tolist() for axis in (1, 0))
@@ -86,13 +104,21 @@ def box_of(mask: np.ndarray) -> Box:
     return Box(rows[0], columns[0], rows[-1] + 1 - rows[0], columns[-1] + 1 - columns[0])
 
 
+def cropped(canvas: np.ndarray) -> np.ndarray:
+    """An ARC canvas's tokens without the padding and markers."""
+    return box_of(canvas >= BLACK).cut(canvas)
+
+
 def decode(canvas: np.ndarray, top: int, left: int) -> np.ndarray:
     """The colours of the largest rectangle with no padding or edge marker that starts at a corner.
 
     A model's output may be ragged. From the top left, this is the crop that TRM's evaluator makes.
     """
     coloured = (canvas >= BLACK) & (canvas < VOCABULARY)
-    widths = np.minimum.accumulate(np.logical_and.accumulate(coloured[top:, left:], axis=1).sum(axis=1))
-    last = int(np.argmax(widths * np.arange(1, len(widths) + 1)))
+    row_widths = np.logical_and.accumulate(coloured[top:, left:], axis=1).sum(axis=1)
+    widths = np.minimum.accumulate(row_widths)  # of the rectangle that ends at each row
+    areas = widths * np.arange(1, len(widths) + 1)
+    last = int(np.argmax(areas))
     width = int(widths[last])
-    return (Box(top, left, last + 1 if width else 0, width).cut(canvas) - BLACK).astype(np.uint8)
+    box = Box(top, left, last + 1 if width else 0, width)
+    return (box.cut(canvas) - BLACK).astype(np.uint8)

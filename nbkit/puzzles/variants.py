@@ -13,14 +13,14 @@ from functools import cached_property
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from nbkit.order import derive_key, permute, random_below
+from nbkit.core.order import derive_key, permute, random_below
 from nbkit.puzzles.grids import BLACK, COLOURS, EDGE, SYMMETRIES, VOCABULARY, Variant, square, turn
 from nbkit.puzzles.tasks import Pair, Tasks
 
 MAX_AUGMENT = len(SYMMETRIES) * math.factorial(COLOURS - 1) - 1
 
 
-class Recipes:
+class Augmentations:
     """The symmetry, colours and id of each task's variants. Variant 0 is the task as written."""
 
     def __init__(self, tasks: Tasks, augment: int) -> None:
@@ -33,7 +33,9 @@ class Recipes:
         # Test outputs are left out, so that a variant is the same with and without the answers.
         used = np.zeros((len(tasks), COLOURS), bool)
         for row, task in zip(used, tasks.values(), strict=True):
-            for grid in [grid for pair in task.train for grid in pair] + [pair.input for pair in task.test]:
+            demo_grids = [grid for pair in task.train for grid in pair]
+            test_inputs = [pair.input for pair in task.test]
+            for grid in demo_grids + test_inputs:
                 row[grid] = True
         self._used_first = np.argsort(~used[:, 1:], axis=1, kind="stable") + 1
         ways = np.array([math.perm(COLOURS - 1, count) for count in range(COLOURS)])
@@ -69,60 +71,65 @@ class Recipes:
         return [Variant(self.names[task], symmetry, tuple(mapping)) for task, symmetry, mapping in drawn]
 
 
-class Variants:
-    """A group for each run of pairs, with a puzzle for each variant. It answers as `Arrays` does.
+class VariantArrays:
+    """A group for each run of pairs, and a puzzle for each variant. It answers as `MappedArrays` does.
 
-    `runs` are in the order of `recipes.names`. With `shift`, a variant's pairs move to random places,
+    `runs` are in the order of `augmentations.names`. With `shift`, a variant's pairs move to random places,
     but for one. That one shows the model a grid at the top left, where test grids lie.
     """
 
     def __init__(
-        self, recipes: Recipes, runs: Sequence[tuple[str, Sequence[Pair]]], side: int, *, shift: bool
+        self,
+        augmentations: Augmentations,
+        runs: Sequence[tuple[str, Sequence[Pair]]],
+        side: int,
+        *,
+        shift: bool,
     ) -> None:
-        self.recipes, self.side, self.shift = recipes, side, shift
+        self.augmentations, self.side, self.shift = augmentations, side, shift
         self.where, self.length, self.vocabulary = "the ARC tasks", side * side, VOCABULARY
-        numbers = {name: number for number, name in enumerate(recipes.names)}
+        numbers = {name: number for number, name in enumerate(augmentations.names)}
         self._tasks = np.array([numbers[name] for name, _ in runs], np.int64)
         self._counts = np.array([len(pairs) for _, pairs in runs] + [0])
         self._firsts = np.cumsum(self._counts) - self._counts
-        self.groups = np.arange(len(runs) + 1) * recipes.variants
+        self.groups = np.arange(len(runs) + 1) * augmentations.variants
         grids = [grid for _, pairs in runs for pair in pairs for grid in pair]
         self._shapes = np.array([(0, 0) if grid is None else grid.shape for grid in grids]).reshape(-1, 2, 2)
         self._canvases = np.array([self._top_rows(grid) for grid in grids], object).reshape(-1, 2)
 
     def starts(self, puzzles: np.ndarray) -> np.ndarray:
-        groups, variants = np.divmod(puzzles, self.recipes.variants)
-        return self._firsts[groups] * self.recipes.variants + variants * self._counts[groups]
+        groups, variants = np.divmod(puzzles, self.augmentations.variants)
+        return self._firsts[groups] * self.augmentations.variants + variants * self._counts[groups]
 
     def puzzles_of(self, rows: np.ndarray) -> np.ndarray:
         groups, variants, _ = self._locate(rows)
-        return groups * self.recipes.variants + variants
+        return groups * self.augmentations.variants + variants
 
     def ids(self, puzzles: np.ndarray) -> np.ndarray:
-        groups, variants = np.divmod(puzzles, self.recipes.variants)
-        return self.recipes.ids(self._tasks[groups], variants)
+        groups, variants = np.divmod(puzzles, self.augmentations.variants)
+        return self.augmentations.ids(self._tasks[groups], variants)
 
     def find(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        variants, tasks = np.divmod(ids - 1, len(self.recipes.names))
+        variants, tasks = np.divmod(ids - 1, len(self.augmentations.names))
         groups = np.minimum(self._tasks.searchsorted(tasks), len(self._tasks) - 1)
-        first = self.starts(groups * self.recipes.variants + variants)
+        first = self.starts(groups * self.augmentations.variants + variants)
         return first, self._counts[groups] * (self._tasks[groups] == tasks)
 
     def read(self, rows: np.ndarray) -> Sequence[np.ndarray]:
         groups, variants, indices = self._locate(rows)
         tasks, pairs = self._tasks[groups], self._firsts[groups] + indices
-        symmetries, colours = self.recipes.draw(tasks, variants)
+        symmetries, colours = self.augmentations.draw(tasks, variants)
         shapes = self._shapes[pairs]  # row, input or output, height or width
         shapes = np.where(SYMMETRIES[symmetries, :1, None], shapes[..., ::-1], shapes)
         corners = np.zeros((len(rows), 2), np.int64)
         if self.shift:
-            keys = self.recipes.keys[tasks] + (variants << 32).astype(np.uint64)
+            keys = self.augmentations.keys[tasks] + (variants << 32).astype(np.uint64)
             still = (variants == 0) | (indices == random_below(keys, 0, self._counts[groups]))
             room = self.side + 1 - shapes.max(axis=1)
             corners = random_below(keys[:, None], 2 * indices[:, None] + [1, 2], room) * ~still[:, None]
-        tables = np.zeros((len(rows), 256), np.uint8)
-        tables[:, BLACK:VOCABULARY] = colours + BLACK
-        as_bytes = tables.view("V256").ravel().tolist()
+        translations = np.zeros((len(rows), 256), np.uint8)
+        translations[:, BLACK:VOCABULARY] = colours + BLACK
+        as_bytes = translations.view("V256").ravel().tolist()
         pair = []
         for role in range(2):
             # Translating bytes needs no array of indices, and touches only the rows that the grid has.
@@ -134,7 +141,7 @@ class Variants:
     @cached_property
     def digest(self) -> str:
         digest = hashlib.sha256(b"".join(self._canvases.flat))
-        for array in (self.recipes.keys, self._tasks, self._counts, self._shapes):
+        for array in (self.augmentations.keys, self._tasks, self._counts, self._shapes):
             digest.update(array.astype("<u8").tobytes())
         return digest.hexdigest()[:16]
 
@@ -143,8 +150,10 @@ class Variants:
 
     def _locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each row's group, variant and place among the pairs."""
-        groups = self._firsts.searchsorted(rows // self.recipes.variants, "right") - 1
-        return groups, *np.divmod(rows - self._firsts[groups] * self.recipes.variants, self._counts[groups])
+        groups = self._firsts.searchsorted(rows // self.augmentations.variants, "right") - 1
+        within_group = rows - self._firsts[groups] * self.augmentations.variants
+        variants, indices = np.divmod(within_group, self._counts[groups])
+        return groups, variants, indices
 
     def _top_rows(self, grid: np.ndarray | None) -> bytes:
         if grid is None:

@@ -1,55 +1,45 @@
-"""What every widget shares: errors shown in place, a picture for readers with no kernel, and safe HTML."""
+"""What every widget shares: errors beside their controls, careful saving, and a picture for no kernel."""
 
 import base64
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import ipywidgets as w
-from IPython.core.getipython import get_ipython
 from matplotlib.figure import Figure
 
-from nbkit.errors import Finding, gathered_warnings
-from nbkit.figures import escape, to_png
-
-# Colours come from Lab's variables, or are translucent, so both themes work.
-_STYLE = """<style>
-.nbkit .widget-html-content { line-height: 1.45; min-width: 0; color: var(--jp-ui-font-color1); }
-.nbkit .widget-inline-hbox .widget-label { width: auto; margin-left: 4px; }
-[data-jp-theme-light=false] .nbkit .widget-dropdown > select {
-  appearance: auto; background-image: none; padding-right: 0; }
-.nbkit table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
-.nbkit th, .nbkit td { padding: 2px 14px 2px 0; text-align: left; vertical-align: top; }
-.nbkit th { border-bottom: 1px solid var(--jp-border-color1); }
-.nbkit-note { padding: 3px 8px; margin: 2px 0; overflow-wrap: anywhere; white-space: pre-wrap; }
-.nbkit-info { border-left: 3px solid #3b7dd8; background: #3b7dd81a; }
-.nbkit-warning { border-left: 3px solid #e8892b; background: #e8892b22; }
-.nbkit-error { border-left: 3px solid #d6453d; background: #d6453d22; }
-.nbkit-muted { color: var(--jp-ui-font-color2); }
-.nbkit-text { font-family: var(--jp-code-font-family); white-space: pre-wrap; overflow-wrap: anywhere; }
-</style>"""
-_PANELS_BY_CELL: dict[str, tuple[str, list["Panel"]]] = {}
+from nbkit.core.errors import gathered_warnings, warn
+from nbkit.core.files import Stamp, stamp
+from nbkit.plots.style import to_png
+from nbkit.widgets.kernel import close_on_rerun, is_ours, wants_plain_messages
+from nbkit.widgets.layout import Section, close_tree, note, path_to
+from nbkit.widgets.view import STYLES
 
 
 class Panel(w.VBox):
-    """A box of controls and views under a line of messages.
+    """A box of controls and views.
 
-    In live Lab a callback's exception goes to a closed console and the chart goes stale. So all work
-    runs inside `_reporting()`, which shows errors and DataWarnings in the panel.
+    In live Lab a callback's exception goes to a closed console and the chart goes stale. So a panel opens
+    inside `_opening()` and acts inside `_reporting()`, which show errors and DataWarnings in the panel.
     """
 
     def __init__(self) -> None:
-        self.error: Exception | None = None  # of the latest action, for notebooks to assert on
-        self._messages = w.HTML()
+        self.error: Exception | None = None  # of the latest action
+        self._standing = w.HTML()  # warnings from opening the data, which no action outdates
+        self._told: list[str] = []
         self._body = w.VBox()
+        self._whole = Section(self._body)
+        self._section = self._whole  # where the latest action was, and its messages are
         self._busy = False
-        self._standing: list[str] | None = None  # warnings from opening the data, which no action outdates
-        self._may_replace: Path | None = None
-        style = w.HTML(_STYLE, layout={"display": "none"})
-        super().__init__([style, self._messages, self._body], layout={"max_width": "940px"})
+        self._turn = threading.RLock()  # the kernel may hear two controls on two threads at once
+        self._asked: tuple[Path, Stamp] | None = None  # the file that the next click may replace
+        style = w.HTML(f"<style>{STYLES}</style>", layout={"display": "none"})
+        super().__init__([style, self._standing, self._whole], layout={"max_width": "1100px"})
         self.add_class("nbkit")
-        _replace_earlier_panels(self)
+        close_on_rerun(self)
 
     def __getattr__(self, name: str) -> Any:
         """A panel that could not open has none of its controls or results, and should say why."""
@@ -71,47 +61,70 @@ class Panel(w.VBox):
     def _show(self, *children: w.Widget) -> None:
         self._body.children = children
 
-    def _on(self, controls: w.Widget | Iterable[w.Widget], action: Callable[[], object]) -> None:
+    def _on(
+        self, controls: w.Widget | Iterable[w.Widget], action: Callable[[], object], trait: str = "value"
+    ) -> None:
         """Run `action` when the user changes or clicks a control, but not when another action sets it."""
 
-        def react(_: object) -> None:
-            if not self._busy:
-                with self._reporting():
-                    action()
+        def react(event: Any) -> None:
+            with self._turn:
+                if not self._busy:
+                    with self._reporting(event if isinstance(event, w.Button) else event["owner"]):
+                        action()
 
         for control in [controls] if isinstance(controls, w.Widget) else controls:
             if isinstance(control, w.Button):
                 control.on_click(react)
             else:
-                control.observe(react, "selected_index" if isinstance(control, w.Tab) else "value")
+                control.observe(react, "selected_index" if isinstance(control, w.Tab) else trait)
 
     @contextlib.contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def _opening(self) -> Iterator[None]:
+        with self._reporting() as texts:
+            yield
+        if self.error is not None and wants_plain_messages():
+            raise self.error
+        self._told = list(dict.fromkeys(texts))
+        self._standing.value = "".join(note(text, "warning") for text in self._told)
+        self._whole.messages.value = error_html(self.error)
+
+    @contextlib.contextmanager
+    def _reporting(self, control: w.Widget | None = None) -> Iterator[list[str]]:
+        """Messages go under the nearest Section around `control`, in place of the last action's."""
+        asked_before = self._asked
         self.error, self._busy = None, True
         with gathered_warnings() as texts:
             try:
-                yield
+                yield texts
             except Exception as error:
                 self.error = error
             finally:
                 self._busy = False
-        self._standing = texts if self._standing is None else self._standing
-        notes = [note(text, "warning") for text in dict.fromkeys(self._standing + texts)]
-        if self.error is not None:
-            expected = isinstance(self.error, ValueError | OSError | ImportError)
-            notes.insert(0, note(self.error if expected else repr(self.error), "error"))
-        self._messages.value = "".join(notes)
+        if self._asked is asked_before:  # the user has gone on to something else
+            self._asked = None
+        notes = [note(text, "warning") for text in dict.fromkeys(texts) if text not in self._told]
+        self._tell(control, error_html(self.error) + "".join(notes))
+
+    def _tell(self, control: w.Widget | None, html: str) -> None:
+        around = path_to(control, self) if html and control else []
+        section = next((each for each in around if isinstance(each, Section)), self._whole)
+        if section is not self._section:
+            self._section.messages.value = ""
+        self._section, section.messages.value = section, html
 
     def _write(self, typed: str, save: Callable[[Path], None], advice: str = "") -> str:
-        """Save to a typed path, and say so in HTML. Replacing someone's file takes a second click."""
+        """Save to a typed path, and say so in HTML. Replacing a file takes two clicks in a row, each time."""
+        if not typed.strip():
+            raise ValueError("Give the file a name.")
         path = Path(typed.strip()).expanduser().resolve()
-        confirmed, self._may_replace = path == self._may_replace, path
         if path.is_dir():
             raise ValueError(f"{path} is a folder. Give a file's name.")
-        if path.exists() and not confirmed:
-            return note(f"{path} exists. Click again to replace it.", "warning")
+        if path.exists() and self._asked != (path, stamp(path)):
+            self._asked = path, stamp(path)
+            warn(f"{path} exists. Click again to replace it.")
+            return ""
         save(path)
-        return note(f"Saved {path}{advice}")
+        return note(f"Saved {path}{advice}", "good")
 
     def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, Any]:
         bundle = super()._repr_mimebundle_(**kwargs)
@@ -121,54 +134,8 @@ class Panel(w.VBox):
         return bundle
 
 
-class FigureView(w.Image):
-    """Shows one figure at a time, shrunk to fit a narrow window."""
-
-    def __init__(self) -> None:
-        super().__init__(format="png", layout={"max_width": "100%", "align_self": "flex-start"})
-
-    def show(self, figure: Figure) -> None:
-        self.value = to_png(figure)
-
-
-def _replace_earlier_panels(panel: Panel) -> None:
-    """Close the panels that this cell made when it last ran, or each rerun would leave one in the kernel."""
-    kernel = getattr(get_ipython(), "kernel", None)
-    request = kernel.get_parent() if kernel else {}
-    if cell := request.get("metadata", {}).get("cellId"):
-        run, panels = _PANELS_BY_CELL.get(cell, (None, []))
-        if run != request["header"]["msg_id"]:
-            while panels:
-                panels.pop().close()
-        _PANELS_BY_CELL[cell] = request["header"]["msg_id"], [*panels, panel]
-
-
-def close_tree(widget: w.Widget) -> None:
-    """Close a widget, its children, and the layout and style widgets that each of them owns."""
-    for part in (*getattr(widget, "children", ()), getattr(widget, "layout", 0), getattr(widget, "style", 0)):
-        if isinstance(part, w.Widget):
-            close_tree(part)
-    widget.close()
-
-
-def note(text: object, level: str = "info") -> str:
-    return f'<div class="nbkit-note nbkit-{level}">{escape(text)}</div>'
-
-
-def findings_html(findings: Iterable[Finding]) -> str:
-    return "".join(note(f"{finding.where}: {finding.text}", finding.level) for finding in findings)
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """A table of cells that are HTML already."""
-    body = "".join("<tr>" + "".join(f"<td>{cell}</td>" for cell in row) + "</tr>" for row in rows)
-    return "<table><tr>" + "".join(f"<th>{cell}</th>" for cell in header) + f"</tr>{body}</table>"
-
-
-def row(*children: w.Widget) -> w.HBox:
-    """Controls side by side, which wrap rather than clip."""
-    return w.HBox(children, layout={"flex_flow": "row wrap", "align_items": "center"})
-
-
-def tabs(pages: Mapping[str, w.Widget]) -> w.Tab:
-    return w.Tab(list(pages.values()), titles=list(pages))
+def error_html(error: Exception | None) -> str:
+    """An error that nbkit raised is its message. Any other needs its traceback to be understood."""
+    if error is None:
+        return ""
+    return note(error if is_ours(error) else "".join(traceback.format_exception(error)), "error")

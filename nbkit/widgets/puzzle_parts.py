@@ -3,20 +3,12 @@
 from collections.abc import Callable, Sequence
 
 import ipywidgets as w
-import numpy as np
 
-from nbkit.figures import escape
-from nbkit.files import StrPath
-from nbkit.puzzles.drawing import Sheet, Style, Tile, sheet_html, svg
-from nbkit.widgets.panel import Panel, row
-
-_STYLE = """<style>
-.nbkit-card { position: relative; border: 2px solid transparent; border-radius: 4px; overflow: hidden; }
-.nbkit-card:hover { border-color: var(--jp-border-color1); }
-.nbkit-card.nbkit-chosen { border-color: var(--jp-brand-color1); }
-.nbkit-card button { position: absolute; inset: 0; width: 100%; height: 100%; margin: 0; opacity: 0; }
-.nbkit-name { font-size: 11px; overflow: hidden; text-overflow: ellipsis; white-space: nowrap; }
-</style>"""
+from nbkit.core.files import StrPath
+from nbkit.plots.grids import Style
+from nbkit.widgets.layout import Section
+from nbkit.widgets.panel import Panel
+from nbkit.widgets.sheet_view import SheetView
 
 
 def checkbox(description: str) -> w.Checkbox:
@@ -38,59 +30,37 @@ def button(description: str, tooltip: str = "") -> w.Button:
     return w.Button(description=description, tooltip=tooltip, layout={"width": "auto", "min_width": "36px"})
 
 
-class Gallery(w.Box):
-    """A page of pictures to click. A clear button lies over each, as HTML cannot report a click."""
+def stepper(number: w.BoundedIntText, *views: SheetView) -> list[w.Widget]:
+    """`number` between two buttons that step it, as do the arrow keys in `views`."""
 
-    def __init__(self, size: int) -> None:
-        self.pictures = [w.HTML() for _ in range(size)]
-        self.buttons = [w.Button() for _ in range(size)]
-        self._cards = [
-            w.VBox(pair).add_class("nbkit-card") for pair in zip(self.pictures, self.buttons, strict=True)
-        ]
-        layout = {"display": "grid", "grid_template_columns": "repeat(auto-fill, minmax(138px, 1fr))"}
-        super().__init__([w.HTML(_STYLE, layout={"display": "none"}), *self._cards], layout=layout)
+    def step(by: int) -> None:
+        number.value += by
 
-    def show(self, cards: Sequence[tuple[str, Sequence[np.ndarray]]], chosen: int, style: Style) -> None:
-        """Each card is a name and some grids of tokens."""
-        for at, card in enumerate(self._cards):
-            card.layout.display = None if at < len(cards) else "none"
-            (card.add_class if at == chosen else card.remove_class)("nbkit-chosen")
-        for (name, grids), picture in zip(cards, self.pictures, strict=False):
-            drawn = (svg(Tile(grid, size=60), style._replace(digits=False)) for grid in grids)
-            picture.value = (
-                f'<div class="nbkit-name">{escape(name)}</div>'
-                f'<div style="display:flex;gap:5px;height:62px;padding:1px">{"".join(drawn)}</div>'
-            )
+    back, forward = button("◀", "previous"), button("▶", "next")
+    back.on_click(lambda _: step(-1))
+    forward.on_click(lambda _: step(1))
+    for view in views:
+        view.observe(lambda change: step(change["new"] - change["old"]), "steps")
+    return [back, number, forward]
 
 
 class PuzzlePanel(Panel):
     """A panel that steps through a list, draws sheets of grids, and saves to a typed path."""
 
-    def __init__(self) -> None:
+    def __init__(self, *more_views: SheetView) -> None:
         super().__init__()
         self.index = counter("", 1)
         self.digits, self.colour_blind = checkbox("digits"), checkbox("colour-blind palette")
         self._kind = "arc"
+        self._gallery, self._view, self._heading = SheetView(cards=True), SheetView(), w.HTML()
+        self._gallery.observe(lambda change: setattr(self.index, "value", change["new"]), "chosen")
+        self._stepper = stepper(self.index, self._gallery, self._view, *more_views)
 
     @property
     def _style(self) -> Style:
         return Style(self._kind, self.digits.value, self.colour_blind.value)
 
-    def _html(self, sheet: Sheet) -> str:
-        return sheet_html(sheet, self._style)
-
-    def _stepper(self, moved: Callable[[], None]) -> list[w.Widget]:
-        def step(by: int) -> None:
-            self.index.value += by
-            moved()
-
-        back, forward = button("◀", "previous"), button("▶", "next")
-        self._on(back, lambda: step(-1))
-        self._on(forward, lambda: step(1))
-        self._on(self.index, moved)
-        return [back, self.index, forward]
-
-    def _saver(self, description: str, example: str, save: Callable[[StrPath], None]) -> w.HBox:
+    def _saver(self, description: str, example: str, save: Callable[[StrPath], None]) -> Section:
         path, go, done = w.Text(example, layout={"width": "200px"}), button(description), w.HTML()
 
         def act() -> None:
@@ -98,4 +68,5 @@ class PuzzlePanel(Panel):
             done.value = self._write(path.value, save)
 
         self._on(go, act)
-        return row(path, go, done)
+        # Messages go beside the button: it is the panel's last, and often at the foot of the window.
+        return Section(w.HBox([path, go]), done).add_class("nbkit-saver")

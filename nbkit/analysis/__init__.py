@@ -1,0 +1,1 @@
+"""Numbers about the data, as tables. Nothing here draws."""

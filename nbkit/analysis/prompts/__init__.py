@@ -1,0 +1,1 @@
+"""What is in the prompts, and what does a length limit cost?"""

@@ -1,0 +1,247 @@
+"""A split as people look at it: tasks, their variants and pairs, and the item that a model gets of each."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from nbkit.core.errors import counted
+from nbkit.puzzles.collection import (
+    Arrays,
+    JsonTasks,
+    pairs_of,
+    variants_of,
+)
+from nbkit.puzzles.grids import BLACK, COLOURS, Variant, from_channels, square
+from nbkit.puzzles.sampler import NO_DEMO, Draws, Sampler
+from nbkit.puzzles.split import PuzzleSet
+
+CHANGES = ("same", "larger", "smaller", "mixed")
+_CHUNK = 4096
+_MOST_BOARDS = 20_000
+
+
+class Example(NamedTuple):
+    role: str  # "demo", "dropped" (past max_demos), "test", "padded" (an empty slot) or "pair" (any role)
+    input: np.ndarray  # canvases of tokens
+    output: np.ndarray
+
+
+class Item(NamedTuple):
+    """A row of a batch, as tokens again."""
+
+    examples: list[Example]
+    loss_mask: np.ndarray
+
+
+class Pick(NamedTuple):
+    """What an item is made of. Its pairs are numbered as `Catalog.examples` lists them."""
+
+    task: int
+    variant: int
+    target: int
+    demos: tuple[int, ...] | None = None  # those drawn at random, slot by slot
+
+
+@dataclass
+class Catalog:
+    """Tasks are numbered in the order of the split's sets and their groups."""
+
+    sampler: Sampler
+
+    @cached_property
+    def pairs(self) -> pd.DataFrame:
+        """A row for each pair of each task's first variant: its sizes, and how many cells have each token."""
+        frames = []
+        for first, each in zip(self._firsts, self.sampler.split.sets, strict=False):
+            # Boards of one size have nothing to filter by, and a set may hold millions.
+            puzzles = each.arrays.groups[:-1]
+            if self.sampler.split.kind != "arc":
+                puzzles = puzzles[:_MOST_BOARDS]
+            starts = each.arrays.starts(puzzles)
+            runs = [(each.arrays, starts, each.arrays.starts(puzzles + 1) - starts, False)]
+            for arrays, starts, counts in each.demos(puzzles):
+                if arrays is not each.arrays:
+                    runs.append((arrays, starts, counts, True))
+            for arrays, starts, counts, all_demos in runs:
+                tasks = np.repeat(np.arange(len(puzzles)), counts)
+                places = np.arange(len(tasks)) - (np.cumsum(counts) - counts)[tasks]
+                own_demo = ~each.is_joined(puzzles[tasks])
+                demo = all_demos | (own_demo & (places < counts[tasks] - 1))
+                if len(tasks):
+                    measured = pd.concat(_measure(arrays, starts[tasks] + places), ignore_index=True)
+                    frames.append(measured.assign(task=first + tasks, demo=demo))
+        return pd.concat(frames, ignore_index=True)
+
+    @cached_property
+    def tasks(self) -> pd.DataFrame:
+        """A row a task: its name and, for ARC, its longest side, colours, demos and change of shape."""
+        split = self.sampler.split
+        if split.kind != "arc":
+            return pd.DataFrame({"name": [f"{split.kind} {number}" for number in range(self._firsts[-1])]})
+        pairs = self.pairs
+        area = pairs.output_height * pairs.output_width
+        reshaped = (pairs.input_height != pairs.output_height) | (pairs.input_width != pairs.output_width)
+        growth = area - pairs.input_height * pairs.input_width
+        kinds = np.select([~reshaped, growth > 0, growth < 0], CHANGES[:3], "mixed")
+        change = pd.Series(kinds).where(area > 0)
+        by_task, changes = pairs.groupby("task"), change.groupby(pairs.task)
+        variants = [variants_of(each.collection, each.arrays, each.arrays.groups[:-1]) for each in split.sets]
+        return pd.DataFrame(
+            {
+                "name": [variant.task for of_set in variants for variant in of_set],
+                "side": by_task[list(pairs.filter(regex="height|width"))].max().max(axis=1),
+                "colours": (by_task[list(range(BLACK, BLACK + COLOURS))].sum() > 0).sum(axis=1),
+                "demos": by_task.demo.sum(),
+                "change": changes.first().where(changes.nunique() == 1, "mixed"),
+            }
+        )
+
+    def explain_roles(self, task: int) -> str:
+        """Why the demos and tests that training has of a task may not be those of its file."""
+        collection = self._group(task)[0].collection
+        if self.sampler.split.name != "train" or not isinstance(collection, JsonTasks):
+            return ""
+        name = self.tasks.name.iloc[task]
+        demos, tests = collection.tasks[name]
+        held_out = name in collection.held_out or all(test.output is None for test in tests)
+        kept = counted(len(demos), "demo")
+        if self.sampler.draws_pairs and held_out:
+            return f"Its test is held out. Training draws the target and the demos from its {kept}."
+        if self.sampler.draws_pairs:
+            return "Training draws the target and the demos from all its pairs."
+        if held_out:
+            return f"Its test is held out. Training has only its {kept}, with the last as the test."
+        if len(tests) > 1:
+            return f"Of its {len(tests)} tests, training uses all but the last as demos."
+        return ""
+
+    def count_variants(self, task: int) -> int:
+        each, group = self._group(task)
+        return int(each.arrays.groups[group + 1] - each.arrays.groups[group])
+
+    def variant(self, task: int, number: int) -> Variant | None:
+        """None if the arrays do not say how the variant was made."""
+        each, puzzle = self._puzzle(task, number)
+        return each.collection.variants(each.arrays.ids(puzzle))[0]
+
+    def identifier(self, task: int, number: int) -> int:
+        each, puzzle = self._puzzle(task, number)
+        return int(each.arrays.ids(puzzle)[0]) + each.offset
+
+    def first_pairs(self, tasks: np.ndarray) -> list[Example]:
+        """The first stored pair of each of some tasks, given in rising order."""
+        found = []
+        for first, each in zip(self._firsts, self.sampler.split.sets, strict=False):
+            groups = tasks[(tasks >= first) & (tasks < first + len(each.arrays.groups) - 1)] - first
+            rows = each.arrays.starts(each.arrays.groups[groups])
+            found += [Example("demo", *pair) for pair in _read(each.arrays, rows)]
+        return found
+
+    def examples(self, task: int, number: int) -> list[Example]:
+        """Every pair of a variant as it is stored: the demos, then the tests."""
+        each, puzzle = self._puzzle(task, number)
+        if self.sampler.draws_pairs:
+            return [Example("pair", *pair) for pair in pairs_of(each.arrays, puzzle[0])]
+        found = []
+        for arrays, [first], [count] in each.demos(puzzle):
+            for place, pair in enumerate(_read(arrays, np.arange(first, first + count))):
+                found.append(Example("demo" if place < self.sampler.max_demos else "dropped", *pair))
+        return found + [Example("test", *pair) for pair in _read(each.arrays, self._tests(each, puzzle))]
+
+    def locate(self, step: int, row: int) -> Pick | None:
+        """What the loader puts in a row of its `step`th batch. None for a row of padding."""
+        epoch, index = divmod(step, len(self.sampler.positions))
+        for draws in replace(self.sampler, one_hot=True).draws_at(epoch, self.sampler.positions[index]):
+            if row < len(draws.puzzles):
+                return self._pick_of(draws, row)
+            row -= len(draws.puzzles)
+        return None
+
+    def pick(self, task: int, number: int, target: int | None) -> Pick:
+        """An item that the loader could make of a variant, with that pair as its target if it can be one."""
+        each, puzzle = self._puzzle(task, number)
+        if not self.sampler.draws_pairs:
+            return Pick(task, number, max(target or 0, self._count_demos(each, puzzle)))
+        draws = replace(self.sampler, one_hot=True).draw_pairs(each, puzzle, keys=puzzle)
+        drawn = self._pick_of(draws, 0)
+        if target is None or drawn.demos is None:
+            return drawn
+        demos = tuple(drawn.target if demo == target else demo for demo in drawn.demos)
+        return drawn._replace(target=target, demos=demos)
+
+    def item(self, pick: Pick, one_hot: bool) -> Item:
+        """Ask the loader for an item, and decode the tensors that it gives."""
+        each, puzzle = self._puzzle(pick.task, pick.variant)
+        first = each.arrays.starts(puzzle)
+        if pick.demos is None:
+            test = pick.target - self._count_demos(each, puzzle)
+            draws = Draws(each, puzzle, self._tests(each, puzzle)[[test]])
+        else:
+            demos = np.full((1, self.sampler.max_demos), NO_DEMO)
+            demos[0, : len(pick.demos)] = first + pick.demos
+            draws = Draws(each, puzzle, first + pick.target, demos)
+        compact = replace(self.sampler, one_hot=one_hot).gather([draws], 1)
+        batch = compact.expand()
+        if not one_hot:
+            inputs, labels = (square(batch[key][0].numpy()) for key in ("inputs", "labels"))
+            in_loss = labels != self.sampler.split.ignored_label
+            return Item([Example("test", inputs, labels)], in_loss)
+        channels = (grids[0].numpy().argmax(axis=-3) for grids in batch[:4])
+        train_in, train_out, test_in, test_out = map(from_channels, channels)
+        roles = ["padded" if padded else "demo" for padded in batch.demo_mask[0]]
+        examples = [*map(Example, roles, train_in, train_out), Example("test", test_in, test_out)]
+        return Item(examples, batch.content_mask[0].numpy())
+
+    def _pick_of(self, draws: Draws, row: int) -> Pick:
+        each, puzzle = draws.set, draws.puzzles[[row]]
+        group = int(each.arrays.groups.searchsorted(puzzle[0], "right")) - 1
+        at = [other is each for other in self.sampler.split.sets].index(True)
+        task, number = int(self._firsts[at]) + group, int(puzzle[0] - each.arrays.groups[group])
+        if draws.demos is None:
+            test = int(draws.targets[row] - self._tests(each, puzzle)[0])
+            return Pick(task, number, self._count_demos(each, puzzle) + test)
+        [first] = each.arrays.starts(puzzle)
+        demos = tuple(int(demo - first) for demo in draws.demos[row] if demo != NO_DEMO)
+        return Pick(task, number, int(draws.targets[row] - first), demos)
+
+    @cached_property
+    def _firsts(self) -> np.ndarray:
+        return np.cumsum([0] + [len(each.arrays.groups) - 1 for each in self.sampler.split.sets])
+
+    def _group(self, task: int) -> tuple[PuzzleSet, int]:
+        at = int(self._firsts.searchsorted(task, "right")) - 1
+        return self.sampler.split.sets[at], task - int(self._firsts[at])
+
+    def _puzzle(self, task: int, number: int) -> tuple[PuzzleSet, np.ndarray]:
+        each, group = self._group(task)
+        return each, each.arrays.groups[[group]] + number
+
+    @staticmethod
+    def _count_demos(each: PuzzleSet, puzzle: np.ndarray) -> int:
+        return sum(int(count) for _, _, [count] in each.demos(puzzle))
+
+    @staticmethod
+    def _tests(each: PuzzleSet, puzzle: np.ndarray) -> np.ndarray:
+        [first], [end] = each.arrays.starts(puzzle), each.arrays.starts(puzzle + 1)
+        [joined] = each.is_joined(puzzle)
+        return np.arange(first if joined else end - 1, end)
+
+
+def _read(arrays: Arrays, rows: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
+    return zip(*map(square, arrays.read(rows) if len(rows) else ()), strict=True)
+
+
+def _measure(arrays: Arrays, rows: np.ndarray) -> Iterator[pd.DataFrame]:
+    for start in range(0, len(rows), _CHUNK):
+        pair = np.stack(arrays.read(rows[start : start + _CHUNK]))
+        columns: dict[object, np.ndarray] = {}
+        for role, coloured in zip(("input", "output"), square(pair) >= BLACK, strict=True):
+            columns[f"{role}_height"] = coloured.any(axis=2).sum(axis=1)
+            columns[f"{role}_width"] = coloured.any(axis=1).sum(axis=1)
+        for token in range(1, min(arrays.vocabulary, 32)):
+            columns[token] = (pair == token).sum(axis=2, dtype=np.uint32).sum(axis=0)
+        yield pd.DataFrame(columns)

@@ -1,0 +1,1 @@
+"""Which weights should a mixture have?"""

@@ -1,0 +1,138 @@
+"""What a token budget asks of each source, and the weights that follow from sizes alone."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from nbkit.analysis.weights.size_tables import SizesLike, read_sizes
+from nbkit.core.errors import warn
+from nbkit.core.quantities import format_count, parse_count, parse_number
+from nbkit.mixture.spec import Mixture, MixtureLike, load_mixture
+
+# R* of Muennighoff et al. 2023, "Scaling Data-Constrained Language Models": the most that repeats can add.
+_REPEATS_WORTH = 15.387756
+
+
+def plan(mixture: MixtureLike, sizes: SizesLike, tokens: int | str | None = None) -> pd.DataFrame:
+    """By source: its `weight` over the whole run, the `tokens` drawn, `epochs` and `effective_tokens`.
+
+    `mixture` is a preset's name, {source: weight}, a mapping with `phases`, or a mixture file. `sizes` gives
+    each source's tokens, as {source: size}, a Series, a DataFrame, a CSV file or a `Corpus`.
+
+    `tokens` is the budget, such as "300B". It is by default the phases' own tokens or, where they give none,
+    as many as the mixture's sources hold. As in the loader, the last phase runs on to fill it. A ramp counts
+    as the straight line that it is, also where the budget ends part way along it.
+    """
+    held = {name: size for name, size in read_sizes(sizes).items() if size}
+    written = load_mixture(mixture).spelt_as(held)
+    phases = written.over(held, "the sizes").phases
+    mentioned = dict.fromkeys(name for phase in written.phases for name in phase.weights)
+    names = [name for name in mentioned if name in held]
+    left = _default_budget(written, held) if tokens is None else check_budget(tokens)
+    lengths = []
+    for phase in phases:
+        lengths.append(left if phase is phases[-1] else min(phase.tokens or 0, left))
+        left -= lengths[-1]
+    weights = np.array([[phase.weights.get(name, 0.0) for name in names] for phase in phases])
+    drawn = tokens_at_weights(lengths, [phase.ramp or 0 for phase in phases]) @ weights
+    return plan_table(names, drawn, np.array([held[name] for name in names], float))
+
+
+def tokens_at_weights(lengths: Sequence[int], ramps: Sequence[int]) -> np.ndarray:
+    """How many of the run's tokens each phase's weights decide. Half a ramp goes to the phase before."""
+    tokens = np.array(lengths, float)
+    for number, (length, ramp) in enumerate(zip(lengths, ramps, strict=True)):
+        if ramp:
+            reached = min(length, ramp)
+            lent = reached - reached**2 / (2 * ramp)
+            tokens[number - 1] += lent
+            tokens[number] -= lent
+    return tokens
+
+
+def plan_table(names: list[str], drawn: np.ndarray, sizes: np.ndarray) -> pd.DataFrame:
+    columns = {"weight": drawn / drawn.sum(), "tokens": drawn, "epochs": drawn / sizes}
+    columns["effective_tokens"] = effective_tokens(drawn, sizes)
+    return pd.DataFrame(columns, pd.Index(names, name="source"))
+
+
+def effective_tokens(drawn: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """How many fresh tokens would teach as much."""
+    return np.minimum(drawn, sizes) + sizes * _REPEATS_WORTH * (1 - marginal_worth(drawn, sizes))
+
+
+def marginal_worth(drawn: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """What one more token adds to `effective_tokens`."""
+    return np.exp(-np.maximum(drawn / sizes - 1, 0) / _REPEATS_WORTH)
+
+
+def temperature(sizes: SizesLike, tau: float = 1.0) -> dict[str, float]:
+    """Weights in proportion to size ** (1 / tau).
+
+    `sizes` gives each source's tokens, as {source: size}, a Series, a DataFrame, a CSV file or a `Corpus`.
+    A `tau` of 1 gives the natural weights, and a higher one gives more even weights.
+    """
+    held = read_sizes(sizes)
+    largest = max(held.values())
+    power = 1 / check_positive("the temperature", tau)
+    shares = {name: (size / largest) ** power for name, size in held.items()}
+    total = sum(shares.values())
+    return {name: share / total for name, share in shares.items()}
+
+
+def unimax(sizes: SizesLike, tokens: int | str, max_epochs: float) -> dict[str, float]:
+    """The most even weights that repeat no source more than `max_epochs` times.
+
+    `sizes` gives each source's tokens, as {source: size}, a Series, a DataFrame, a CSV file or a `Corpus`.
+    `tokens` is the run's budget, such as "300B". A budget that the sources cannot fill is an error.
+    """
+    held = read_sizes(sizes)
+    caps = epoch_caps(list(held.values()), check_budget(tokens), max_epochs)
+    weights = fill(np.ones(len(held)), caps)
+    return dict(zip(held, weights.tolist(), strict=True))
+
+
+def epoch_caps(sizes: ArrayLike, tokens: int, max_epochs: float) -> np.ndarray:
+    """The largest weight that keeps each source within `max_epochs`."""
+    return np.asarray(sizes, float) * check_positive("max_epochs", max_epochs) / tokens
+
+
+def fill(shares: np.ndarray, caps: np.ndarray, total: float = 1.0) -> np.ndarray:
+    """Split `total` in proportion to positive `shares`. What a cap cuts off goes to the others."""
+    if caps.sum() < total * (1 - 1e-9):
+        raise ValueError(
+            f"Within the epoch cap, the sources can fill only {caps.sum() / total:.1%} of the tokens asked "
+            "of them. Raise the cap, lower the budget, or bring in more sources."
+        )
+    full = np.zeros(len(shares), bool)
+    while not full.all():
+        rest = max(total - caps[full].sum(), 0)
+        parts = np.where(full, caps, shares * (rest / shares[~full].sum()))
+        if not (parts > caps).any():
+            return parts
+        full |= parts > caps
+    return caps.copy()
+
+
+def check_budget(tokens: object, name: str = "tokens") -> int:
+    count = parse_count(tokens, name)
+    if not count:
+        raise ValueError(f"{name} must be above 0, such as 300B")
+    return count
+
+
+def check_positive(name: str, value: object) -> float:
+    number = parse_number(value, name)
+    if number <= 0:
+        raise ValueError(f"{name} must be above 0, not {value!r}")
+    return number
+
+
+def _default_budget(mixture: Mixture, sizes: dict[str, int]) -> int:
+    stated = sum(phase.tokens or 0 for phase in mixture.phases)
+    last = mixture.phases[-1]
+    if stated and not last.tokens:
+        warn(f"Phase {last.name!r} has no length, so the plan ends at {format_count(stated)}. Pass tokens.")
+    return stated or sum(sizes.get(name, 0) for name in mixture.sources)

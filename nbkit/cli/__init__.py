@@ -1,0 +1,42 @@
+"""The `nbkit` command. Each subcommand is a module with `add_arguments(parser)` and `run(args) -> status`."""
+
+import argparse
+import importlib
+import sys
+import warnings
+from collections.abc import Sequence
+
+from nbkit import __version__
+from nbkit.core.errors import DataWarning
+
+_COMMANDS = {
+    "lab": "put the notebooks and samples in a folder and open them in JupyterLab",
+    "tokenize": "turn text, code or JSONL into train and val shards",
+    "build-puzzles": "write ARC tasks and their variants as arrays",
+    "check": "look for faults in shards, puzzles or prompts",
+    "bench": "measure whether a training step would wait for a loader",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="nbkit", description="See and tune what a model will be fed.")
+    parser.add_argument("--version", action="version", version=f"nbkit {__version__}")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if words[:1] == [name]:  # the others would import torch for nothing
+            command = importlib.import_module(f"nbkit.cli.{name.replace('-', '_')}")
+            command.add_arguments(subparser)
+    args = parser.parse_args(words)
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", DataWarning)
+        warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+        try:
+            return command.run(args)
+        except (ValueError, OSError, ImportError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            return 1
+        except KeyboardInterrupt:
+            print("interrupted", file=sys.stderr)
+            return 130

@@ -1,1 +1,0 @@
-"""The `nbkit` commands. Each module has `add_arguments(parser)` and `run(args) -> status`."""

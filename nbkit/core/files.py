@@ -1,0 +1,216 @@
+"""Finding files, telling whether they changed, and writing them safely."""
+
+import contextlib
+import ctypes
+import errno
+import glob
+import hashlib
+import os
+import re
+import shutil
+import sys
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from nbkit.core.errors import DataError, warn
+
+StrPath = str | os.PathLike[str]
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries the notebooks and samples inside the package; a checkout has them beside it.
+BUNDLE = _PACKAGE / "bundle" if (_PACKAGE / "bundle").is_dir() else _PACKAGE.parent
+SAMPLES = BUNDLE / "data_samples"
+
+_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+:[/\\]")  # Path() makes one slash of two, and one letter is a drive
+_LFS_POINTER = re.compile(rb"version https://git-lfs\S+\r?\n(.*\n)*oid sha256:")
+_LFS_POINTER_BYTES = 1024  # the most that Git LFS allows
+
+
+def local_path(path: StrPath) -> Path:
+    """A path as the user gave it, with ~ expanded. An address such as s3://… is refused."""
+    text = os.path.expanduser(path)
+    scheme = _URL.match(text)
+    if scheme and not os.path.isdir(scheme[0]):
+        raise DataError(
+            "object storage and web addresses are not read or written. "
+            "Download or mount the data, and give its local path.",
+            place=path,
+        )
+    return Path(text)
+
+
+def matching(pattern: StrPath) -> list[Path]:
+    """The path itself if it exists, brackets and all; else what it matches as a glob, sorted."""
+    if pattern == "":  # which Path takes for the current folder
+        return []
+    path = local_path(pattern)
+    if os.path.exists(path):
+        return [path]
+    # The folders that exist are names, not patterns: "run[2]/*.bin" means that folder.
+    root = next((parent for parent in path.parents if os.path.isdir(parent)), Path())
+    relative = path.relative_to(root)
+    if re.search(r"[*?[]", str(relative)):  # glob says nothing of the folders that it cannot list
+        levels = (glob.glob(f"{level}/", root_dir=root, recursive=True) for level in relative.parents)
+        for folder in sorted({root / name for names in levels for name in names}):
+            if not os.access(folder, os.R_OK):
+                _warn_unlisted(folder)
+    found = glob.glob(str(relative), root_dir=root, recursive=True)
+    return [root / name for name in sorted(found)]
+
+
+def is_visible(entry: Path) -> bool:
+    """Hidden names are drafts, checkpoints and the Finder's `._` files. A link to a folder may loop."""
+    return not entry.name.startswith(".") and not (entry.is_symlink() and entry.is_dir())
+
+
+def walk(path: Path, keep: Callable[[Path], bool] = is_visible) -> Iterator[Path]:
+    """The files below a folder, or else the path itself. Entries that `keep` refuses are passed over.
+
+    They come in sorted order, which is part of the loaders' streams and so must not change.
+    A subfolder that cannot be listed, such as a disk's lost+found, is a warning and does not stop a run.
+    """
+    if not path.is_dir():
+        yield path
+        return
+    try:
+        entries = sorted(path.iterdir())
+    except OSError as error:
+        raise DataError(f"cannot be listed ({error.strerror}). Check its permissions.", place=path) from None
+    for entry in filter(keep, entries):
+        if os.path.isdir(entry) and not os.access(entry, os.R_OK | os.X_OK):
+            _warn_unlisted(entry)
+        else:
+            yield from walk(entry, keep)
+
+
+def _warn_unlisted(folder: Path) -> None:
+    warn(f"{folder} cannot be listed, so any files in it are left out. Check its permissions.")
+
+
+class Stamp(NamedTuple):
+    """Differs once a file has changed. ctime notices an edit whose mtime was put back, as by `cp -p`."""
+
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+
+
+def stamp(path: StrPath) -> Stamp:
+    """All zeros for a file that is gone or a link that is broken. Reading it will say what is wrong."""
+    try:
+        stat = os.stat(path)
+    except OSError:
+        return Stamp(0, 0, 0)
+    return Stamp(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+
+
+@contextlib.contextmanager
+def reading(path: StrPath) -> Iterator[BinaryIO]:
+    """Open a user's file. What the system has against it becomes a DataError."""
+    local = local_path(path)
+    try:
+        if local.exists() and not local.is_file():  # opening a pipe would wait for ever
+            raise DataError("this is not a regular file. Give the path of a file.", place=path)
+        with open(local, "rb") as file:
+            is_small = os.fstat(file.fileno()).st_size < _LFS_POINTER_BYTES
+            if is_small and _LFS_POINTER.match(file.peek()):
+                raise DataError(
+                    "this is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.",
+                    place=path,
+                )
+            yield file
+    except OSError as error:
+        raise DataError(f"cannot be read ({error.strerror or error}). Check the path.", place=path) from error
+
+
+@contextlib.contextmanager
+def replacing(path: StrPath) -> Iterator[Path]:
+    """Where to draft a file or a folder that takes the place of `path` once the block has ended well.
+
+    An error, a full disk or a kill leaves what was there. The system's error names `path`, not the draft.
+    """
+    target = local_path(path).resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        yield draft
+        if draft.is_dir():
+            replace_folder(draft, target)
+        else:
+            if target.exists():
+                shutil.copymode(target, draft)
+            os.replace(draft, target)
+    except OSError as error:
+        if error.filename is not None and not str(error.filename).startswith(str(draft)):
+            raise  # it is about another file
+        raise OSError(error.errno or errno.EIO, error.strerror or str(error), str(target)) from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def writing(path: StrPath) -> Iterator[BinaryIO]:
+    """Write a file whole or not at all."""
+    with replacing(path) as draft, open(draft, "xb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_text(path: StrPath, text: str) -> None:
+    with writing(path) as file:
+        file.write(text.encode())
+
+
+def replace_folder(new: Path, home: Path) -> None:
+    """Move `new` to `home`, and delete the folder that was there."""
+    old = new.with_suffix(".old")
+    if not home.exists():
+        new.rename(home)
+    elif not _exchange(new, home):
+        try:
+            home.rename(old)
+            new.rename(home)
+        finally:
+            if not home.exists():
+                old.rename(home)
+    for leftover in (new, old):
+        shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two folders in one step that no kill can split. False where the system or the disk cannot."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    here, swap = -100, 2  # AT_FDCWD and RENAME_EXCHANGE, which `os` does not offer
+    return rename is not None and rename(here, bytes(first), here, bytes(second), swap) == 0
+
+
+def cache_path(kind: str, files: Sequence[StrPath], *settings: object) -> Path:
+    """A name in the user's cache that changes whenever the files or the settings do."""
+    root = os.environ.get("NBKIT_CACHE")
+    root = root or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "nbkit")
+    stamps = [(os.path.realpath(path), *stamp(path)) for path in files]
+    return Path(root).expanduser() / kind / hashlib.sha256(repr((stamps, settings)).encode()).hexdigest()[:32]
+
+
+def content_digest(files: Sequence[StrPath], blocks: int = 64) -> str:
+    """Identify files by their sizes and about `blocks` evenly spread 16 KiB pieces, never by name.
+
+    Saved loader states hold the result, so the recipe must not change.
+    """
+    digest, piece = hashlib.sha256(), 16 << 10
+    count = max(2, blocks // max(len(files), 1))
+    for path in files:
+        with reading(path) as file:
+            size = os.fstat(file.fileno()).st_size
+            digest.update(size.to_bytes(8, "little"))
+            if size <= count * piece:
+                digest.update(file.read())
+                continue
+            for index in range(count):
+                file.seek((size - piece) * index // (count - 1))
+                digest.update(file.read(piece))
+    return digest.hexdigest()[:16]

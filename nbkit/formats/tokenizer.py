@@ -1,0 +1,256 @@
+"""Tokenizers from transformers, tokenizers, the hub or a folder, behind one interface."""
+
+import contextlib
+import hashlib
+import itertools
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import tokenizers
+
+from nbkit.core.errors import import_extra
+from nbkit.core.files import write_text
+from nbkit.formats.tokenizer_files import GENERIC_CLASS, ROLES, load
+
+END_OF_TEXT = "<|endoftext|>"
+_USUAL_EOS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+_PROBE = "A probe: 12345 + naïve_Words\n\n\t  don't 日本語 🙂"
+
+# Byte-level vocabularies spell each byte as one visible character: itself, or the next from U+0100 on.
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(byte): byte for byte in _VISIBLE}
+_BYTES |= {chr(256 + n): byte for n, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))}
+
+_IMPORTED_IN = os.getpid()
+
+
+class Tokenizer:
+    """`source` is a transformers or tokenizers object, a hub name, a folder or a tokenizer.json.
+
+    The caller's object is never changed, and its own padding and truncation settings have no effect here.
+    """
+
+    def __init__(self, source: Any) -> None:
+        self.name: str  # for messages and metadata
+        self._fast: Any  # a tokenizers.Tokenizer; None for those that transformers implements in Python
+        self._full: Any = None  # a transformers tokenizer, where there is one
+        self._config: dict[str, Any] = {}
+        if isinstance(source, Tokenizer):
+            vars(self).update(vars(source))
+            return
+        if isinstance(source, str | os.PathLike):
+            self.name = os.fspath(source)
+            source, self._config = load(self.name)
+        else:
+            self.name = getattr(source, "name_or_path", "") or type(source).__name__
+        if isinstance(source, tokenizers.Tokenizer):
+            self._fast = _private_view(source, source.encode_special_tokens)
+        elif hasattr(source, "apply_chat_template") and hasattr(source, "get_vocab"):
+            backend = getattr(source, "backend_tokenizer", None)
+            self._full = source
+            self._fast = _private_view(backend, source.split_special_tokens) if backend else None
+            self._config = source.special_tokens_map | {"chat_template": source.chat_template}
+        else:
+            raise ValueError(
+                "tokenizer must be a transformers or tokenizers object, a hub name, a folder or a "
+                f"tokenizer.json, not {type(source).__name__}"
+            )
+
+    @classmethod
+    def train(cls, texts: Iterable[str], vocab_size: int, markers: Sequence[str] = ()) -> Self:
+        """A byte-level BPE whose id 0 is the end of text, followed by `markers`."""
+        byte_level = tokenizers.pre_tokenizers.ByteLevel
+        model = tokenizers.Tokenizer(tokenizers.models.BPE())
+        model.pre_tokenizer = byte_level(add_prefix_space=False)
+        model.decoder = tokenizers.decoders.ByteLevel()
+        trainer = tokenizers.trainers.BpeTrainer(
+            vocab_size=vocab_size,
+            special_tokens=[END_OF_TEXT, *markers],
+            initial_alphabet=byte_level.alphabet(),
+            show_progress=False,
+        )
+        model.train_from_iterator(texts, trainer)
+        return cls(model)
+
+    def save(self, folder: Path, **config: str) -> None:
+        """Write a folder that this class and AutoTokenizer both open, with the same ids."""
+        if self._fast is None:
+            self._full.save_pretrained(folder)
+            return
+        config = {"tokenizer_class": GENERIC_CLASS, **self.named_tokens, **config}
+        if self.chat_template:
+            config.setdefault("chat_template", self.chat_template)
+        write_text(folder / "tokenizer_config.json", json.dumps(config, indent=2) + "\n")
+        write_text(folder / "tokenizer.json", self._fast.to_str() + "\n")
+
+    def encode(self, texts: Sequence[str], *, add_special_tokens: bool = False) -> list[list[int]]:
+        if self._fast is None:
+            return [self._full.encode(t, add_special_tokens=add_special_tokens, verbose=False) for t in texts]
+        if _is_forked():
+            return [self._fast.encode(text, add_special_tokens=add_special_tokens).ids for text in texts]
+        return [e.ids for e in self._fast.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]
+
+    def encode_with_offsets(self, texts: Sequence[str]) -> list[tuple[list[int], list[tuple[int, int]]]]:
+        """Each text's ids, as `encode` gives them, and the characters that each token stands for."""
+        if self._fast is None:
+            raise ValueError(f"{self.name} cannot say where its tokens lie in a text. Use a fast tokenizer.")
+        if _is_forked():
+            encodings = [self._untrimmed.encode(text, add_special_tokens=False) for text in texts]
+        else:
+            encodings = self._untrimmed.encode_batch(texts, add_special_tokens=False)
+        greedy = {token for token, added in self._added.items() if added.lstrip or added.rstrip}
+        results = []
+        for text, encoding in zip(texts, encodings, strict=True):
+            ids, offsets = encoding.ids, encoding.offsets
+            for place in (place for place, token in enumerate(ids) if token in greedy):
+                start, stop = offsets[place]  # these take in the whitespace that the token swallowed
+                spelt = text[start:stop]
+                offsets[place] = stop - len(spelt.lstrip()), start + len(spelt.rstrip())
+            results.append((ids, offsets))
+        return results
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Special tokens are kept, and an id outside the vocabulary shows as `<id 70123>`."""
+        parts = []
+        for known, run in itertools.groupby(map(int, ids), self._spellings.__contains__):
+            if known:
+                parts.append((self._fast or self._full).decode(list(run), skip_special_tokens=False))
+            else:
+                parts.extend(f"<id {token}>" for token in run)
+        return "".join(parts)
+
+    def piece(self, token: int) -> str:
+        r"""One token as text. Bytes that are only part of a character show as escapes, such as \xe6."""
+        spelling = self._spellings.get(int(token))
+        if spelling is None:
+            return f"<id {token}>"
+        if int(token) in self._added:
+            return spelling
+        if self._byte_level and all(char in _BYTES for char in spelling):
+            return bytes(_BYTES[char] for char in spelling).decode(errors="backslashreplace")
+        byte = re.fullmatch(r"<0x([0-9A-F]{2})>", spelling)
+        if byte:
+            return bytes.fromhex(byte[1]).decode(errors="backslashreplace")
+        return spelling.replace("▁", " ")
+
+    def containing(self, token: int) -> list[int]:
+        """The tokens whose text has this one's inside it. No special token is among them."""
+        inner = self._spellings[token]
+        found = [other for other, spelling in self._spellings.items() if inner in spelling]
+        return [other for other in found if other not in self.special_tokens]
+
+    def markers(self, template: object = "") -> re.Pattern[str]:
+        """Matches text that would become a control token: a special one, or one that `template` writes."""
+        added = [token for token in self._added.values() if token.content.strip()]
+        marks = [token.content for token in added if token.special or token.content in str(template)]
+        return re.compile("|".join(map(re.escape, marks)) or "(?!)")
+
+    def for_chats(self) -> Any:
+        """An object with `apply_chat_template`."""
+        if self._full is not None:
+            return self._full
+        transformers = import_extra("transformers", "chat", "Rendering a chat template")
+        empty = tokenizers.Tokenizer(tokenizers.models.BPE())  # a template needs no vocabulary
+        return transformers.PreTrainedTokenizerFast(
+            tokenizer_object=empty, chat_template=self.chat_template, **self.named_tokens
+        )
+
+    @property
+    def chat_template(self) -> Any:
+        return self._config.get("chat_template")
+
+    @cached_property
+    def vocab_size(self) -> int:
+        return max(self._spellings, default=-1) + 1
+
+    @property
+    def eos_id(self) -> int | None:
+        return self._id_of("eos_token")
+
+    @property
+    def pad_id(self) -> int | None:
+        return self._id_of("pad_token")
+
+    @cached_property
+    def special_tokens(self) -> dict[int, str]:
+        return {token: added.content for token, added in self._added.items() if added.special}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with the vocabulary and the way text is split. Saved states hold it: keep the recipe."""
+        recipe = [sorted(self._spellings.items()), self.encode([_PROBE])]
+        return hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:16]
+
+    @cached_property
+    def checksum(self) -> str:
+        """For caches. Stricter than `fingerprint`, but a new release of tokenizers may change it."""
+        with contextlib.suppress(Exception):  # one written in Python, even in part, cannot be serialised
+            return hashlib.sha256(
+                f"{self._fast.to_str()}{self._fast.encode_special_tokens}".encode()
+            ).hexdigest()
+        return self.fingerprint
+
+    @cached_property
+    def _untrimmed(self) -> Any:
+        """A post-processor may trim offsets, which leaves a token of spaces with no characters."""
+        view = _private_view(self._fast, self._fast.encode_special_tokens)
+        view.post_processor = None
+        return view
+
+    @cached_property
+    def _spellings(self) -> dict[int, str]:
+        return {token: spelling for spelling, token in (self._fast or self._full).get_vocab().items()}
+
+    @cached_property
+    def _added(self) -> dict[int, Any]:
+        return self._fast.get_added_tokens_decoder() if self._fast else self._full.added_tokens_decoder
+
+    @cached_property
+    def _byte_level(self) -> bool:
+        return self._fast is not None and "ByteLevel" in repr((self._fast.decoder, self._fast.pre_tokenizer))
+
+    @cached_property
+    def named_tokens(self) -> dict[str, str]:
+        named = {role: self._config[role] for role in ROLES if self._config.get(role)}
+        named = {
+            role: token["content"] if isinstance(token, dict) else token for role, token in named.items()
+        }
+        # A bare tokenizer.json does not say which of its special tokens ends a text.
+        usual = [token for token in _USUAL_EOS if token in self.special_tokens.values()]
+        return {"eos_token": usual[0]} | named if usual else named
+
+    def _id_of(self, role: str) -> int | None:
+        token = self.named_tokens.get(role)
+        if token is None:
+            return None
+        return self._fast.token_to_id(token) if self._fast else self._full.convert_tokens_to_ids(token)
+
+
+def _is_forked() -> bool:
+    """A batch runs on a pool of threads, and after a fork would wait for ever for the parent's."""
+    return os.getpid() != _IMPORTED_IN
+
+
+def _private_view(backend: Any, split_special_tokens: bool) -> Any:
+    """The same tokenizer without the padding and truncation that each transformers call leaves set on it.
+
+    It shares the vocabulary, since a full copy takes as long as encoding thousands of prompts.
+    """
+    view = tokenizers.Tokenizer(backend.model)
+    for stage in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
+        part = getattr(backend, stage)
+        if part is not None:
+            setattr(view, stage, part)
+    added = sorted(backend.get_added_tokens_decoder().items())
+    view.add_tokens([token for _, token in added])
+    if any(view.token_to_id(token.content) != number for number, token in added):
+        view = tokenizers.Tokenizer.from_str(backend.to_str())
+        view.no_padding()
+        view.no_truncation()
+    view.encode_special_tokens = split_special_tokens
+    return view

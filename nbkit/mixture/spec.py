@@ -1,0 +1,278 @@
+"""What a mixture is: weights by source, in one phase or several. Presets, dicts and files all become one."""
+
+import json
+import math
+import os
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from nbkit.core.errors import DataError, counted, near_match, some, warn
+from nbkit.core.files import StrPath, local_path, write_text
+from nbkit.core.limits import MAX_SETTINGS_BYTES
+from nbkit.core.names import fold, fold_keys, spellings
+from nbkit.core.quantities import parse_count, parse_number
+from nbkit.formats.json_yaml import read_json, read_yaml, unique_keys
+
+MIXTURE_FORMAT = 1
+
+MIXTURES: dict[str, dict[str, float]] = {
+    "stable": {
+        "code_c": 0.02,
+        "code_go": 0.02,
+        "code_javascript": 0.04,
+        "code_markdown": 0.04,
+        "code_python": 0.16,
+        "code_rust": 0.02,
+        "code_shell": 0.06,
+        "code_typescript": 0.04,
+        "english": 0.25,
+        "math": 0.25,
+        "synth_grounded": 0.10,
+    },
+    "decay": {
+        "code_javascript": 0.02,
+        "code_markdown": 0.03,
+        "code_python": 0.12,
+        "code_shell": 0.06,
+        "code_typescript": 0.02,
+        "english": 0.15,
+        "math": 0.12,
+        "synth_grounded": 0.15,
+        "synth_reasoning": 0.07,
+        "synth_teacher": 0.06,
+        "synth_tools": 0.22,
+    },
+    "sft_agent": {
+        "code_python": 0.08,
+        "code_shell": 0.05,
+        "english": 0.10,
+        "math": 0.07,
+        "synth_agent_v2": 0.30,
+        "synth_grounded": 0.10,
+        "synth_reasoning": 0.05,
+        "synth_teacher_v2": 0.15,
+        "synth_tools": 0.10,
+    },
+}
+
+
+class Phase(NamedTuple):
+    name: str
+    tokens: int | None  # the last phase runs on past its tokens, and need not give any
+    weights: dict[str, float]  # they sum to 1
+    ramp: int | None = None  # the tokens over which it moves linearly from the last phase's weights
+
+
+class Mixture(NamedTuple):
+    phases: list[Phase]
+    paths: dict[str, str]  # a path or glob for each source that lies outside the data folder
+
+    @property
+    def sources(self) -> list[str]:
+        """Those that some phase draws from."""
+        drawn = (name for phase in self.phases for name, weight in phase.weights.items() if weight)
+        return list(dict.fromkeys(drawn))
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = (phase._replace(ramp=phase.ramp or None)._asdict() for phase in self.phases)
+        phases = [{key: value for key, value in each.items() if value is not None} for each in fields]
+        content: dict[str, Any] = {"format": MIXTURE_FORMAT, "phases": phases}
+        if self.paths:
+            content["paths"] = self.paths
+        return content
+
+    def spelt_as(self, known: Collection[str]) -> "Mixture":
+        """With `Math` as `math`, where that is the only known source it can be."""
+        written = {name for phase in self.phases for name in phase.weights}
+        spelling = {}
+        for name in written.difference(known):
+            same = spellings(name, written.union(known) - {name})
+            if len(same) == 1 and same[0] in known and same[0] not in written:
+                spelling[name] = same[0]
+        return self.renamed(spelling)
+
+    def renamed(self, names: Mapping[str, str]) -> "Mixture":
+        phases = [
+            phase._replace(weights={names.get(name, name): weight for name, weight in phase.weights.items()})
+            for phase in self.phases
+        ]
+        return self._replace(phases=phases)
+
+    def over(
+        self,
+        available: Collection[str],
+        where: object = "the data",
+        hints: Collection[str] = (),
+        strict: bool = False,
+    ) -> "Mixture":
+        """Renormalised over the available sources, with one warning for the others. `strict` raises."""
+        mixture = self.spelt_as(available)
+        missing = [name for name in mixture.sources if name not in available]
+        listed = some((repr(name) + near_match(name, {*available, *hints} - {name}) for name in missing), 20)
+        phases = []
+        for phase in mixture.phases:
+            kept = {name: weight for name, weight in phase.weights.items() if name in available and weight}
+            if not kept:
+                found = some(sorted({*available, *hints}.difference(missing)), 20) or "nothing"
+                raise DataError(
+                    f"No source of the mixture{_which(phase, self.phases)} has usable tokens in {where}: "
+                    f"{listed}. Found there: {found}. Check the folder, the split and the names."
+                )
+            phases.append(phase._replace(weights=normalise(kept)))
+        if missing:
+            sources = counted(len(missing), "source")
+            if strict:
+                raise DataError(
+                    f"{sources} missing or empty in {where}: {listed}. "
+                    "Check the names, or pass strict=False to go on with the rest."
+                )
+            warn(f"{sources} missing or empty in {where}; the rest are renormalised: {listed}")
+        return mixture._replace(phases=phases)
+
+
+MixtureLike = StrPath | Mapping[Any, Any] | Mixture
+
+
+def normalise(weights: Mapping[str, float]) -> dict[str, float]:
+    """Weights that sum to 1. Their order and scale, or normalising twice, must not change the stream."""
+    top = max(weights.values())
+    scaled = {name: weight / top for name, weight in weights.items()}  # so that the sum cannot overflow
+    total = math.fsum(scaled.values())
+    if abs(total * top - 1) > 1e-9:
+        weights = {name: weight / total for name, weight in scaled.items()}
+    return {name: float(f"{weight:.12g}") for name, weight in weights.items()}
+
+
+def load_mixture(mixture: MixtureLike, *, in_mid_run: bool = False) -> Mixture:
+    """`in_mid_run` says that some weights are in force, which its first phase may ramp from."""
+    if isinstance(mixture, Mixture):
+        return mixture
+    if isinstance(mixture, str) and mixture in MIXTURES:
+        return _parse(MIXTURES[mixture], f"preset {mixture}", mixture)
+    if not isinstance(mixture, str | os.PathLike):
+        content = dict(mixture.items()) if hasattr(mixture, "items") else mixture
+        return _parse(content, "mixture", in_mid_run=in_mid_run)
+    path = local_path(mixture)
+    if not path.exists():
+        raise DataError(
+            f"mixture {str(mixture)!r} is neither a file nor one of the presets {some(MIXTURES)}"
+            f"{near_match(mixture, MIXTURES)}"
+        )
+    read = read_json if path.suffix.lower() == ".json" else read_yaml
+    return _parse(read(path, MAX_SETTINGS_BYTES), str(path), in_mid_run=in_mid_run)
+
+
+def save_mixture(mixture: MixtureLike, path: StrPath) -> None:
+    """Write the file that `MixtureLoader` takes: JSON if the path ends so, else YAML."""
+    content = load_mixture(mixture).to_dict()
+    _parse(content, str(path))  # never write what could not be read back
+    if Path(path).suffix.lower() == ".json":
+        write_text(path, json.dumps(content, indent=2) + "\n")
+    else:
+        write_text(path, yaml.safe_dump(content, sort_keys=False, allow_unicode=True))
+
+
+def _which(phase: Phase, phases: list[Phase]) -> str:
+    return f"'s phase {phase.name!r}" if len(phases) > 1 else ""
+
+
+def _parse(content: Any, where: str, name: str = "main", in_mid_run: bool = False) -> Mixture:
+    if not isinstance(content, Mapping):
+        raise DataError("expected sources with their weights, as in `math: 0.25`, or `phases`.", place=where)
+    if not _has_phases(content):
+        content = _unnested(content, where)
+    if not _has_phases(content):
+        return Mixture([Phase(name, None, _weights(content, where))], {})
+    version = fold_keys(content, where).get("format", MIXTURE_FORMAT)
+    if parse_number(version, f"{where}, format") != MIXTURE_FORMAT:
+        raise DataError(f"format {version} is not format {MIXTURE_FORMAT}. Upgrade nbkit.", place=where)
+    fields = _fields(content, ("format", "phases", "paths"), where)
+    entries, paths = fields.get("phases"), fields.get("paths") or {}
+    if not isinstance(entries, list | tuple) or not entries:
+        raise DataError("`phases` must be a list of one or more phases.", place=where)
+    if not isinstance(paths, Mapping) or not all(map(_is_path, paths.values())):
+        raise DataError("`paths` must give each source one path or glob.", place=where)
+    phases = [_phase(entry, number, number == len(entries), where) for number, entry in enumerate(entries, 1)]
+    if phases[0].ramp and not in_mid_run:
+        problem = "the first phase has no weights to `ramp` from. Put a phase before it."
+        raise DataError(problem, place=f"{where}, phase 1")
+    return Mixture(phases, {str(source).strip(): os.fspath(path) for source, path in paths.items()})
+
+
+def _is_path(value: Any) -> bool:
+    """An empty one would stand for the current folder."""
+    return isinstance(value, str | os.PathLike) and bool(str(value).strip())
+
+
+def _has_phases(content: Mapping[Any, Any]) -> bool:
+    return any(fold(key) in ("phases", "format") for key in content)
+
+
+def _unnested(content: Mapping[Any, Any], where: str) -> Mapping[Any, Any]:
+    """What lies under the only key or, if each split has its own weights, under the one for training."""
+    if not content or not all(isinstance(value, Mapping) for value in content.values()):
+        return content
+    keys = [key for key in content if len(content) == 1 or "train" in fold(key)]
+    if len(keys) != 1:
+        return content
+    if len(content) > 1:
+        others = some(repr(key) for key in content if key != keys[0])
+        warn(f"{where}: the weights under {keys[0]!r} are used, and not those under {others}.")
+    return content[keys[0]]
+
+
+def _phase(entry: Any, number: int, is_last: bool, where: str) -> Phase:
+    where = f"{where}, phase {number}"
+    fields = _fields(entry, ("name", "tokens", "weights", "ramp"), where)
+    weights, tokens, name = fields.get("weights"), fields.get("tokens"), fields.get("name")
+    if isinstance(weights, str) and weights.strip() in MIXTURES:
+        name, weights = name or weights, MIXTURES[weights.strip()]
+    if not isinstance(weights, Mapping):
+        raise DataError(f"`weights` must map sources to weights, or be one of {some(MIXTURES)}.", place=where)
+    if not isinstance(name, str | int | float | None):
+        raise DataError("`name` must be text.", place=where)
+    tokens, ramp = _count(tokens, f"{where}, tokens"), _count(fields.get("ramp"), f"{where}, ramp") or None
+    if not tokens and not is_last:
+        raise DataError("every phase but the last needs `tokens`, its length, such as 300B.", place=where)
+    if ramp and tokens and ramp > tokens and not is_last:
+        raise DataError(f"`ramp` ({ramp:,}) is longer than the phase's `tokens` ({tokens:,}).", place=where)
+    return Phase(str(name or f"phase {number}").strip(), tokens, _weights(weights, where), ramp)
+
+
+def _count(written: Any, where: str) -> int | None:
+    return None if written in (None, "", "null", "~") else parse_count(written, where)
+
+
+def _fields(content: Any, known: tuple[str, ...], where: str) -> dict[str, Any]:
+    if not isinstance(content, Mapping):
+        raise DataError(f"expected a mapping with {some(known)}.", place=where)
+    fields = fold_keys(content, where)
+    for key in fields:
+        if key not in known:
+            raise DataError(f"unknown key {key!r}{near_match(key, known)}. Use {some(known)}.", place=where)
+    return fields
+
+
+def _weights(written: Mapping[Any, Any], where: str) -> dict[str, float]:
+    named = unique_keys([(str(name).strip(), value) for name, value in written.items()], where)
+    nested = [repr(name) for name, value in named.items() if isinstance(value, Mapping)]
+    if nested:
+        raise DataError(
+            f"there is a mapping, not a weight, under {some(nested)}. Give each source one number, as in "
+            "`math: 0.25`. The weights may lie under one key, if nothing lies beside it.",
+            place=where,
+        )
+    weights = {name: parse_number(value, f"{where}, weight of {name!r}") for name, value in named.items()}
+    for name, weight in weights.items():
+        if weight < 0:
+            raise DataError(
+                f"the weight of {name!r} is negative ({weight}). Use 0 to leave it out.", place=where
+            )
+    if not any(weights.values()):
+        raise DataError(
+            "there are no weights, or all are zero. Give some source a weight above 0.", place=where
+        )
+    return normalise(weights)

@@ -1,0 +1,204 @@
+"""What a mixture loader's state holds beside its position: written in format 2, and read in 1 or 2."""
+
+import math
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from nbkit.core.errors import DataError, check_choice, check_int, counted
+from nbkit.mixture.boundaries import DELIMITERS
+from nbkit.mixture.schedule import Plan, Ramp, Schedule, Shares, Tally, lay_out
+from nbkit.mixture.sources import OpenedSource
+from nbkit.mixture.spec import load_mixture
+
+STATE_FORMAT = 2
+PHASES_KEPT = 1000  # of those that have begun. All but the last serve only to look back at earlier steps.
+
+_SOURCE_IN_FORMAT_1 = re.compile(r"(\d+) tokens in (\d+) shard\(s\) with digest (\w+), delimiter (\w+)")
+_WEIGHT_IN_FORMAT_1 = re.compile(r"the weight of (.*) in phase (\d+)", re.DOTALL)
+
+
+class SavedSource(NamedTuple):
+    name: str
+    path: str | None
+    label: str
+    tokens: int
+    shards: int
+    digest: str
+    delimiter: str
+    mask_digest: str | None = None
+    restarts: int = 0
+    retired: bool = False  # not drawn from. It keeps its number and its tally, in case it is again.
+
+
+class Origin(NamedTuple):
+    """Where the stream last went on under other settings: a step, and the global row at which it begins."""
+
+    step: int = 0
+    row: int = 0
+
+    def row_of(self, step: int, global_batch: int) -> int:
+        if step < self.step:
+            raise ValueError(
+                f"step {step:,} is before step {self.step:,}, where the run went on with changes. "
+                "Load an earlier state, with the settings of that time, to see it."
+            )
+        return self.row + (step - self.step) * global_batch
+
+
+class Saved(NamedTuple):
+    settings: dict[str, Any]
+    sources: list[SavedSource]  # in the order of the loader's `sources`
+    plan: Plan  # the mixture that the loader was made with
+    schedule: Schedule  # what `set_weights` and changed resumes made of it
+    origin: Origin
+
+    def row_of(self, step: int) -> int:
+        return self.origin.row_of(step, self.settings["B * world_size"])
+
+
+def record(source: OpenedSource) -> SavedSource:
+    """A source that holds no window is retired from the start."""
+    shards = source.shards or source.short
+    tokens = sum(shard.tokens for shard in shards)
+    contents = (tokens, len(shards), source.digest, source.delimiter, source.mask_digest)
+    return SavedSource(source.name, source.path, source.label, *contents, source.restarts, not source.shards)
+
+
+def describe_sources(sources: Iterable[SavedSource]) -> dict[str, str]:
+    """Entries for a fingerprint, which an error shows where they differ."""
+    entries = {}
+    for source in sources:
+        if source.retired:
+            continue
+        entries[f"source {source.label}"] = (
+            f"{counted(source.tokens, 'token')} in {counted(source.shards, 'shard')} "
+            f"with digest {source.digest}, delimiter {source.delimiter}"
+        )
+        if source.mask_digest:
+            entries[f"the loss mask of {source.label}"] = f"one with digest {source.mask_digest}"
+    return entries
+
+
+def describe_plan(plan: Plan) -> dict[str, float]:
+    """Entries for a fingerprint. Format 1 holds these keys, as worded."""
+    entries: dict[str, float] = {}
+    for number, (row, (weights, ramp)) in enumerate(plan.items(), 1):
+        entries[f"the first row of phase {number}"] = row
+        for label, weight in weights.items():
+            entries[f"the weight of {label} in phase {number}"] = weight
+        if ramp:
+            entries[f"the row at which the ramp of phase {number} ends"] = ramp.stop
+    return entries
+
+
+def write_state(saved: Saved, step: int) -> dict[str, Any]:
+    """All but the settings, which are the cursor's fingerprint."""
+    row, schedule = saved.row_of(step), saved.schedule
+    spans = schedule.spans[max(schedule.begun(row) - PHASES_KEPT, 0) :]
+    phases = [_write_phase(span.row, span.shares) | {"afresh": span.afresh} for span in spans]
+    return {
+        "row": row,
+        "origin": saved.origin._asdict(),
+        "sources": [source._asdict() for source in saved.sources],
+        "tally": _write_tally(schedule.tally(row)),
+        "mixture": [_write_phase(*phase) for phase in saved.plan.items()],
+        "schedule": {"tally": _write_tally(spans[0].before), "phases": phases},
+    }
+
+
+def read_state(state: Mapping[str, Any]) -> Saved:
+    try:
+        saved = _read_format_1(state) if state["format"] == 1 else _read_format_2(state)
+        for source in saved.sources:
+            _check_source(source)
+        check_int("T", saved.settings["T"])
+        check_int("the global batch", saved.settings["B * world_size"])
+        saved.schedule.at(saved.row_of(state["position"]))
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise DataError("This state's sources or schedule are damaged. Use an earlier one.") from error
+    return saved
+
+
+def _read_format_2(state: Mapping[str, Any]) -> Saved:
+    settings = dict(state["fingerprint"])
+    sources = [SavedSource(**source) for source in state["sources"]]
+    labels = {source.label for source in sources}
+    schedule = Schedule(settings["sampling"] == "exact", _read_tally(state["schedule"]["tally"]))
+    for phase in state["schedule"]["phases"]:
+        schedule.add(dict([_read_phase(phase, labels)]), phase["afresh"])
+    if schedule.tally(state["row"]).drawn != state["tally"]["drawn"]:
+        raise ValueError("the schedule does not lead to the tally")
+    plan = dict(_read_phase(phase, labels) for phase in state["mixture"])
+    origin = {key: check_int(key, count, least=0) for key, count in state.get("origin", {}).items()}
+    return Saved(settings, sources, plan, schedule, Origin(**origin))
+
+
+def _read_format_1(state: Mapping[str, Any]) -> Saved:
+    """Its fingerprint holds the sources and the mixture too, in words."""
+    fingerprint, labels = dict(state["fingerprint"]), state["labels"]
+    phases: dict[int, dict[str, float]] = {}
+    for match in filter(None, map(_WEIGHT_IN_FORMAT_1.fullmatch, list(fingerprint))):
+        phases.setdefault(int(match[2]), {})[match[1]] = fingerprint.pop(match[0])
+    plan = dict(
+        _read_phase({"row": fingerprint.pop(f"the first row of phase {n}"), "weights": each}, labels.values())
+        for n, each in sorted(phases.items())
+    )
+    schedule = Schedule(fingerprint["sampling"] == "exact")
+    schedule.add(plan, afresh=True)
+    paths: dict[str, str] = {}
+    for call in state["set_weights"]:
+        mixture = load_mixture(dict(call["mixture"]))
+        row = check_int("step", call["step"], least=0) * fingerprint["B * world_size"]
+        schedule.add(lay_out(mixture, labels, fingerprint["T"], row), afresh=True)
+        paths = mixture.paths | paths
+    sources = []
+    for name, label in labels.items():
+        [(tokens, shards, digest, delimiter)] = _SOURCE_IN_FORMAT_1.findall(
+            fingerprint.pop(f"source {label}")
+        )
+        sources.append(SavedSource(name, paths.get(name), label, int(tokens), int(shards), digest, delimiter))
+    return Saved(fingerprint, sources, plan, schedule, Origin())
+
+
+def _write_phase(row: int, shares: Shares) -> dict[str, Any]:
+    phase: dict[str, Any] = {"row": row, "weights": dict(shares.weights)}
+    if shares.ramp:
+        phase["ramp"] = shares.ramp._asdict() | {"weights": dict(shares.ramp.weights)}
+    return phase
+
+
+def _read_phase(written: Mapping[str, Any], labels: Collection[str]) -> tuple[int, Shares]:
+    row, ramp = check_int("row", written["row"], least=0), written.get("ramp")
+    if ramp is not None:
+        start = check_int("start", ramp["start"], least=0)
+        check_int("row", row, least=start)
+        stop = check_int("stop", ramp["stop"], least=start + 1)
+        ramp = Ramp(start, stop, _read_weights(ramp["weights"], labels))
+    return row, Shares(_read_weights(written["weights"], labels), ramp)
+
+
+def _read_weights(weights: Mapping[str, float], labels: Collection[str]) -> dict[str, float]:
+    if not weights or not all(label in labels and 0 < weight <= 1 for label, weight in weights.items()):
+        raise ValueError(f"the weights are {weights}")
+    return dict(weights)
+
+
+def _check_source(source: SavedSource) -> None:
+    check_int("tokens", source.tokens)
+    check_int("shards", source.shards)
+    check_int("restarts", source.restarts, least=0)
+    check_choice("delimiter", source.delimiter, DELIMITERS)
+    if not all(isinstance(text, str) for text in (source.name, source.path or "", source.label)):
+        raise TypeError(f"a name in {source} is not text")
+
+
+def _write_tally(tally: Tally) -> dict[str, Any]:
+    return {"drawn": dict(tally.drawn), "owed": dict(tally.owed)}
+
+
+def _read_tally(written: Mapping[str, Any]) -> Tally:
+    drawn = {label: check_int("drawn", count, least=0) for label, count in written["drawn"].items()}
+    if not all(map(math.isfinite, written["owed"].values())):
+        raise ValueError("what is owed is not finite")
+    return Tally(drawn, dict(written["owed"]))

@@ -1,0 +1,207 @@
+"""What to draw side by side: a task, the model's view of it, a match between sets, and a prediction."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from nbkit.analysis.puzzles.audit import Comparison, describe
+from nbkit.analysis.puzzles.catalog import Example, Item, Pick
+from nbkit.analysis.puzzles.score import wrong_cells
+from nbkit.core.errors import counted
+from nbkit.plots.grids import Block, Row, Sheet, Tile, Tone
+from nbkit.puzzles.grids import BLACK, SYMMETRY_NAMES, Variant, box_of, cropped, turn
+from nbkit.puzzles.matching import Match, upright
+from nbkit.puzzles.tasks import Pair
+
+CARDS_ACROSS = 6
+_MOST_SHARED, _MOST_VOTED = 4, 6
+_NO_GRID = np.zeros((0, 0), int)
+_STRIDE = 1 << 12  # between the places of two rows; no grid is as wide
+
+Ranked = Sequence[tuple[np.ndarray, int]]
+
+
+def titles(examples: Sequence[Example]) -> list[str]:
+    if any(example.role == "pair" for example in examples):
+        return [f"pair {at}" for at in range(len(examples))]
+    demos = sum(example.role != "test" for example in examples)
+    marks = [" (dropped)" if example.role == "dropped" else "" for example in examples]
+    return [f"demo {at}{mark}" if at < demos else f"test {at - demos}" for at, mark in enumerate(marks)]
+
+
+def origin(variant: Variant | None) -> str:
+    if variant is None:
+        return "as stored, since there is no identifiers.json to undo it by"
+    if variant == Variant(variant.task):
+        return "as written"
+    return f"{SYMMETRY_NAMES[variant.symmetry]}, colours 0123456789 → {''.join(map(str, variant.colours))}"
+
+
+def grids(example: Example, kind: str, undo: Variant | None = None) -> list[np.ndarray]:
+    """A pair's tokens as people see them: for ARC, off the canvas, and with any `undo` undone."""
+    if kind != "arc":
+        return list(example[1:])
+    pair = [cropped(canvas) for canvas in example[1:]]
+    # A damaged grid has holes, which have no colour to undo.
+    return [undo.undo(grid - BLACK) + BLACK if undo and (grid >= BLACK).all() else grid for grid in pair]
+
+
+def card(title: str, pair: Sequence[np.ndarray], tone: Tone = "plain") -> Block:
+    return Block(title, [Row([Tile(grid, share=1 / (2 * CARDS_ACROSS)) for grid in pair])], tone)
+
+
+def task_sheet(pairs: Sequence[tuple[str, list[np.ndarray]]], compare: bool) -> Sheet:
+    """Each input above its output. One or two pairs have the room to lie side by side."""
+    side_by_side = len(pairs) <= 2
+    across = 2 * len(pairs) if side_by_side else min(len(pairs), 6)
+    blocks = []
+    for title, (before, after) in pairs:
+        dots, note = None, ""
+        if compare and after.size:
+            dots = before != after if before.shape == after.shape else None
+            note = ", reshaped" if dots is None else f", {dots.sum()} changed"
+        tiles = [
+            Tile(before, _sized("input", before), 1 / across),
+            Tile(after, _sized("output", after) + note, 1 / across, dots),
+        ]
+        rows = [Row(tiles)] if side_by_side else [Row([tile]) for tile in tiles]
+        blocks.append(Block(title, rows, snug=True))
+    return Sheet(blocks, dot="differs from the input")
+
+
+def model_sheet(
+    examples: Sequence[Example], pick: Pick, item: Item, kind: str, variant: Variant | None, most: int
+) -> Sheet:
+    """Each pair that the item holds, under its source. Then those left out, to `most` blocks in all."""
+    at_random = pick.demos is not None
+    others = [at for at, example in enumerate(examples) if example.role != "test" and at != pick.target]
+    demos = others if pick.demos is None else pick.demos
+    *slots, target = item.examples
+    share = 1 / 4 if len(slots) < 4 else 1 / 5
+
+    def sources(example: Example, share: float) -> list[Tile]:
+        return _source_tiles(example, kind, variant, share)
+
+    def title(role: str, pair: int) -> str:
+        return f"{role}: pair {pair}" if at_random else role
+
+    blocks = []
+    for at, slot in enumerate(slots):
+        if slot.role == "padded":
+            nothing = Row([Tile(_NO_GRID, "no demo left", share)])
+            rows = [Row([Tile(grid, "all padding", share)]) for grid in slot[1:]]
+            blocks.append(Block(f"slot {at}: padded", [nothing, *rows]))
+        else:
+            rows = [Row([tile]) for tile in _tensor_tiles(slot, kind, share)]
+            source = Row(sources(examples[demos[at]], share / 2))
+            blocks.append(Block(title(f"demo {at}", demos[at]), [source, *rows]))
+    question, answer = _tensor_tiles(target, kind, share)
+    caption = f"target, {counted(item.loss_mask.sum(), 'cell')} in the loss"
+    answer = answer._replace(caption=caption, frame=box_of(item.loss_mask))
+    test = examples[pick.target]
+    if slots:
+        rows = [Row(sources(test, share / 2)), Row([question]), Row([answer])]
+    else:
+        rows = [Row([*sources(test, share), question, answer])]
+    blocks.append(Block(title("test", pick.target), rows))
+    left_out = [at for at in others if at not in demos[: len(slots)]]
+    for at in left_out[: most - len(blocks)]:
+        name = f"pair {at}: not drawn" if at_random else f"demo {at}: dropped"
+        blocks.append(Block(name, [Row(sources(examples[at], share / 2))], "dropped"))
+    return Sheet(blocks)
+
+
+def match_block(match: Match, comparison: Comparison) -> Block:
+    """A row for each of the two tasks, with the pairs that they share one above the other."""
+    rows = []
+    for side, name in enumerate((match.left, match.right)):
+        tiles = []
+        for number, both in enumerate(match.pairs[:_MOST_SHARED]):
+            pair, symmetry = both[side], upright(both[side])
+            for role, grid in zip(Pair._fields, map(np.asarray, pair), strict=True):
+                places = _turned_back(_places(turn(grid, symmetry)), symmetry) + number * _STRIDE**2
+                tiles.append(Tile(grid + BLACK, _sized(role, grid), 1 / (2 * _MOST_SHARED), places=places))
+        tiles += [Tile(_NO_GRID, share=tiles[0].share)] * (2 * _MOST_SHARED - len(tiles))  # a line a match
+        rows.append(Row(tiles, f"{name} in {comparison.names[side]}"))
+    cut = f" ({_MOST_SHARED} of {len(match.pairs)} pairs drawn)" if len(match.pairs) > _MOST_SHARED else ""
+    return Block(describe(match) + cut, rows)
+
+
+def prediction_sheet(
+    pair: Pair, runs: Sequence[tuple[str, Sequence[np.ndarray | None]]], ranked: Ranked
+) -> Sheet:
+    """The attempts of one run in a row, or of two runs one above the other. Then the votes, if any."""
+    share = 1 / 4 if len(runs) == 1 else 1 / 3
+    expected = _NO_GRID if pair.output is None else pair.output
+    question = Tile(pair.input + BLACK, _sized("input", pair.input), share)
+    answer = Tile(expected + BLACK, _sized("answer", expected), share)
+    tried = []
+    for name, attempts in runs:
+        tiles = [_attempt(f"attempt {at}", grid, pair.output, share) for at, grid in enumerate(attempts, 1)]
+        if len(runs) > 1:
+            tiles = [tile._replace(caption=f"{tile.caption} · {name}") for tile in tiles]
+        tried.append(tiles)
+    if len(runs) == 1:
+        rows, answer_at = [Row([question, answer, *tried[0]])], 1
+    else:
+        rows, answer_at = [Row([question, *tried[0]]), Row([answer, *tried[1]])], 3
+    # The leaders, and the true answer wherever it came.
+    voted = [
+        _attempt(f"#{rank}, {counted(count, 'vote')}", grid, pair.output, 1 / (_MOST_VOTED + 1))
+        for rank, (grid, count) in enumerate(ranked, 1)
+        if rank <= _MOST_VOTED or np.array_equal(grid, expected)
+    ]
+    if voted:
+        rows.append(Row(voted, f"The votes, over {counted(len(ranked), 'distinct grid')}"))
+    return Sheet([Block("", rows, anchor=answer_at if expected.size else 0)], dot="wrong cell")
+
+
+def _attempt(name: str, grid: np.ndarray | None, answer: np.ndarray | None, share: float) -> Tile:
+    """An attempt, with a dot on each wrong cell."""
+    if grid is None:
+        return Tile(_NO_GRID, f"{name}: none made", share)
+    if answer is None:
+        return Tile(grid + BLACK, _sized(f"{name}:", grid), share)
+    wrong = wrong_cells(grid, answer)
+    if wrong == np.inf:
+        return Tile(grid + BLACK, _sized(f"{name}: wrong shape,", grid), share, tone="bad")
+    if wrong:
+        return Tile(grid + BLACK, f"{name}: {wrong:.0f} wrong", share, grid != answer, tone="bad")
+    return Tile(grid + BLACK, f"{name}: right", share, tone="good")
+
+
+def _sized(role: str, grid: np.ndarray) -> str:
+    return f"{role} {grid.shape[0]}×{grid.shape[1]}" if grid.size else f"{role} unknown"
+
+
+def _places(grid: np.ndarray) -> np.ndarray:
+    height, width = grid.shape
+    return np.add.outer(np.arange(height) * _STRIDE, np.arange(width))
+
+
+def _turned_back(grid: np.ndarray, symmetry: int) -> np.ndarray:
+    original = np.empty(turn(grid, symmetry).shape, grid.dtype)
+    turn(original, symmetry)[...] = grid  # a view, so this fills `original`
+    return original
+
+
+def _source_tiles(example: Example, kind: str, variant: Variant | None, share: float) -> list[Tile]:
+    """A pair as written. Each cell has the place on the canvas that the variant takes it to."""
+    tiles = []
+    for role, canvas, grid in zip(("source", "→"), example[1:], grids(example, kind, variant), strict=True):
+        places = _places(canvas)
+        if kind == "arc":
+            places = box_of(canvas >= BLACK).cut(places)
+            if variant and (grid >= BLACK).all():
+                places = _turned_back(places, variant.symmetry)
+        tiles.append(Tile(grid, _sized(role, grid), share, places=places))
+    return tiles
+
+
+def _tensor_tiles(example: Example, kind: str, share: float) -> list[Tile]:
+    top, left, _, _ = box_of(example.input >= BLACK)
+    shift = f", shifted {top}↓ {left}→" if kind == "arc" and (top or left) else ""
+    return [
+        Tile(example.input, f"input as fed{shift}", share, places=_places(example.input)),
+        Tile(example.output, "output as fed", share, places=_places(example.output)),
+    ]

@@ -1,0 +1,139 @@
+"""Pictures of what is in each source."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, PercentFormatter
+
+from nbkit.core.quantities import format_count, format_percent
+from nbkit.plots.marks import add_marks, add_rule
+from nbkit.plots.style import label, literal, new_figure, unthemed
+
+MIX = "(the mix)"
+
+_MOST_NAMED = 16  # in a legend
+_MOST_TICKS = 32
+_MOST_WRITTEN = 8  # sources in a heat map that has room for its numbers
+_POINTS = 120  # along a curve
+
+
+def visible(token: str) -> str:
+    """A token with its spaces and control characters in sight."""
+    if re.fullmatch(r"<id \d+>", token):  # stands for a token whose text is not known
+        return token
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in token).replace(" ", "␣")
+
+
+def plot_distributions(
+    shares: Mapping[str, pd.Series],
+    lengths: Mapping[str, pd.Series],
+    colours: Mapping[str, str],
+    piece: Callable[[int], str],
+    chosen: str | None,
+    T: int,
+) -> Figure:
+    """Rank against frequency, and document lengths against T, for each source and MIX.
+
+    The `chosen` curve stands out. A click on a curve selects its name.
+    """
+    figure = new_figure(2.9)
+    ranks_axes, lengths_axes = figure.subplots(1, 2)
+    seen = np.concatenate([each.index for each in lengths.values()])
+    shortest, longest = max(seen.min(initial=min(T / 2, 16)), 1), 1.5 * seen.max(initial=max(T, 4096))
+    grid = np.unique(np.geomspace(shortest, longest, _POINTS).round().astype(int))
+    is_crowded = len(shares) > _MOST_NAMED
+    for name in sorted(shares, key=lambda name: name == chosen):
+        style = {"color": colours.get(name, "black"), "linewidth": 1, "alpha": 0.3 if is_crowded else 0.75}
+        if name in (chosen, MIX):
+            style |= {"linewidth": 3 if name == chosen else 1.3, "alpha": 1}
+        is_named = not is_crowded or name in (chosen, MIX)
+        legend = literal(name, 22) if is_named else None
+        marks = {"title": name, "key": name, "colour": colours.get(name)}
+        _curve(ranks_axes, *_by_rank(shares[name], piece), style | {"label": legend}, marks)
+        if len(lengths[name]):
+            _curve(lengths_axes, *_by_length(lengths[name], grid), style, marks)
+    add_rule(lengths_axes, T, "T", readings=_readings(lengths[MIX]))
+    ranks_axes.set(xscale="log", yscale="log")
+    lengths_axes.set(xscale="log", xlim=(shortest, longest), ylim=(0, 1.32), yticks=np.linspace(0, 1, 5))
+    for axes in (ranks_axes, lengths_axes):
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: format_count(value)))
+        axes.minorticks_off()
+    ranks_axes.yaxis.set_major_locator(LogLocator(numticks=8))
+    ranks_axes.yaxis.set_major_formatter(FuncFormatter(lambda share, _: format_percent(share)))
+    lengths_axes.yaxis.set_major_formatter(PercentFormatter(1))
+    label(ranks_axes, "Token frequency by rank", "rank", "share of tokens")
+    label(lengths_axes, "Documents against T", "document length", "tokens in documents this short")
+    figure.legend(loc="outside right upper", fontsize=8, frameon=False, labelspacing=0.25, handlelength=1.2)
+    return figure
+
+
+def plot_divergence(table: pd.DataFrame) -> Figure:
+    """A click on a square selects its row and column, as "3,5"."""
+    count = len(table)
+    figure = new_figure(4.6, 5.4)
+    axes = figure.subplots()
+    image = axes.imshow(table, cmap="viridis", vmin=0, vmax=1, interpolation="none")
+    label(axes, "Divergence between sources")
+    if count <= _MOST_TICKS:
+        names = [literal(name, 18) for name in table.index]
+        axes.set_xticks(range(count), names, rotation=45, ha="right", rotation_mode="anchor")
+        axes.set_yticks(range(count), names)
+        axes.tick_params(labelsize=8 if count <= 20 else 6.5)
+    else:
+        axes.set(xlabel=f"{count} sources, with alike ones side by side", xticks=[], yticks=[])
+    values, names = table.to_numpy(), list(table.index)
+    if count <= _MOST_WRITTEN:
+        _write_values(axes, values)
+    rows, columns = np.nonzero(~np.eye(count, dtype=bool))
+    squares = list(zip(rows, columns, strict=True))
+    tips = [f"{names[row]} and {names[column]}\n{values[row, column]:.2f} bits" for row, column in squares]
+    add_marks(axes, columns, rows, tips, shape="cell", key=[f"{row},{column}" for row, column in squares])
+    bar = figure.colorbar(image, shrink=0.7)
+    bar.set_label("Jensen-Shannon, bits: 0 the same, 1 disjoint", fontsize=8)
+    bar.ax.tick_params(labelsize=8)
+    return figure
+
+
+def _curve(axes: Axes, x: Any, y: Any, tips: list[str], style: dict[str, Any], marks: dict[str, Any]) -> None:
+    axes.plot(x, y, **style)
+    add_marks(axes, x, y, tips, shape="line", **marks)
+
+
+def _by_rank(shares: pd.Series, piece: Callable[[int], str]) -> tuple[np.ndarray, np.ndarray, list[str]]:
+    ranked = shares[shares > 0].sort_values(ascending=False, kind="stable")
+    ranks = np.unique(np.geomspace(1, max(ranked.size, 1), _POINTS).round().astype(int))[: ranked.size]
+    points = ranked.iloc[ranks - 1]
+    tips = [
+        f"{visible(piece(token))}\n{format_percent(share)} of its tokens, rank {rank:,}"
+        for rank, token, share in zip(ranks, points.index, points, strict=True)
+    ]
+    return ranks, points.to_numpy(), tips
+
+
+def _by_length(lengths: pd.Series, grid: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[str]]:
+    totals = np.concatenate([[0], lengths.cumsum()])
+    within = totals[lengths.index.searchsorted(grid, side="right")]
+    tips = [
+        f"{share:.1%} of its tokens are in documents of up to {length:,}"
+        for length, share in zip(grid, within, strict=True)
+    ]
+    return grid, within, tips
+
+
+def _readings(lengths: pd.Series) -> list[tuple[float, str]]:
+    if lengths.empty:
+        return [(0, "no whole document was seen")]
+    longer = pd.concat([pd.Series({0: 1.0}), (1 - lengths.cumsum()).clip(lower=0)])
+    texts = longer.map("{:.1%} of the mix is in\nlonger documents".format)
+    return list(texts.drop_duplicates().items())
+
+
+def _write_values(axes: Axes, values: np.ndarray) -> None:
+    for (row, column), value in np.ndenumerate(values):
+        colour = unthemed("black" if value > 0.6 else "white")
+        axes.text(column, row, f"{value:.2f}", ha="center", va="center", fontsize=8, color=colour)

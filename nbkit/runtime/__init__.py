@@ -1,0 +1,1 @@
+"""What the three loaders share: devices, prefetching, and their place in a stream."""

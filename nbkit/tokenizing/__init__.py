@@ -1,0 +1,1 @@
+"""`nbkit tokenize`: from text, code and records to shards."""

@@ -1,0 +1,191 @@
+"""The tuner's table: a row a source, with its slider and what the run asks of it.
+
+The browser moves the weights by itself and reports each move. The kernel answers with the numbers.
+Once the hand is off, the browser asks for the curves of the rows in sight.
+"""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import ipywidgets as w
+import traitlets
+
+from nbkit.analysis.weights.draft import Draft, DraftPhase
+from nbkit.analysis.weights.estimates import Comparison, Estimates
+from nbkit.core.quantities import format_count, format_percent, parse_number
+from nbkit.plots.style import sendable
+from nbkit.widgets.tuner.columns import loss_columns, plan_columns
+from nbkit.widgets.view import View, script
+
+# The work for one answer. A new drag has to wait for it, but each further answer costs a round trip.
+_CURVE_SECONDS = 0.06
+
+
+@dataclass(eq=False)
+class Edit:
+    change: Callable[[], object]
+    is_final: bool = True  # or else the hand is still moving
+
+
+class _OffPage(w.Widget):
+    """A control for code to read and set. It costs no messages, since it has no twin in the browser."""
+
+    def open(self) -> None:
+        """Not until somebody puts it on a page, which takes its `model_id`."""
+
+    @property
+    def model_id(self) -> str:
+        super().open()
+        return super().model_id
+
+
+class _Slider(_OffPage, w.FloatSlider): ...
+
+
+class _Box(_OffPage, w.Text): ...
+
+
+class _Lock(_OffPage, w.Checkbox): ...
+
+
+class SourceTable(View):
+    """Sets `edit` to what the hand, or code, asks for. Its owner applies that, and then calls `follow`."""
+
+    _esm = script("tuner_slider", "tuner_curves", "tuner_sheet", "tuner_timeline", "tuner")
+    _sources = traitlets.Dict().tag(sync=True)
+    _shown = traitlets.Dict().tag(sync=True)
+    edit = traitlets.Instance(Edit, args=(lambda: None,))
+
+    def __init__(self, draft: Draft, colours: Mapping[str, str], estimates: Estimates | None) -> None:
+        sources = {
+            "names": list(map(sendable, draft.names)),
+            "colours": [colours[name] for name in draft.names],
+            "natural": draft.natural.tolist(),
+        }
+        super().__init__(_sources=sources, layout={"width": "100%", "margin": "0"})
+        self._draft, self._estimates = draft, estimates
+        self._request: str | None = None  # the id of the browser's request, until it is answered
+        self._is_following = False
+        self.sliders = {name: _Slider(max=100, step=None) for name in draft.names}
+        self.boxes = {name: _Box(continuous_update=False) for name in draft.names}
+        self.locks = {name: _Lock() for name in draft.names}
+        for source, name in enumerate(draft.names):
+            self.sliders[name].observe(partial(self._on_control, self._set_per_cent, source), "value")
+            self.boxes[name].observe(partial(self._on_control, self._type_fraction, source), "value")
+            self.locks[name].observe(partial(self._on_control, self._lock, source), "value")
+        self.on_msg(self._on_request)
+
+    def follow(self, comparison: Comparison | None) -> None:
+        """Targets that are sources have their losses in the sources' rows, and the others beside them."""
+        draft, estimates = self._draft, self._estimates
+        columns, others, other_columns, mean = plan_columns(draft), [], [], None
+        if estimates:
+            sources, targets = set(draft.names), estimates.predictor.targets
+            others = [name for name in targets if name not in sources]
+            if others:
+                other_columns = loss_columns(others, estimates, comparison)
+            if len(others) < len(targets):
+                columns += loss_columns(draft.names, estimates, comparison)
+            mean = _describe_mean(estimates)
+        phases = [
+            {
+                "title": sendable(_title(phase)),
+                "ramp": phase.ramp / phase.tokens,
+                "share": phase.tokens / draft.budget,
+                "weights": phase.weights.tolist(),
+            }
+            for phase in draft.phases
+        ]
+        self._shown = {
+            "version": self._shown.get("version", 0) + 1,
+            "answers": self._request,
+            "phases": phases,
+            "current": draft.phases.index(draft.current),
+            "fallback": draft.current.fallback.tolist(),
+            "locked": draft.locked.tolist(),
+            "over": draft.over_cap.tolist() if draft.has_sizes else None,
+            "caps": draft.caps().round(6).tolist(),
+            "mean": mean,
+            "columns": columns,
+            "targets": {"names": list(map(sendable, others)), "columns": other_columns},
+        }
+        self._request = None
+
+    def follow_controls(self) -> None:
+        draft, self._is_following = self._draft, True
+        for name, weight, locked in zip(draft.names, draft.current.weights, draft.locked, strict=True):
+            self.sliders[name].value = round(float(weight) * 100, 12)
+            self.sliders[name].disabled = self.locks[name].value = bool(locked)
+            self.boxes[name].value = format_percent(weight)
+        self._is_following = False
+
+    def _on_control(self, action: Callable[[int, Any], None], source: int, change: Any) -> None:
+        if not self._is_following:
+            self.edit = Edit(partial(action, source, change.new))
+
+    def _on_request(self, _: object, request: dict[str, Any], buffers: object) -> None:
+        if not request:  # the browser's nudge to the socket
+            return
+        if request["action"] == "curves":
+            self._send_curves(request["values"])
+            return
+        actions: dict[str, Callable[..., object]] = {
+            "move": self._draft.set_weight,
+            "release": self._draft.set_weight,
+            "type": self._type_per_cent,
+            "lock": self._lock,
+            "phase": self._draft.choose_phase,
+            "undo": self._draft.undo,
+            "redo": self._draft.redo,
+        }
+        self._request = request["id"]
+        self.edit = Edit(partial(actions[request["action"]], *request["values"]), request["action"] != "move")
+
+    def _send_curves(self, sources: list[int]) -> None:
+        """As many as there is time for. The browser asks again for the rest."""
+        curves, deadline = [], time.monotonic() + _CURVE_SECONDS
+        for source in sources:
+            curve = self._estimates.curve(source) if self._estimates else None
+            curves.append([source, curve and {key: each.tolist() for key, each in curve._asdict().items()}])
+            if time.monotonic() > deadline:
+                break
+        self.send({"version": self._shown["version"], "curves": curves})
+
+    def _set_per_cent(self, source: int, per_cent: float) -> None:
+        self._draft.set_weight(source, per_cent / 100)
+
+    def _type_per_cent(self, source: int, typed: str) -> None:
+        """On the page, the unit stands beside the box."""
+        where = f"Weight of {self._draft.names[source]}"
+        per_cent = parse_number(typed.strip().removesuffix("%"), where)
+        if not 0 <= per_cent <= 100:
+            raise ValueError(f"{where}: {typed!r} is not between 0 and 100 per cent.")
+        self._set_per_cent(source, per_cent)
+
+    def _type_fraction(self, source: int, typed: str) -> None:
+        where = f"Weight of {self._draft.names[source]}"
+        weight = parse_number(typed, where)
+        if not 0 <= weight <= 1:
+            raise ValueError(f"{where}: {typed!r} is not between 0 and 1. Write one like 30% or 0.3.")
+        self._draft.set_weight(source, weight)
+
+    def _lock(self, source: int, locked: bool) -> None:
+        self._draft.locked[source] = locked
+
+
+def _title(phase: DraftPhase) -> str:
+    title = f"{phase.name} · {format_count(phase.tokens)}"
+    return f"{title} · ramp {format_count(phase.ramp)}" if phase.ramp else title
+
+
+def _describe_mean(estimates: Estimates) -> dict[str, Any]:
+    chosen, total = estimates.chosen, len(estimates.predictor.targets)
+    return {
+        "title": sendable(chosen[0]) if len(chosen) == 1 else f"mean of {len(chosen)} targets",
+        "footing": "mean" if len(chosen) == total else f"mean of {len(chosen)}",
+        "sign": estimates.sign,
+        "scale": estimates.scale(),
+    }
