@@ -53,10 +53,10 @@ def solve(demos, question):
 
 def predict(batch):
     """One-hot answers shaped like `batch.test_out`, each drawn from the corner where its input starts."""
-    demo_in, demo_out, test_in = (grids.numpy().argmax(axis=-3) for grids in batch[:3])
+    demo_in, demo_out, test_in = (grids.cpu().numpy().argmax(axis=-3) for grids in batch[:3])
     answers = np.full_like(test_in, PADDING)
     for row, canvas in enumerate(test_in):
-        filled = ~batch.demo_mask[row].numpy()
+        filled = ~batch.demo_mask[row].cpu().numpy()
         demos = zip(demo_in[row, filled], demo_out[row, filled], strict=True)
         answer = solve(
             [(off_canvas(before), off_canvas(after)) for before, after in demos], off_canvas(canvas)

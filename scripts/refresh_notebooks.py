@@ -3,13 +3,14 @@
 python scripts/refresh_notebooks.py [NOTEBOOK ...]
 """
 
+import re
 import sys
 from pathlib import Path
 
 import nbformat
 from nbclient import NotebookClient
 
-from nbkit.files import write_text
+from nbkit.core.files import write_text
 
 ROOT = Path(__file__).resolve().parents[1]
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
@@ -26,17 +27,23 @@ def refresh(path: Path) -> None:
     }
     for cell in notebook.cells:
         if cell.cell_type == "code":
+            for output in cell.outputs:
+                if "text" in output:
+                    output.text = re.sub(r"[^\n]*\r(?!\n)", "", output.text)  # a progress bar's lines
             cell.outputs = [output for output in cell.outputs if worth_keeping(output)]
             for output in cell.outputs:
                 # With no live widget behind it, Lab would show an error in place of the picture.
                 output.get("data", {}).pop(WIDGET_VIEW, None)
-    write_text(path, nbformat.writes(notebook) + "\n")
+    text = nbformat.writes(notebook).replace(f"{ROOT}/", "")  # warnings name the samples by their full paths
+    write_text(path, text + "\n")
 
 
 def worth_keeping(output: nbformat.NotebookNode) -> bool:
     """Progress bars are not, nor is stderr, whose warnings name this machine's files."""
+    if output.output_type == "stream":
+        return output.name != "stderr" and bool(output.text.strip())
     data = output.get("data", {})
-    return output.get("name") != "stderr" and (WIDGET_VIEW not in data or "image/png" in data)
+    return WIDGET_VIEW not in data or "image/png" in data
 
 
 if __name__ == "__main__":
