@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks.corpora import write_corpus, write_meta
 from benchmarks.measure import Measured, by_turns, in_fresh_process, machine
 from nbkit import Corpus, MixtureLoader
-from nbkit.mixture.stats import source_stats
+from nbkit.analysis.tokens.stats import source_stats
 
 SHARDS, SOURCES, TOKENS = 5000, 300, 10**12
 

@@ -1,6 +1,6 @@
 """nbkit beside its peers and beside the limit, on the same data in one run.
 
-pip install -r benchmarks/requirements.txt
+pip install -r benchmarks/requirements.txt "$(pip list --format=freeze | grep '^torch==')"
 python -m benchmarks.peers [--prompts FILE --field NAME --tokenizer NAME]
 """
 
@@ -28,9 +28,17 @@ B, T = 64, 2048
 COLD_BATCHES = 50
 
 
-def ours(folder: Path, sampling: str = "random") -> Iterator:
+def ours(folder: Path, sampling: str = "random", packing: str = "windows") -> Iterator:
     return nbkit.MixtureLoader(
-        "train", WEIGHTS, T, B, data_dir=folder, stream=False, sampling=sampling, device="cpu"
+        "train",
+        WEIGHTS,
+        T,
+        B,
+        data_dir=folder,
+        stream=False,
+        sampling=sampling,
+        packing=packing,
+        device="cpu",
     )
 
 
@@ -43,6 +51,7 @@ def write_only() -> Iterator:
 
 def mixtures(folder: Path) -> None:
     loaders: dict[str, Ways] = {"nbkit": {mode: partial(ours, folder, mode) for mode in ("random", "exact")}}
+    loaders["nbkit"]["whole documents"] = partial(ours, folder, "exact", "documents")
     for name, prepare in PEERS.items():
         try:
             loaders[name] = prepare(folder, B, T)
@@ -68,9 +77,12 @@ def mixtures(folder: Path) -> None:
             f"  {name:28} {B * T / seconds / 1e6:7.1f}",
             f"{B * T / cold[name] / 1e6:7.1f}" if name in cold else "",
         )
-    if peers := [seconds for name, seconds in warm.items() if name.startswith(tuple(PEERS)[1:])]:
-        ratio = min(peers) / max(warm["nbkit, random"], warm["nbkit, exact"])
-        print(f"  nbkit's slower sampling is {ratio:.1f} times the fastest peer")
+    slower = max(warm["nbkit, random"], warm["nbkit, exact"])
+    print(f"  nbkit's slower sampling makes {warm['writing the tensors alone'] / slower:.0%} of the limit")
+    peers = [seconds for name, seconds in warm.items() if name.startswith(tuple(PEERS)[1:])]
+    if peers:
+        print(f"  nbkit's slower sampling is {min(peers) / slower:.1f} times the fastest peer")
+        print(f"  Whole documents are {min(peers) / warm['nbkit, whole documents']:.1f} times it")
 
 
 def footprint(folder: Path) -> tuple[float, float]:

@@ -1,23 +1,26 @@
-"""Building arrays, starting from JSON with many variants, and stepping through the inspector.
+"""Building arrays, starting from JSON, drawing pairs at random, and stepping and hovering in the inspector.
 
 python -m benchmarks.puzzles [FOLDER of ARC-AGI-1's Kaggle files] [--browser]
 """
 
 import argparse
+import itertools
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.measure import Measured, in_fresh_process, machine, seconds_per_call
+from benchmarks.measure import Measured, by_turns, in_fresh_process, machine, seconds_per_call
 
 STEPS = 100
+SHEET = ".nbkit-grids:not(.nbkit-cards)"
 # Runs in the page, so that the figure holds no time of Playwright's.
 CLICK_TO_PAINT = """async (panel) => {
-    const grid = () => [...panel.querySelectorAll(".widget-tab-contents svg")].find((g) => g.clientWidth);
+    const grid = () => panel.querySelector(".nbkit-grids:not(.nbkit-cards) svg");
     const before = grid(), start = performance.now();
     panel.querySelector("button[title=next]").click();
     while (grid() == before) {
@@ -51,6 +54,18 @@ def start(tasks: Path, augment: int) -> str:
     return f"augment={augment:,}: {first}, then {each:.1f} ms a batch"
 
 
+def random_pairs(name: str, puzzles: Path, mode: str, augment: int = 0) -> str:
+    from nbkit import PuzzleDataset
+
+    def endless(pairs: str) -> Callable[[], object]:
+        dataset = PuzzleDataset(puzzles, epochs_per_iter=100, output_mode=mode, augment=augment, pairs=pairs)
+        return itertools.chain.from_iterable(itertools.repeat(dataset)).__next__
+
+    seconds = by_turns({pairs: endless(pairs) for pairs in ("last", "random")}, rounds=9, budget=0.25)
+    times = ", ".join(f"{pairs} {each * 1000:.3f} ms" for pairs, each in seconds.items())
+    return f"a batch of 64, {name}, {mode}: {times}; random takes {seconds['random'] / seconds['last']:.2f}×"
+
+
 def spread(milliseconds: list[float]) -> str:
     return f"median {statistics.median(milliseconds):.0f} ms, worst {max(milliseconds):.0f} ms"
 
@@ -70,6 +85,7 @@ def step_in_kernel(name: str, puzzles: Path) -> None:
 
 
 def step_in_browser(tasks: Path, folder: str) -> None:
+    from benchmarks.pointer import time_moves
     from tests.browser.lab import start_lab
 
     source = f"from nbkit.widgets import PuzzleInspector\nPuzzleInspector({str(tasks)!r}, augment=1000)"
@@ -79,6 +95,13 @@ def step_in_browser(tasks: Path, folder: str) -> None:
             tab.page.wait_for_timeout(1000)
             times = [tab.panel.evaluate(CLICK_TO_PAINT) for _ in range(STEPS // 2)]
             print(f"next puzzle, {title}, click to paint in JupyterLab: {spread(times)}")
+            grid = tab.panel.locator(f"{SHEET} .nbkit-grid").last
+            grid.scroll_into_view_if_needed()
+            box = grid.bounding_box()
+            points = [
+                (box["x"] + box["width"] * at / 42, box["y"] + box["height"] / 2) for at in range(1, 41)
+            ]
+            time_moves(tab, f"hover over a grid, {title}", SHEET, points)
 
 
 def main() -> None:
@@ -100,6 +123,9 @@ def main() -> None:
         print(f"the same as a command, imports included: {time.perf_counter() - began:.2f} s")
         for augment in (0, 1000, 1_000_000):
             print(in_fresh_process(start, tasks, augment))
+        for mode in ("v3", "sequence"):
+            print(in_fresh_process(random_pairs, "JSON", tasks, mode, 1000))
+            print(in_fresh_process(random_pairs, "arrays", out, mode))
         step_in_kernel("JSON", tasks)
         step_in_kernel("arrays", out)
         if args.browser:

@@ -1,94 +1,93 @@
 import ast
+import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import nbkit
+import nbkit.widgets
 
-PACKAGE = Path(nbkit.__file__).parent
-DOMAINS = {"mixture", "puzzles", "prompts"}
-# From the bottom up. A module may import from its own layer and those before it.
-LAYERS = {
-    "helpers": {"": "errors limits files text npy quantities order progress ranks device prefetch cursor"},
-    "formats": {
-        "": "streams parquet records fields tables template tokenizer tokenizer_files",
-        "mixture": "shards meta maps documents schedule corpus inputs intake parts build",
-        "puzzles": "grids tasks arrays variants sources store build",
-        "prompts": "index rows",
-    },
-    "loaders": {
-        "mixture": "sampler batch stream loader",
-        "puzzles": "buffers batch sampler dataset",
-        "prompts": "render truncate padding source tally sampler dataset loader",
-    },
-    "analyses": {
-        "mixture": "stats distributions audit tables budget optimise proxy law trials draft export",
-        "puzzles": "catalog audit audit_arrays score votes",
-        "prompts": "stats audit",
-        "throughput": "workloads measure",
-    },
-    "plots": {
-        "": "figures",
-        "mixture": "token_plots weight_plots",
-        "puzzles": "drawing sheets plots",
-        "prompts": "plots",
-        "throughput": "plots",
-    },
-}
-HEIGHTS = {
-    f"{folder}.{name}".lstrip("."): height
-    for height, layer in enumerate(LAYERS.values())
-    for folder, names in layer.items()
-    for name in names.split()
-}
+ROOT = Path(__file__).parents[1]
+PACKAGE = ROOT / "nbkit"
+# From the bottom up. A folder may import itself and the layers before its own.
+LIBRARY = [{"core"}, {"formats"}, {"runtime"}, {"mixture", "puzzles", "prompts"}]
+WORKBENCH = [{"tokenizing"}, {"analysis"}, {"plots"}, {"widgets"}, {"cli"}]
+LAYER = {folder: height for height, folders in enumerate(LIBRARY + WORKBENCH) for folder in folders}
 MODULES = {
-    ".".join(path.relative_to(PACKAGE).with_suffix("").parts): path
-    for path in PACKAGE.rglob("*.py")
-    if not path.name.startswith("__")
+    path.relative_to(PACKAGE): ast.parse(path.read_text("utf-8")) for path in PACKAGE.glob("*/**/*.py")
 }
+PUBLIC = [getattr(package, name) for package in (nbkit, nbkit.widgets) for name in package.__all__]
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+def imports(tree):
+    for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom):
             assert not node.level
-            yield from [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
         elif isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
 
 
-def height(module):
-    return len(LAYERS) if module.startswith(("widgets.", "commands.", "cli")) else HEIGHTS[module]
+def test_only_the_entry_points_lie_outside_a_layer():
+    assert {path.name for path in PACKAGE.glob("*.py")} == {"__init__.py", "__main__.py"}
+    assert {path.parts[0] for path in MODULES} == set(LAYER)
 
 
-def test_imports_run_one_way_and_the_domains_never_meet():
-    assert HEIGHTS.keys() <= MODULES.keys()
-    for module, path in MODULES.items():
-        names = set(imports(path))
-        assert "matplotlib.pyplot" not in names, module
-        for used in {
-            name.removeprefix("nbkit.") for name in names if name.startswith("nbkit.")
-        } & MODULES.keys():
-            assert height(used) <= height(module), f"{module} imports {used}"
-            assert len({name.partition(".")[0] for name in (module, used)} & DOMAINS) < 2, (
-                f"{module} imports {used}"
-            )
+def test_imports_run_down_and_the_loaders_never_meet():
+    for path, tree in MODULES.items():
+        for name in imports(tree):
+            assert not name.startswith("matplotlib.pyplot"), path
+            if name.partition(".")[0] == "nbkit" and name != "nbkit.__version__":
+                here, there = path.parts[0], name.removeprefix("nbkit.").partition(".")[0]
+                assert there == here or LAYER.get(there, len(LAYER)) < LAYER[here], f"{path} imports {name}"
 
 
-def test_using_the_loaders_imports_nothing_heavy():
+def test_no_module_reaches_into_another_ones_private_names():
+    for path, tree in MODULES.items():
+        nodes = list(ast.walk(tree))
+        attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+        own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+        own |= {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
+        own |= {"_replace", "_asdict", "_fields", "_getframe"}  # the standard library's
+        used = {node.attr for node in attributes if ast.unparse(node.value) not in ("self", "super()")}
+        used |= {name.rpartition(".")[2] for name in imports(tree)}
+        assert not [name for name in used - own if re.match(r"_[^_]", name)], path
+
+
+def test_a_training_job_imports_only_the_library():
     program = """
 import sys
 from tests.loaders import LOADERS
 for make in LOADERS:
     with make() as loader:
         next(iter(loader)), loader.state_dict()
-heavy = {"matplotlib", "pandas", "ipywidgets", "transformers", "scipy"} & sys.modules.keys()
-assert not heavy, heavy
+print(*sys.modules)
 """
-    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[1], check=True)
+    loaded = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).split()
+    assert {name.split(".")[1] for name in loaded if name.startswith("nbkit.")} == set().union(*LIBRARY)
+    assert not {"matplotlib", "pandas", "ipywidgets", "transformers", "scipy"} & set(loaded)
 
 
-def test_every_public_name_imports_and_is_known_to_type_checkers():
-    stub = set(imports(PACKAGE / "__init__.pyi"))
-    assert {name.rpartition(".")[2] for name in stub if name[6:] not in MODULES} == set(nbkit.__all__)
-    assert all(getattr(nbkit, name) is not None for name in nbkit.__all__)
+def test_the_tests_and_the_map_mirror_the_folders():
+    tested = {path.parent.relative_to(ROOT / "tests") for path in ROOT.glob("tests/*/**/test_*.py")}
+    assert {folder.parts[0] for folder in tested} >= set(LAYER)
+    mapped = re.findall(r"^(\w+)/ ", (ROOT / "docs/architecture.md").read_text("utf-8"), re.MULTILINE)
+    assert sorted(mapped) == sorted(LAYER)
+    assert [LAYER[folder] for folder in mapped] == sorted(LAYER.values(), reverse=True)
+
+
+@pytest.mark.parametrize("thing", filter(callable, PUBLIC), ids=lambda thing: thing.__name__)
+def test_help_explains_every_argument(thing):
+    functions = {thing: inspect.getdoc(thing)}
+    if isinstance(thing, type):
+        members = inspect.getmembers(thing, inspect.isfunction)
+        ours = [(name, each) for name, each in members if each.__module__.startswith("nbkit")]
+        functions = {each: inspect.getdoc(each) for name, each in ours if not name.startswith("_")}
+        functions |= {each: inspect.getdoc(thing) for name, each in ours if name == "__init__"}
+    for function, text in functions.items():
+        arguments = set(inspect.signature(function).parameters) - {"self"}
+        assert arguments <= set(re.findall(r"\w+", text or "")), function
+        assert "docs/" not in (text or ""), function

@@ -5,12 +5,13 @@ import shutil
 import sys
 from pathlib import Path
 
+import nbformat
 import numpy as np
 import pytest
 
 from nbkit import SAMPLES
 from nbkit.cli import main
-from nbkit.files import write_text
+from nbkit.core.files import write_text
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -32,9 +33,12 @@ def users_files(tmp_path, monkeypatch):
     """Small files under the names that the commands use. A folder stands in for the hub's tokenizer."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())  # `nbkit bench` adds the current folder
-    shutil.copytree(SAMPLES / "tok/tokenizer", "openai-community/gpt2")
+    for model in ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"):
+        shutil.copytree(SAMPLES / "tok/tokenizer", model)
+    chat = [{"role": "user", "content": "What is 2 + 2?"}, {"role": "assistant", "content": "It is 4."}]
+    write_text("chats.jsonl", json.dumps({"messages": chat}))
     shutil.copytree(ROOT / "docs", "books", ignore=shutil.ignore_patterns("images"))
-    shutil.copytree(ROOT / "nbkit/commands", "src/commands")
+    shutil.copytree(ROOT / "nbkit/cli", "src/commands")
     for split in ("training", "evaluation"):
         write_text(f"arc/{split}/{split}.json", min((SAMPLES / "puzzles" / split).iterdir()).read_text())
     shutil.copy(SAMPLES / "prompts/plain.jsonl", "train.jsonl")
@@ -73,7 +77,24 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
     assert {target for page, target in links if page == PAGES[0]} >= set(PAGES[1:])
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
+def anchors(page):
+    """The names that GitHub gives to the page's headings."""
+    prose = re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.MULTILINE | re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_to_sections_lead_to_headings():
+    broken = [
+        f"{page.name}: {target}#{anchor}"
+        for page in PAGES
+        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)\)", page.read_text("utf-8"))
+        if anchor not in anchors(page.parent / target if target else page)
+    ]
+    assert broken == []
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS[1:], ids=lambda path: path.name)
 def test_a_notebook_reads_well_without_a_kernel(path):
     text = path.read_text("utf-8")
     code = [cell for cell in json.loads(text)["cells"] if cell["cell_type"] == "code"]
@@ -81,3 +102,25 @@ def test_a_notebook_reads_well_without_a_kernel(path):
     assert [cell["execution_count"] for cell in code] == list(range(1, len(code) + 1))
     assert code[0]["metadata"]["tags"] == ["settings"]
     assert not re.findall(rf"{re.escape(str(ROOT))}|[\s'\"(]/(?:tmp|home|root|work|Users)/", text)
+
+
+def cells(path, kind):
+    return [cell.source for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == kind]
+
+
+def linked_from(notebook):
+    targets = re.findall(r'(?:\]\(|src=")(?!https?:)([^)"#]+)', "\n".join(cells(notebook, "markdown")))
+    return {(notebook.parent / target).resolve() for target in targets}
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
+def test_a_notebook_is_not_a_test_script_and_links_only_to_what_is_copied_with_it(path):
+    assert not re.findall(r"^\s*assert\b|NBVAL_|\.click\(\)", "\n".join(cells(path, "code")), re.MULTILINE)
+    assert linked_from(path) <= set(path.parent.resolve().rglob("*"))
+
+
+def test_the_overview_needs_no_running_and_links_every_notebook():
+    overview, *others = NOTEBOOKS
+    assert overview.name == "00_start.ipynb" and not cells(overview, "code")
+    assert linked_from(overview) >= {path.resolve() for path in others}
+    assert sum(picture.stat().st_size for picture in overview.parent.glob("images/*")) < 300_000

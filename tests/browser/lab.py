@@ -5,24 +5,29 @@ with start_lab(folder) as lab, lab.open("notebooks/02_token_distributions.ipynb"
     tab.screenshot("dark.png")
 
 `open` takes a notebook's path, or Python source for a notebook of one cell. It runs a copy, since Lab
-autosaves. `settings` is appended to the settings cell. Leaving the block asserts that the log is clean.
+autosaves. `settings` is appended to the settings cell. With `to_widget=True` it runs only as far as the
+first widget, and `tab.run_rest()` runs the others. Leaving the block asserts that the log is clean,
+and that the page asked no other server for anything.
 """
 
+import ast
 import contextlib
 import json
 import os
+import re
 import secrets
 import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import nbformat
 from playwright.sync_api import expect, sync_playwright
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-LAPTOP = {"width": 1366, "height": 900}
+LAPTOP = {"width": 1366, "height": 768}
 SETTINGS = {
     "notebook-extension/tracker": {"windowingMode": "none"},
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
@@ -31,6 +36,18 @@ SETTINGS = {
 SHUT_DOWN = """Promise.race([
     jupyterapp.serviceManager.sessions.shutdownAll(), new Promise(done => setTimeout(done, 10000))
 ])"""
+SELECT = """([start, stop]) => {
+    const notebook = jupyterapp.shell.currentWidget.content;
+    notebook.deselectAll();
+    notebook.activeCellIndex = Math.min(start, notebook.widgets.length - 1);
+    notebook.extendContiguousSelectionTo((stop ?? notebook.widgets.length) - 1);
+}"""
+ASK = """async (answer) => {
+    const kernel = jupyterapp.shell.currentWidget.sessionContext.session.kernel;
+    const reply = await kernel.requestExecute({code: "", silent: true, user_expressions: {answer}}).done;
+    return reply.content.user_expressions.answer;
+}"""
+WIDGET_CALL = re.compile(r"\b\w+(Tuner|Explorer|Inspector|Viewer|Lab)\(")
 
 expect.set_options(timeout=30_000)
 
@@ -41,6 +58,7 @@ class Tab:
         self.panel = page.locator(".nbkit").first
         self.problems = []
         page.on("pageerror", lambda error: self.problems.append(str(error)))
+        page.on("request", self._note_outside_request)
         page.on("websocket", lambda socket: socket.on("framereceived", self._note_kernel_error))
 
     def command(self, name, **args):
@@ -48,11 +66,39 @@ class Tab:
             "([name, args]) => jupyterapp.commands.execute(name, args).then(() => 0)", [name, args]
         )
 
+    def run_rest(self):
+        """Read on: run the cells after the one that `to_widget` stopped at."""
+        self.run(self.next_cell, None)
+
+    def run(self, start, stop):
+        self.page.evaluate(SELECT, [start, stop])
+        self.command("notebook:run-cell")
+        self.command("notebook:deselect-all")
+        assert not self.problems, self.problems
+        self.next_cell = stop
+
+    def ask(self, expression):
+        """The value of a Python expression in the notebook's kernel, by way of JSON."""
+        reply = self.page.evaluate(ASK, f"__import__('json').dumps({expression})")
+        assert reply["status"] == "ok", reply
+        return json.loads(ast.literal_eval(reply["data"]["text/plain"]))
+
+    def wait_until(self, expression):
+        """A widget's message may still be on its way to the kernel."""
+        deadline = time.monotonic() + 30
+        while not self.ask(f"bool({expression})"):
+            assert time.monotonic() < deadline, expression
+            self.page.wait_for_timeout(50)
+
     def screenshot(self, path):
         """The whole panel, however tall."""
         self.page.set_viewport_size(LAPTOP | {"height": int(self.panel.bounding_box()["height"]) + 400})
         self.panel.screenshot(path=path)
         self.page.set_viewport_size(LAPTOP)
+
+    def _note_outside_request(self, request):
+        if urlsplit(request.url).hostname not in (None, "127.0.0.1"):  # None is a blob or inline data
+            self.problems.append(f"the page asked for {request.url}")
 
     def _note_kernel_error(self, frame):
         # A callback's traceback never reaches the page, only the log console.
@@ -63,12 +109,13 @@ class Tab:
 
 class Lab:
     def __init__(self, folder, url, token, browser):
-        self.folder, self._url, self._token, self._browser = folder, url, token, browser
+        self.folder, self._url, self._token, self.browser = folder, url, token, browser
 
     @contextlib.contextmanager
-    def open(self, notebook, *, theme="light", settings=""):
-        name = self._copy(notebook, settings)
-        with self._browser.new_context(viewport=LAPTOP) as context:
+    def open(self, notebook, *, theme="light", settings="", to_widget=False):
+        name, cells = self._copy(notebook, settings)
+        is_widget = [cell.cell_type == "code" and bool(WIDGET_CALL.search(cell.source)) for cell in cells]
+        with self.browser.new_context(viewport=LAPTOP) as context:
             page = context.new_page()
             page.set_default_timeout(120_000)
             tab = Tab(page)
@@ -82,8 +129,7 @@ class Lab:
                 expect(page.locator("body")).to_have_attribute("data-jp-theme-name", wanted)
             expect(page.locator("#jupyterlab-splash")).to_have_count(0)
             try:
-                tab.command("notebook:run-all-cells")
-                assert not tab.problems, tab.problems
+                tab.run(0, is_widget.index(True) + 1 if to_widget else None)
                 tab.panel.scroll_into_view_if_needed()
                 yield tab
                 assert not tab.problems, tab.problems
@@ -103,7 +149,19 @@ class Lab:
                 cell.source += f"\n{settings}"
         name = secrets.token_hex(4)
         nbformat.write(content, self.folder / f"{name}.ipynb")
-        return name
+        return name, content.cells
+
+
+def wait_for_server(server, home):
+    """Its address and token, once it has written both `home/log` and its file in `home/runtime`."""
+    deadline = time.monotonic() + 120
+    while True:
+        log = (home / "log").read_text()
+        if "is running at" in log:
+            with contextlib.suppress(FileNotFoundError, json.JSONDecodeError):
+                return json.loads((home / f"runtime/jpserver-{server.pid}.json").read_text())
+        assert server.poll() is None and time.monotonic() < deadline, log
+        time.sleep(0.1)
 
 
 @contextlib.contextmanager
@@ -131,11 +189,7 @@ def start_lab(folder):
     with open(home / "log", "w") as log:
         server = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
     try:
-        deadline = time.monotonic() + 120
-        while "is running at" not in (home / "log").read_text():
-            assert server.poll() is None and time.monotonic() < deadline, (home / "log").read_text()
-            time.sleep(0.1)
-        info = json.loads((home / f"runtime/jpserver-{server.pid}.json").read_text())
+        info = wait_for_server(server, home)
         with sync_playwright() as playwright:
             yield Lab(
                 folder, info["url"], info["token"], playwright.chromium.launch(executable_path=CHROMIUM)

@@ -1,19 +1,60 @@
+import re
+
 import pytest
 from playwright.sync_api import expect
 
-from tests.prompts.helpers import jsonl
+from tests.notebooks.reader import NOTEBOOKS
+from tests.prompts.helpers import CHAT, jsonl, read_jsonl, turn
 
 pytestmark = pytest.mark.browser
 
 
-def test_the_limit_cuts_the_prompt_and_markup_stays_text(lab, tmp_path):
-    markup = "<script>alert(1)</script> costs $x$"
-    path = jsonl(tmp_path / "a.jsonl", [{"text": "short"}, {"text": markup}])
-    with lab.open(f"from nbkit.widgets import PromptExplorer\nPromptExplorer({str(path)!r})") as tab:
-        expect(tab.panel).to_contain_text("0 of 2 prompts are cut")
-        expect(tab.panel.locator(".nbkit-tokens").first).to_have_text(markup)
-        tab.panel.locator(".noUi-handle").press("ArrowLeft")
-        expect(tab.panel).to_contain_text("1 of 2 prompts are cut")
-        expect(tab.panel.locator(".nbkit-tokens .cut")).to_have_text("$")
-        tab.panel.get_by_text("Record", exact=True).click()
-        expect(tab.panel.locator(".nbkit-tokens:visible")).to_contain_text(markup)
+def test_drag_type_and_open_problems_then_read_on(lab, tmp_path):
+    markup = "<img src=x onerror=alert(1)> costs $x$"
+    rows = [*read_jsonl(CHAT)[:40], *[{"messages": [turn("user", markup)]}] * 2, *[{"other": markup}] * 60]
+    settings = f"PATHS = {str(jsonl(tmp_path / 'a.jsonl', rows))!r}\nLIMIT = 200"
+    with lab.open(NOTEBOOKS / "04_rl_prompts.ipynb", settings=settings, to_widget=True) as tab:
+        panel, mouse, keys = tab.panel, tab.page.mouse, tab.page.keyboard
+        rule, grip = panel.locator(".nbkit-rule > g").first, panel.locator(".nbkit-grip").first
+        grip.scroll_into_view_if_needed()
+        box = grip.bounding_box()
+        mouse.move(box["x"] + 3, box["y"] + 5)
+        mouse.down()
+        mouse.move(box["x"] - 80, box["y"] + 5, steps=4)
+        expect(rule).not_to_contain_text("limit = 200")
+        limit, cut = (int(word) for word in " ".join(rule.locator("text").all_text_contents()).split()[2:4])
+        assert tab.ask("explorer.limit.value") == 200
+        mouse.up()
+        expect(panel).to_contain_text(f"{cut} of 42 prompts are cut")
+        expect(panel.get_by_label("max_seq_length")).to_have_value(str(limit))
+        expect(panel.locator(".nbkit-tokens .cut").first).to_be_visible()
+
+        panel.get_by_label("max_seq_length").fill("4096")
+        keys.press("Enter")
+        expect(rule).to_have_text("limit = 4,0960 prompts cut (0.0%)")
+
+        pane = panel.locator(".nbkit-prompt-pane")
+        panel.get_by_role("button", name="duplicate: 1").click()
+        expect(pane.locator(".nbkit-tokens")).to_contain_text(markup)
+        expect(panel.locator(".nbkit-prompt-row")).to_contain_text([markup])
+        panel.get_by_role("button", name="bad line: 60").click()
+        panel.locator(".nbkit-prompt-row", has_text="line 44").click()
+        expect(pane).to_contain_text("line 44, bad line")
+        keys.press("End")
+        expect(pane).to_contain_text("line 102, bad line")
+        keys.press("ArrowUp")
+        expect(panel.locator(".nbkit-prompt-row[aria-selected=true]")).to_contain_text("line 101")
+        expect(panel.locator("img")).to_have_count(0)
+
+        saved = tmp_path / "saved.jsonl"
+        panel.get_by_label("Save as").fill(str(saved))
+        panel.get_by_role("button", name="Save").click()
+        expect(panel.locator(".nbkit-messages .nbkit-error")).to_contain_text(re.compile("line 43.*tick"))
+        panel.get_by_label("Leave out rows with a problem").check()
+        panel.get_by_role("button", name="Save").click()
+        expect(panel).to_contain_text("Saved 41 of 102 rows")
+        assert read_jsonl(saved)[-1] == {"prompt": [turn("user", markup)]}
+
+        tab.run_rest()
+        state = "[explorer.limit.value, explorer.show.value, explorer.position.value, dataset.max_seq_length]"
+        assert tab.ask(state) == [4096, "bad line", 59, 200]

@@ -53,6 +53,42 @@ def datatrove(folder, documents, dtype="<u2"):
     return tokens
 
 
+def litgpt(folder, documents):
+    tokens = joined(documents, "<u2")
+    (folder / "0.bin").write_bytes(b"LITPKDS" + struct.pack("<QBQ", 1, 8, tokens.size) + tokens.tobytes())
+    return tokens
+
+
+def with_offsets(documents, config=b""):
+    """A LitData chunk or, with a `config`, an MDS shard."""
+    items = [np.array(each, "<u2").tobytes() for each in documents]
+    offsets = np.cumsum([4 * (len(items) + 2) + len(config), *map(len, items)])
+    return np.array([len(items), *offsets], "<u4").tobytes() + config + b"".join(items)
+
+
+def indexed(prefix, documents):
+    """A Megatron set of exactly these tokens, a sequence a document."""
+    lengths = np.array([len(each) for each in documents], "<i4")
+    np.array([token for each in documents for token in each], "<u2").tofile(f"{prefix}.bin")
+    with open(f"{prefix}.idx", "wb") as file:
+        file.write(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, lengths.size, lengths.size + 1))
+        file.write(lengths.tobytes() + (2 * (np.cumsum(lengths, dtype="<i8") - lengths)).tobytes())
+        file.write(np.arange(lengths.size + 1, dtype="<i8").tobytes())
+
+
+def read_megatron(prefix):
+    """Each document's tokens."""
+    with open(f"{prefix}.idx", "rb") as file:
+        assert file.read(9) == b"MMIDIDX\0\0"
+        version, code, count, marks = struct.unpack("<QBQQ", file.read(25))
+        lengths = struct.unpack(f"<{count}i", file.read(4 * count))
+        offsets = struct.unpack(f"<{count}q", file.read(8 * count))
+        assert (version, struct.unpack(f"<{marks}q", file.read())) == (1, tuple(range(count + 1)))
+    dtype = {4: "<i4", 8: "<u2"}[code]
+    places = zip(lengths, offsets, strict=True)
+    return [np.fromfile(f"{prefix}.bin", dtype, length, offset=offset).tolist() for length, offset in places]
+
+
 def source_folder(data_dir, name, split="train"):
     folder = data_dir / "tok" / split / name
     folder.mkdir(parents=True, exist_ok=True)

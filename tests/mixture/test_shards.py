@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 from nbkit import Corpus, DataError, DataWarning, MixtureLoader
-from nbkit.device import CPU, deliver, resolve_device, stage
-from nbkit.mixture.stats import source_stats
+from nbkit.analysis.tokens.stats import source_stats
+from nbkit.mixture.corpus import get_source
+from nbkit.runtime.device import CPU, deliver, resolve_device, stage
 from tests.mixture import formats
 from tests.mixture.formats import EOS, random_documents, source_folder, write_corpus
 
@@ -45,12 +46,23 @@ def test_every_format_in_one_mixture_gives_its_tokens_and_its_documents(tmp_path
     for step in range(8):
         inp, tgt, doc = loader.batch(step)
         if device_path:
-            compact = next(loader._stream.batches(0, range(step, step + 1)))
+            compact = next(loader._reader.batches(0, range(step, step + 1)))
             inp, tgt, doc = deliver(stage(compact, resolve_device("meta")), CPU)
         for row, (name, _, start) in enumerate(loader.locate(step).itertuples(index=False)):
             assert inp[row].tolist() == tokens[name][start : start + 16].tolist()
             assert tgt[row].tolist() == tokens[name][start + 1 : start + 17].tolist()
             assert doc[row].tolist() == (numbers[name][start : start + 16] - numbers[name][start]).tolist()
+
+
+def test_a_folders_own_shards_come_before_those_of_its_subfolders(tmp_path):
+    names = ["b.bin", "z.bin", "a/zz.bin", "a/z/0.bin", "a-b/0.bin"]
+    folder = source_folder(tmp_path, "web")
+    for name in [*names, ".hidden/0.bin", "._b.bin"]:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        np.array([500, 501, EOS], "<u2").tofile(folder / name)
+    (folder / "loop").symlink_to(folder)
+    shards = Corpus(tmp_path, eos_id=EOS, dtype="uint16").shards("web")
+    assert [shard.path for shard in shards] == [str(folder / name) for name in names]
 
 
 def test_real_shards_match_their_published_values(real_data):
@@ -61,7 +73,7 @@ def test_real_shards_match_their_published_values(real_data):
     for name, facts in expected.items():
         tokens = corpus.read(name, 0, facts["tokens"])
         assert hashlib.sha256(tokens.astype("<i8")).hexdigest() == facts["sha256_int64"]
-        assert corpus._source(name).delimiter == facts["delimiter"].split()[0]
+        assert get_source(corpus, name).delimiter == facts["delimiter"].split()[0]
         assert source_stats(corpus, name).documents == facts["documents"]
 
 
@@ -77,7 +89,7 @@ def test_doubts_about_eos_and_width_are_warnings(tmp_path):
     with pytest.warns(DataWarning, match="EOS id 9 occurs nowhere"):
         load({tmp_path: 1}, eos_id=9, dtype="uint32")
     with pytest.warns(DataWarning, match="as declared, but the tokens look like uint32"):
-        load({tmp_path: 1}, dtype="uint16")
+        load({tmp_path: 1}, dtype="uint16", delimiter="after")
     with pytest.raises(DataError, match="eos_id is required"):
         load({tmp_path: 1}, eos_id=None)
 
@@ -142,6 +154,7 @@ def test_a_shard_that_changes_after_opening_is_an_error(tmp_path):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs a limit on descriptors")
+@pytest.mark.slow
 def test_five_thousand_shards_need_few_descriptors(tmp_path):
     write_corpus(tmp_path, {"a": [17] * 5000})
     program = """

@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from nbkit.tokenizer import Tokenizer
+from nbkit.formats.tokenizer import Tokenizer
 
 
 class Encoded:

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from nbkit import DataError, DataWarning, RLJSONLDataset
-from nbkit.prompts import source
+from nbkit.prompts import reader
 from tests.prompts.helpers import PLAIN, TOKENIZER, numbered, read_jsonl, reference, text_of, unpadded
 
 
@@ -101,7 +101,7 @@ def test_a_worker_forked_after_a_batch_encode_does_not_hang(tmp_path, monkeypatc
 
 
 def test_in_a_file_too_large_to_check_a_bad_line_fails_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(source, "_CHECKED_BYTES", 0)
+    monkeypatch.setattr(reader, "_CHECKED_BYTES", 0)
     (path := tmp_path / "a.jsonl").write_text('{"text": "a"}\n{"text": "a\\ud83d"}\n{"text": "c"}\n')
     dataset = RLJSONLDataset(path, TOKENIZER, 9)
     assert (text_of(dataset[0]), text_of(dataset[2])) == ("a", "c")
@@ -136,3 +136,13 @@ def test_it_pickles_and_leaves_no_thread_or_descriptor(closing):
 def test_a_wrong_argument_is_an_error_at_once(name):
     with pytest.raises(ValueError, match=name):
         RLJSONLDataset(PLAIN, TOKENIZER, 9, **{name: 0})
+
+
+def test_a_folders_files_come_in_the_order_of_their_paths_parts(tmp_path):
+    wanted = ["B.jsonl", "a/z.jsonl", "a-b/c.jsonl", "a.jsonl"]  # as text, "a/z" would sort last
+    for name in [*wanted, ".drafts/d.jsonl", "a/.e.jsonl", "a/notes.txt"]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        numbered(tmp_path / name, 1)
+    (tmp_path / "loop").symlink_to(tmp_path)
+    (tmp_path / "broken.jsonl").symlink_to("nowhere")
+    assert RLJSONLDataset(tmp_path, TOKENIZER, 9).paths == [tmp_path / name for name in wanted]

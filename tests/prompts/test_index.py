@@ -73,7 +73,7 @@ def test_a_damaged_index_is_made_again(path, cache, pack):
 def test_an_index_of_a_later_format_is_made_again(path, cache):
     index.IndexedFile(path)
     [home] = cache.iterdir()
-    good, footer = home.read_bytes(), b"[2]"
+    good, footer = home.read_bytes(), b"[9]"
     home.write_bytes(footer + index._TAIL.pack(3, index.zlib.crc32(footer)))
     assert len(index.IndexedFile(path)) == 30
     assert home.read_bytes() == good

@@ -56,7 +56,7 @@ def test_batches_equal_those_of_a_plain_loop(plain, pad_to):
 @pytest.mark.parametrize("group_size", [1, 3])
 def test_expanding_on_the_device_gives_the_same_values(side, group_size):
     dataset = RLJSONLDataset(CHAT, TOKENIZER, 512, padding_side=side)
-    for compact in PromptLoader(dataset, 16, group_size=group_size, pad_to=512)._batches(0, range(3)):
+    for compact in PromptLoader(dataset, 16, group_size=group_size, pad_to=512)._stream(0, range(3)):
         there, here = compact.on_device(*map(torch.from_numpy, compact.arrays)), compact.expand()
         assert there.pop("records") == here.pop("records")
         torch.testing.assert_close(there, here)
@@ -83,7 +83,8 @@ def test_skipping_dropping_ranks_and_resume_work_together(tmp_path, encoded, ove
     rows = [{"text": f"row {n}" + " river" * 20 * (n % 5 == 0) if n % 7 else None} for n in range(200)]
     path = jsonl(tmp_path / "a.jsonl", rows)
     dataset = RLJSONLDataset(path, TOKENIZER, 9, overlong=overlong, on_bad_line="skip", chunk_size=16)
-    stream = global_batches(loaders(dataset, 3, 12, group_size=1))
+    # Prefetching would run on into the next epoch, and tokenise its rows too.
+    stream = global_batches(loaders(dataset, 3, 12, group_size=1, prefetch=0))
     assert len(dataset) == (171 if overlong == "truncate" else 137)
     assert sorted(row for batch in stream for row in batch) == list(range(len(dataset)))
     assert sorted(encoded.rows()) == sorted(row["text"] for row in rows if row["text"])  # once each

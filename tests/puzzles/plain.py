@@ -1,5 +1,6 @@
 """Plain, slow ways to write and read puzzle arrays, which share no code with nbkit."""
 
+import hashlib
 import itertools
 import json
 
@@ -111,9 +112,9 @@ def read_arrays(folder, split):
 
 
 def one_hot(tokens):
-    planes = torch.zeros(11, 900)
-    planes[[token - 2 if token >= 2 else 10 for token in tokens.tolist()], range(900)] = 1
-    return planes.view(11, 30, 30)
+    planes = np.zeros((11, 900), np.float32)
+    planes[np.where(tokens >= 2, tokens.astype(int) - 2, 10), np.arange(900)] = 1
+    return torch.from_numpy(planes).view(11, 30, 30)
 
 
 def item(identifier, demos, test, max_demos=3):
@@ -142,6 +143,35 @@ def shuffled(groups, seed, size, repeats=1):
     order = [group for _ in range(repeats) for group in rng.permutation(len(groups))]
     drawn = [groups[group][rng.integers(len(groups[group]))] for group in order]
     return [drawn[start : start + size] for start in range(0, len(drawn) - size + 1, size)]
+
+
+def splitmix(key, position):
+    bits = (key + (position + 1) * 0x9E3779B97F4A7C15) % 2**64
+    for shift, factor in [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)]:
+        bits = (bits ^ bits >> shift) * factor % 2**64
+    return bits ^ bits >> 31
+
+
+def with_random_pairs(groups, seed, earlier_passes, size, repeats=1):
+    """As `shuffled`, but each puzzle's pairs are drawn from a hat. The first out is the target, put last."""
+    digest = hashlib.sha256(f"{seed}\0pairs\0{earlier_passes}".encode()).digest()
+    keys = (splitmix(int.from_bytes(digest[:8], "little"), item) for item in itertools.count())
+
+    def drawn(identifier, pairs):
+        key, hat = next(keys), list(pairs)
+        target, *demos = [hat.pop(splitmix(key, slot) % len(hat)) for slot in range(len(pairs))]
+        return identifier, [*demos, target]
+
+    batches = shuffled(groups, seed + earlier_passes + 1, size, repeats)
+    return [[drawn(*puzzle) for puzzle in batch] for batch in batches]
+
+
+def in_test_batches(puzzles, size, ranks):
+    """Each rank's batches, with blank puzzles after the last until all have as many."""
+    blank = (0, [(np.zeros_like(puzzles[0][1][0][0]),) * 2])
+    padded = puzzles + [blank] * (-len(puzzles) % (size * ranks))
+    batches = [padded[start : start + size] for start in range(0, len(padded), size)]
+    return [batches[rank::ranks] for rank in range(ranks)]
 
 
 def assert_same(ours, theirs):

@@ -138,3 +138,20 @@ def test_only_a_build_is_ever_replaced(tmp_path):
     with pytest.raises(DataError, match=r"notes\.txt, which a build would delete"):
         build_puzzles(EVALUATION, tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_files_that_are_only_named_like_a_build_are_kept(tmp_path):
+    out = tmp_path / "arrays"
+    build_puzzles(EVALUATION, out)
+    (out / "my_dataset.json").write_text("{}")
+    with pytest.raises(DataError, match=r"holds my_dataset\.json, which a build would delete"):
+        build_puzzles(EVALUATION, out)
+
+    (out / "my_dataset.json").unlink()
+    as_trm_writes = json.loads((out / "train/dataset.json").read_text())
+    del as_trm_writes["nbkit_format"]
+    (out / "train/dataset.json").write_text(json.dumps(as_trm_writes))
+    before = contents(out)
+    with pytest.raises(DataError, match="which a build would delete"):
+        build_puzzles(EVALUATION, out, augment=1)
+    assert contents(out) == before

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from nbkit import DataError, PuzzleDataset, load_tasks, score
-from nbkit.puzzles.audit import check_puzzles, looks_like_puzzles
+from nbkit.analysis.puzzles.audit import check_puzzles, looks_like_puzzles
 
 pytestmark = [pytest.mark.filterwarnings("ignore::nbkit.DataWarning"), pytest.mark.timeout(3000)]
 

@@ -70,7 +70,7 @@ def test_kaggles_files_and_nested_folders(tmp_path):
 def test_two_tasks_with_one_id_lose_nothing(tmp_path):
     for folder, task in zip("abc", [QUESTIONS, TASK, OTHER], strict=True):
         write_json(tmp_path / folder / "t.json", task)
-    with pytest.warns(DataWarning, match="one copy"), pytest.warns(DataWarning, match="now t~2"):
+    with pytest.warns(DataWarning, match="one copy"), pytest.warns(DataWarning, match="different task: t~2"):
         assert loaded(tmp_path) == {"t": TASK, "t~2": OTHER}
 
 
@@ -137,3 +137,23 @@ def test_arc_agi_1(real_data, path, counts):
     tasks = load_tasks(real_data / "arc1" / path).values()
     answered = sum(pair.output is not None for task in tasks for pair in task.test)
     assert (len(tasks), sum(len(task.train) for task in tasks), answered) == counts
+
+
+def test_a_folder_is_read_in_the_order_of_its_paths_and_says_what_it_cannot_list(tmp_path, monkeypatch):
+    task = {"train": [{"input": [[1]], "output": [[2]]}]}
+    for name in ["a-b.json", "a/z.JSON", "b.json", ".old/c.json", "sample_submission.json", "locked/d.json"]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        write_json(tmp_path / name, task)
+    (tmp_path / "loop").symlink_to(tmp_path)
+    assert list(load_tasks(tmp_path)) == ["z", "a-b", "b", "d"]
+    monkeypatch.setattr("os.access", lambda path, _: path.name != "locked")  # root may list any folder
+    with pytest.warns(DataWarning, match="locked cannot be listed"):
+        assert list(load_tasks(tmp_path)) == ["z", "a-b", "b"]
+
+
+def test_data_in_a_folder_that_is_not_read_as_tasks_is_named(tmp_path):
+    write_json(tmp_path / "t.json", TASK)
+    for name in ("more.jsonl", "packed.json.gz", "README.md"):
+        (tmp_path / name).write_text(json.dumps(OTHER))
+    with pytest.warns(DataWarning, match=r"passed over: more.jsonl, packed.json.gz\.$"):
+        assert loaded(tmp_path) == {"t": TASK}

@@ -4,17 +4,27 @@ import ipywidgets as w
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.colors import to_rgb
+from scipy.spatial.distance import pdist
 
 import nbkit
-from nbkit.figures import to_png
-from nbkit.tokenizer import Tokenizer
+from nbkit.formats.tokenizer import Tokenizer
+from nbkit.plots.style import source_colours, to_png
 from nbkit.widgets import MixtureTuner
+from nbkit.widgets.tuner.controls import CopyBox
+from nbkit.widgets.tuner.table import SourceTable
 
 SIZES = {"web": "900B", "code": "90B", "math": "9B", "<b>$x$": "1B"}
 
 
 def shown(widget):
     own = widget.value if isinstance(widget, w.HTML) else ""
+    if isinstance(widget, CopyBox):
+        own = widget.text
+    if isinstance(widget, SourceTable):
+        state = widget.get_state()["_shown"]
+        columns = state["columns"] + state["targets"]["columns"]
+        own = " ".join(text for column in columns for text in column["texts"])
     return own + "".join(map(shown, getattr(widget, "children", ())))
 
 
@@ -47,8 +57,9 @@ def test_the_others_rebalance_around_locks(tuner):
     assert weights(tuner) == [0.7, 0, 0.3, 0]
     assert tuner.sliders["math"].value == 30
     assert "leave only 30.0%" in shown(tuner)
-    tuner.sliders["math"].value = 20.9  # with the others at 0, their sizes decide
-    assert weights(tuner) == [0.7, 0.09, 0.209, 0.001]
+    rest = 0.0004 + 0.2996 / 3
+    tuner.sliders["math"].value = 20.9  # the others come back in the proportions that they had
+    assert weights(tuner) == [0.7, 0.091 * 0.0004 / rest, 0.209, 0.091 * 0.2996 / 3 / rest]
 
 
 def test_one_click_weights(tuner):
@@ -150,6 +161,38 @@ def test_the_batch_is_the_one_a_loader_gives_from_the_saved_file(on_samples, tmp
     assert boundaries
 
 
+def test_saving_names_the_arguments_that_give_the_same_batches(on_samples, tmp_path):
+    on_samples.packing.value, on_samples.path.value = "documents", str(tmp_path / "mix.yaml")
+    on_samples.buttons["Save"].click()
+    assert "T=64, B=8, seed=0, sampling='exact', packing='documents'" in html.unescape(shown(on_samples))
+
+
+def test_a_budget_that_changes_the_last_phase_says_so():
+    phases = [
+        {"name": "main", "tokens": "8B", "weights": {"web": 1}},
+        {"name": "decay", "tokens": "2B", "weights": {"math": 1}},
+    ]
+    same, longer, shorter = (
+        MixtureTuner({"phases": phases}, sizes=SIZES, tokens=tokens) for tokens in ("10B", "100B", "5B")
+    )
+    assert "Budget box" not in shown(same)
+    assert "opened with 92B in place of its 2B" in shown(longer)
+    assert "Budget box" in str(shorter.error)
+
+
+def test_a_move_among_phases_warns_of_short_shards_but_not_of_dropped_phases(tmp_path):
+    for name, sizes in {"a": [4000], "b": [4000, 10]}.items():
+        (tmp_path / "tok/train" / name).mkdir(parents=True)
+        for number, size in enumerate(sizes):
+            (np.arange(size) % 50).astype("<u2").tofile(tmp_path / "tok/train" / name / f"{number}.bin")
+    tuner = MixtureTuner({"a": 1}, tmp_path, T=64, B=8, eos_id=0, dtype="uint16")
+    tuner.buttons["Add phase"].click()
+    tuner.sliders["b"].value = 50
+    assert "Skipped 1 shard" in shown(tuner)
+    assert "set_weights" not in shown(tuner)
+    tuner.close()
+
+
 def test_a_preset_gives_the_loaders_weights(on_samples):
     on_samples.preset.value = "decay"
     with pytest.warns(nbkit.DataWarning, match="synth_teacher"):
@@ -186,7 +229,7 @@ def test_a_law_gives_estimates_for_a_corpus_that_is_elsewhere():
     tuner = MixtureTuner({"web": 1, "code": 1, "math": 1}, sizes=SIZES, tokens="100B", law=law)
     tuner.buttons["Optimise"].click()
     assert tuner.weights == pytest.approx({"web": 0, "code": 0.64, "math": 0.36, "<b>$x$": 0}, abs=0.01)
-    assert list(tuner.mixture["phases"][0]["weights"]) == ["code", "math"]  # no crumb is left of web
+    assert tuner.weights["web"] == pytest.approx(runs["web"].min())  # no run says what less would do
     assert f"{law.predict(tuner.weights).loc[0, 'exam']:.3f}" in shown(tuner)
     tuner.sliders["<b>$x$"].value = 10
     assert tuner.losses.empty
@@ -207,9 +250,72 @@ def test_a_move_among_300_sources_sends_few_messages_and_closing_frees_all(monke
     sent = []
     monkeypatch.setattr(w.Widget, "send_state", lambda widget, key=None: sent.append(widget))
     tuner.sliders["source 0"].value = 90
-    assert 2 < len(sent) < 40
-    tuner._rows.search.value = "ce 299"
+    assert 0 < len(sent) < 5
     assert tuner.boxes["source 299"].value == f"{tuner.weights['source 299'] * 100:.3g}%"
-    assert "source 299</span>" in shown(tuner)
     tuner.close()
-    assert all(slider.comm is None for slider in tuner.sliders.values())
+    assert all(widget.comm is None for widget in [*sent, *tuner.sliders.values()])
+
+
+def test_to_the_end_and_back_changes_nothing():
+    tuner = MixtureTuner({"web": 0.2, "code": 0.1, "math": 0.7}, sizes=SIZES)
+    for per_cent in (100, 0, 100, 20):
+        tuner.sliders["web"].value = per_cent
+    assert weights(tuner) == [0.2, 0.1, 0.7, 0]
+
+
+def test_undo_and_redo_retrace_every_kind_of_change(tuner):
+    def state():
+        return tuner.mixture, tuner.max_epochs.value, tuner.locks["web"].value
+
+    states = [state()]
+    for control, value in [(tuner.boxes["web"], "0.3"), (tuner.locks["web"], True), (tuner.max_epochs, "9")]:
+        control.value = value
+        states.append(state())
+    tuner.buttons["Add phase"].click()
+    states.append(state())
+    tuner.phase.value, tuner.budget.value = 1, "lots"  # neither is a step
+    for button, expected in [("Undo", states[-2::-1]), ("Redo", states[1:])]:
+        for each in expected:
+            tuner.buttons[button].click()
+            assert state() == each
+        assert tuner.buttons[button].disabled
+
+
+def test_lengths_are_round_names_are_unique_and_load_reports(tuner, tmp_path):
+    tuner.budget.value = "988917"
+    tuner.buttons["Add phase"].click()
+    tuner.budget.value, tuner.phase.value = "2.5M", 1
+    assert tuner.phase_tokens.value == "2M"
+    for button in ("Add phase", "Add phase", "Remove phase", "Remove phase", "Add phase", "Add phase"):
+        tuner.buttons[button].click()
+    tuner.phase_name.value = "main"
+    assert "Another phase is named" in shown(tuner)
+    assert len({phase["name"] for phase in tuner.mixture["phases"]}) == 4
+    tuner.path.value = str(tmp_path / "mix.yaml")
+    tuner.buttons["Save"].click()
+    tuner.buttons["Load"].click()
+    assert "Loaded 4 phases" in shown(tuner)
+
+
+def test_a_law_of_other_data_opens_on_its_own_sources():
+    runs = nbkit.sample_mixtures(["math", "web", "code"], 20)
+    law = nbkit.fit_law(runs, pd.DataFrame({"exam": 3 - np.log(0.1 + runs["math"] + 0.3 * runs["code"])}))
+    assert MixtureTuner(law=law).weights == pytest.approx(runs.mean().to_dict())
+    tuner = MixtureTuner({"web": 1, "math": 1}, law=law, tokens="300B")
+    tuner.buttons["Optimise"].click()
+    assert tuner.weights == pytest.approx(law.best(), abs=1e-4)
+    tuner.sliders["math"].value = 100
+    assert "outside the runs that the law saw" in shown(tuner)
+    assert tuner.plan["epochs"].isna().all()
+    assert to_png(tuner.figure()).startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("size", ["1400", "2.5"])
+def test_sizes_in_billions_are_offered_a_unit(tmp_path, size):
+    (tmp_path / "sizes.csv").write_text(f"source,tokens\nweb,{size}\ncode,300\n")
+    assert "tokens (B)" in shown(MixtureTuner(sizes=tmp_path / "sizes.csv"))
+
+
+def test_a_hundred_sources_have_colours_far_apart():
+    colours = np.array([to_rgb(colour) for colour in source_colours(map(str, range(100))).values()])
+    assert pdist(colours).min() > 0.08

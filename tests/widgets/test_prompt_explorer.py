@@ -1,52 +1,140 @@
 import html
 import re
 
+import numpy as np
 import pytest
+from transformers import AutoTokenizer
 
 from nbkit import DataWarning, RLJSONLDataset
+from nbkit.plots.marks import rule_of
 from nbkit.widgets import PromptExplorer
-from tests.prompts.helpers import CHAT, PLAIN, TOKENIZER, jsonl, text_of
+from tests.prompts.helpers import (
+    CHAT,
+    PLAIN,
+    TOKENIZER,
+    chat_ids,
+    jsonl,
+    read_jsonl,
+    reference,
+    text_of,
+    turn,
+)
 
 
 @pytest.mark.parametrize("path", [PLAIN, CHAT])
 def test_what_is_not_struck_out_is_what_the_dataset_gives(path):
     explorer = PromptExplorer(path, max_seq_length=300)
-    chart = explorer._chart.value
     explorer.limit.value = 120
     explorer.truncation_side.value = "middle"
-    assert explorer.error is None and explorer._chart.value != chart
+    assert explorer.error is None
     dataset = RLJSONLDataset(path, TOKENIZER, 120, truncation_side="middle", chunk_size=1000)
     with pytest.warns(DataWarning):
         item = dataset[explorer.matches.index[0]]
-    spans = re.findall(r'<span class="(\w*)"[^>]*>([^<]*)</span>', explorer._tokens.value)
+    spans = re.findall(r'<span class="(\w*)" title[^>]*>([^<]*)</span>', explorer._pane.tokens.value)
     kept = "".join(text for kind, text in spans if kind != "cut")
     assert html.unescape(kept).replace("↵", "") == explorer.text == text_of(item)
     assert explorer.costs["cut"] == dataset.counts["truncated"]
     explorer.show.value = "cut"
     assert explorer.position.max == dataset.counts["truncated"]
-    explorer.close()
 
 
-def test_search_problems_and_text_that_looks_like_markup(tmp_path):
+def test_the_limit_is_as_typed_or_dragged_and_the_chart_is_drawn_only_for_room():
+    explorer = PromptExplorer(CHAT, sample=30)
+    scene = explorer._chart._scene
+    explorer._chart.value = 101
+    assert explorer.limit.value == 101
+    explorer.limit.value = 99
+    assert explorer._chart.value == 99 and explorer._chart._scene is scene
+    explorer.limit.value = 8192
+    assert explorer.limit.value == explorer._chart.value == 8192
+    assert explorer._chart._scene["axes"][0]["rule"]["scale"][-1] > 8192
+
+
+def test_the_rules_reading_is_exact_and_one_giant_leaves_a_usable_scale(tmp_path):
+    words = " ".join(f"w{n}" for n in range(20_000))
+    path = jsonl(tmp_path / "a.jsonl", [*read_jsonl(CHAT)[:99], {"messages": [turn("user", words)]}])
+    explorer = PromptExplorer(path, max_seq_length=1000)
+    lengths, axes = explorer.matches["tokens"], explorer.figure().axes[0]
+    for limit in range(1, 600):
+        reading = [text for start, text in rule_of(axes).readings if start <= limit][-1]
+        assert int(reading.split()[0]) == (lengths > limit).sum()
+    axes.figure.draw_without_rendering()
+    (near, _), (far, _) = axes.transData.transform([(100, 1), (200, 1)])
+    assert far - near > 30
+
+    before, folded = explorer._pane.tokens.value.split("more tokens kept")[1:][0].split("more tokens removed")
+    seen = re.sub(r"<[^>]*>", "", before.partition("</details>")[2])
+    last_kept = re.findall(r"w\d+ ", explorer.text)[-1]
+    assert last_kept + f"w{int(last_kept[1:]) + 1} " in seen  # both sides of the cut are in sight
+    assert "w19999" in re.sub(r"<[^>]*>", "", folded.partition("</details>")[2])
+
+
+def test_search_and_text_that_looks_like_markup(tmp_path):
     markup = "<script>alert(1)</script> $x$ (日"
-    rows = [{"text": "plain"}, {"text": markup}, {"text": markup}, {markup: 1}, {"text": ""}]
+    chat = {"messages": [turn("user", "a"), turn("assistant", "b<|im_end|>"), turn("user", "c")]}
+    rows = [{"text": "plain"}, {"text": markup}, {"text": markup}, {markup: 1}, {"text": ""}, chat]
     explorer = PromptExplorer(jsonl(tmp_path / "a.jsonl", rows))
-    assert explorer.problems["problem"].tolist() == ["duplicate", "bad line", "empty prompt"]
+    assert explorer.problems["problem"].tolist() == ["duplicate", "bad line", "empty prompt", "special token"]
     explorer.search.value = "$X$ ("
     assert explorer.matches["place"].tolist() == ["line 2", "line 3"]
-    for view in (explorer._tokens, explorer._record, explorer._problems):
-        assert "&lt;" in view.value and "<script" not in view.value
-    assert ">日</span>" in explorer._tokens.value  # three tokens, but readable
+    assert ">日</span>" in explorer._pane.tokens.value  # three tokens, but readable
+    for show in ("longest first", "bad line"):
+        explorer.show.value = show
+        for view in (explorer._pane.tokens, explorer._pane.record):
+            assert "&lt;" in view.value and "<script" not in view.value
+    explorer.show.value, explorer.search.value = "in file order", "<|im_end|>"
+    assert explorer.matches["place"].tolist() == ["line 6"]
     explorer.search.value = "absent"
-    assert explorer.error is None and "No prompt matches" in explorer._tokens.value
-    explorer.close()
+    assert explorer.error is None and "No prompt matches" in explorer._pane.tokens.value
+
+
+def test_every_problem_can_be_opened(tmp_path):
+    rows = [{"text": "fine"}, *({"other": f"<{n}>"} for n in range(60)), {"text": " "}]
+    explorer = PromptExplorer(jsonl(tmp_path / "a.jsonl", rows), on_bad_line="skip")
+    assert "will skip 61" in explorer._verdict.value
+    bad, empty = explorer._kinds.children
+    bad.click()
+    for number in range(60):
+        explorer._list.position = number + 1
+        assert f"&lt;{number}&gt;" in explorer._pane.tokens.value
+    assert [row["place"] for row in explorer._list._page["rows"]] == [f"line {n}" for n in range(52, 62)]
+    empty.click()
+    assert "line 62, empty prompt" in explorer._pane.tokens.value and explorer.error is None
+
+
+def test_the_list_leaves_out_an_opening_that_most_prompts_share():
+    rows = [{"text": f"Solve this problem with care: {word}"} for word in ("apes", "ants", "bees", "cows")]
+    explorer = PromptExplorer([*rows, {"text": "Why?"}], TOKENIZER, system_prompt="Be brief.")
+    explorer.show.value = "in file order"
+    previews = [row["text"] for row in explorer._list._page["rows"]]
+    assert previews == ["… apes", "… ants", "… bees", "… cows", "Be brief.\nWhy?"]
+
+
+def test_plain_prompts_with_a_chat_template_are_offered_as_chat():
+    explorer = PromptExplorer(PLAIN, max_seq_length=100, sample=50)
+    texts = [read_jsonl(PLAIN)[row]["text"] for row in explorer.matches.index]
+    over = np.mean([len(chat_ids(reference(), [turn("user", text)])) > 100 for text in texts])
+    assert "as_chat=True" in explorer._offer.value and f"to {over:.1%}." in explorer._offer.value
+    explorer._try_chat.value = True
+    assert explorer.costs["cut"] == round(50 * over) and explorer.text.startswith("<|im_start|>")
+    assert PromptExplorer(PLAIN, as_chat=True, sample=5)._offer.value == ""
+    assert PromptExplorer(CHAT, sample=5)._offer.value == ""
+
+
+@pytest.mark.hub
+def test_gsm8k_with_an_instruct_tokenizer(real_data, from_hub):
+    tokenizer = from_hub(AutoTokenizer, "HuggingFaceTB/SmolLM2-135M-Instruct")
+    path = real_data / "prompts/gsm8k_test.jsonl"
+    questions = [row["question"] for row in read_jsonl(path)]
+    plain = np.mean([len(tokenizer.encode(text)) > 128 for text in questions])
+    chat = np.mean([len(chat_ids(tokenizer, [turn("user", text)])) > 128 for text in questions])
+    assert f"from {plain:.1%} to {chat:.1%}" in PromptExplorer(path, tokenizer, 128)._offer.value
 
 
 def test_a_large_file_is_sampled_and_says_so():
     explorer = PromptExplorer(PLAIN, sample=50)
     assert len(explorer.matches) == 50 and explorer.matches.index.max() > 300
     assert "random 50 of the 600" in explorer._body.children[0].value
-    explorer.close()
 
 
 @pytest.mark.parametrize(
@@ -55,9 +143,43 @@ def test_a_large_file_is_sampled_and_says_so():
         ({"paths": "absent.jsonl"}, "Check the path"),
         ({"field": "absent"}, "no field"),
         ({"max_seq_length": 0}, "whole"),
+        ({"on_bad_lines": "skip"}, "did you mean"),
+        ({"overlong": "cut"}, "one of"),
     ],
 )
 def test_a_wrong_setting_is_a_message_in_the_panel(options, cause):
     explorer = PromptExplorer(**{"paths": PLAIN} | options)
-    assert cause in str(explorer.error) and cause in explorer._messages.value
-    explorer.close()
+    assert cause in str(explorer.error) and cause in explorer._whole.messages.value
+
+
+def test_save_writes_every_row_as_the_controls_say_and_asks_before_replacing(tmp_path):
+    explorer = PromptExplorer(PLAIN, max_seq_length=300, sample=20)
+    explorer.limit.value, explorer.overlong.value, explorer._try_chat.value = 120, "drop", True
+    saver, path = explorer._saver, tmp_path / "out.jsonl"
+    saver.path.value = str(path)
+    saver.button.click()
+    chats = [[turn("user", row["text"])] for row in read_jsonl(PLAIN)]
+    fitting = [chat for chat in chats if len(chat_ids(reference(), chat)) <= 120]
+    assert [row["prompt"] for row in read_jsonl(path)] == fitting
+    assert f"Saved {len(fitting)} of 600 rows" in saver.done.value
+    saver.layout.value = "verl"
+    saver.button.click()
+    assert "reward_model" not in read_jsonl(path)[0] and not saver.done.value
+    saver.button.click()
+    assert "reward_model" in read_jsonl(path)[0]
+
+
+@pytest.mark.parametrize("sample", [3, 100])
+def test_save_can_leave_out_the_rows_with_a_problem(tmp_path, sample):
+    long = "river " * 50
+    first = [{"text": long}, {"text": "a", "answer": 1}, {"text": ""}, {"text": "b", "answer": 1}]
+    second = [{"text": "a", "answer": 1}, {"text": "b", "answer": 2}, {"text": "c <|im_end|>"}, {"text": "d"}]
+    paths = [jsonl(tmp_path / "a.jsonl", first), jsonl(tmp_path / "b.jsonl", second)]
+    explorer = PromptExplorer(paths, max_seq_length=20, overlong="drop", sample=sample)
+    saver, path = explorer._saver, tmp_path / "out.jsonl"
+    saver.path.value = str(path)
+    saver.button.click()
+    assert "a.jsonl, line 3" in str(explorer.error) and not path.exists() and not saver.done.value
+    saver.leave_out.value = True
+    saver.button.click()
+    assert read_jsonl(path) == [{"prompt": "a", "answer": 1}, {"prompt": "d"}]

@@ -4,8 +4,8 @@ import shutil
 import numpy as np
 import pytest
 
-from nbkit import SAMPLES, PuzzleDataset, load_tasks
-from nbkit.puzzles.drawing import MARKER
+from nbkit import SAMPLES, Pair, PuzzleDataset, Task, Variant, load_tasks
+from nbkit.plots.grids import MARKER, key_of
 from nbkit.widgets import PuzzleInspector
 from tests.puzzles.plain import random_task
 
@@ -14,14 +14,29 @@ TASKS = load_tasks(PUZZLES / "training")
 
 
 def tiles(inspector):
-    return {column.title: [tile.tokens.tolist() for tile in column.tiles] for column in inspector._sheet()}
+    return {
+        block.title: [tile.tokens.tolist() for tile in block.tiles] for block in inspector._sheet().blocks
+    }
+
+
+def disguised(task, symmetry):
+    variant = Variant("", symmetry, (0, 2, 3, 4, 5, 6, 7, 8, 9, 1))
+    return Task(*([Pair(*map(variant.apply, pair)) for pair in pairs] for pairs in task))
+
+
+def corresponding(tile, other):
+    """The tokens of `other` at the cells that hovering over each of `tile`'s would mark."""
+    token_at = dict(zip(other.places.flat, other.tokens.flat, strict=True))
+    return np.vectorize(token_at.get)(tile.places)
 
 
 def test_search_filters_and_pages():
     inspector = PuzzleInspector(TASKS)
     inspector.page.value = 2
-    inspector._gallery.buttons[3].click()
+    inspector._gallery.chosen = 16
     assert inspector.index.value == 16 and inspector._heading.value.startswith(sorted(TASKS)[15])
+    inspector._view.steps -= 4
+    assert (inspector.page.value, inspector.index.value, inspector._gallery.chosen) == (1, 12, 12)
     inspector.change.value = "smaller"
     assert inspector.matches == [f"crop-{n}" for n in range(1, 7)]
     inspector.change.value, inspector.size.value, inspector.colours.value = "any", (0, 9), (4, 4)
@@ -49,7 +64,7 @@ def test_a_variant_can_be_undone(path):
     assert tiles(inspector) == written
     inspector.pair.value, inspector.compare.value = "demo 1", True
     before, after = TASKS["connect-1"].train[1]
-    assert f"{(before != after).sum()} changed" in inspector._task_view.value
+    assert f"{(before != after).sum()} changed" in str(inspector._view._scene)
 
 
 @pytest.mark.parametrize(
@@ -63,11 +78,63 @@ def test_the_models_view_is_the_loaders_batch(options):
     for step, batch in enumerate(itertools.islice([*dataset, *dataset], 1, 30), 1):
         inspector.row.value = row = len(batch.task_id) - 1
         inspector.step.value = step
-        [test] = [column for column in inspector._sheet() if column.title == "test"]
+        [test] = [block for block in inspector._sheet().blocks if block.title == "test"]
         classes = batch.test_out[row].argmax(0).numpy()
         assert np.array_equal(test.tiles[3].tokens, np.where(classes < 10, classes + 2, 0))
         assert test.tiles[3].frame.cut(batch.content_mask[row]).sum() == batch.content_mask[row].sum()
         assert f"id {batch.task_id[row]}:" in inspector._heading.value
+
+
+@pytest.mark.parametrize(("path", "augment"), [(PUZZLES, 2), (PUZZLES / "arrays", 0)])
+def test_the_models_view_has_the_pairs_that_the_loader_draws(path, augment):
+    options = {"global_batch_size": 32, "rank": 1, "num_replicas": 2, "max_demos": 2, "pairs": "random"}
+    dataset, inspector = (make(path, augment=augment, **options) for make in (PuzzleDataset, PuzzleInspector))
+    inspector.tabs.selected_index, targets = 1, set()
+    for (step, batch), row in itertools.product(enumerate([*dataset, *dataset]), (1, 9, 15)):
+        inspector.step.value, inspector.row.value = step, row
+        blocks = inspector._sheet().blocks
+        fed = [*batch.train_out[row], batch.test_out[row]]
+        stored = inspector._catalog.examples(inspector._task, inspector.variant.value)
+        for block, classes in zip(blocks, (grid.argmax(0).numpy() for grid in fed), strict=False):
+            tokens = np.where(classes < 10, classes + 2, 0)
+            assert np.array_equal(block.tiles[-1].tokens, tokens)
+            if "padded" not in block.title:
+                named = stored[int(block.title.split()[-1])].output
+                assert np.array_equal(named * (named >= 2), tokens)
+        assert sum("pair" in block.title for block in blocks) == len(stored)
+        targets.add(blocks[2].title)
+    assert len(targets) >= 3
+
+
+def test_any_pair_can_be_picked_as_a_random_target():
+    inspector = PuzzleInspector({"a": random_task(np.random.default_rng(0), demos=4)}, pairs="random")
+    assert list(tiles(inspector)) == [f"pair {at}" for at in range(5)]
+    inspector.tabs.selected_index = 1
+    for target in range(5):
+        inspector.pair.value = f"pair {target}"
+        *demos, test, spare = tiles(inspector)
+        assert test == f"test: pair {target}" and spare.endswith(": not drawn")
+        others = [title[-1] for title in demos] + [spare.split(":")[0][-1]]
+        assert sorted([target, *map(int, others)]) == list(range(5))
+
+
+def test_test_batches_end_in_padding():
+    dataset = PuzzleDataset(PUZZLES, "test", test_batch_size=10, rank=1, num_replicas=2, augment=1)
+    inspector = PuzzleInspector(dataset)
+    inspector.tabs.selected_index = 1
+    ids = [batch.task_id.tolist() for batch in dataset]
+    for step, row in itertools.product(range(len(ids)), (1, 9)):
+        inspector.step.value, inspector.row.value = step, row
+        assert f"id {ids[step][row]}:" in inspector._heading.value
+    assert "Padding" in inspector._heading.value and not tiles(inspector)
+    inspector.index.value = 2
+    assert "test" in tiles(inspector)
+
+
+def test_a_long_list_that_the_default_cuts_short_is_said():
+    tasks = {"long": random_task(np.random.default_rng(0), demos=40, most=3)["train"]}
+    assert "36 of the 40 pairs" in PuzzleInspector(tasks)._standing.value
+    assert not PuzzleInspector(tasks, pairs="random")._standing.value
 
 
 def test_padded_and_dropped_demos_are_marked_and_names_stay_text(tmp_path):
@@ -76,15 +143,16 @@ def test_padded_and_dropped_demos_are_marked_and_names_stay_text(tmp_path):
     inspector = PuzzleInspector({name: random_task(rng, demos=4), "few": random_task(rng, demos=2)})
     inspector.tabs.selected_index = 1
     assert list(tiles(inspector)) == ["demo 0", "demo 1", "demo 2", "test", "demo 3: dropped"]
-    assert "<script>" not in inspector._heading.value + inspector._gallery.pictures[0].value
+    assert inspector._sheet().blocks[-1].tone == "dropped"
+    assert "<script>" not in inspector._heading.value
     for ending, start in [("png", b"\x89PNG"), ("svg", b"<?xml"), ("pdf", b"%PDF")]:
         inspector.save(tmp_path / f"view.{ending}")
         assert (tmp_path / f"view.{ending}").read_bytes().startswith(start)
     inspector.index.value = 2
     assert list(tiles(inspector)) == ["demo 0", "demo 1", "slot 2: padded", "test"]
-    assert MARKER not in inspector._model_view.value
+    assert f'fill="{MARKER}"' not in str(inspector._view._scene)
     inspector.sequence.value = True
-    assert f'fill="{MARKER}"' in inspector._model_view.value
+    assert f'fill="{MARKER}"' in str(inspector._view._scene)
 
 
 @pytest.mark.parametrize("name", ["sudoku", "maze", "training/crop-1.json"])
@@ -105,21 +173,92 @@ def test_it_says_where_the_loaders_roles_are_not_the_files():
     assert "held out" not in inspector._heading.value
 
 
-def test_the_audit_draws_matches_side_by_side():
-    inspector = PuzzleInspector(PUZZLES / "training", against={"<b>": TASKS["fill-2"]})
+def test_it_says_which_batch_it_shows_and_forgets_one_that_is_left():
+    inspector = PuzzleInspector(dict(itertools.islice(TASKS.items(), 36)))
+    inspector.step.value, inspector.row.value = 5, 3
+    inspector.tabs.selected_index, inspector.sequence.value = 1, True
+    assert "Row 3 of batch 5" in inspector._place.text.value
+    assert "36 rows, as these tasks cannot give one of 64" in inspector._place.text.value
+    inspector.index.value = inspector.index.value % 36 + 1
+    assert "from no batch" in inspector._place.text.value and inspector.step.value == inspector.row.value == 0
+
+
+def test_a_source_cell_is_linked_to_where_its_variant_puts_it():
+    dataset = PuzzleDataset({"a": TASKS["connect-1"]}, augment=12, global_batch_size=1)
+    inspector = PuzzleInspector(dataset)
+    inspector.tabs.selected_index = 1
+    for inspector.variant.value in range(13):
+        colours = np.array(inspector._catalog.variant(0, inspector.variant.value).colours)
+        source, _, fed, _ = inspector._sheet().blocks[0].tiles
+        assert np.array_equal(corresponding(source, fed) - 2, colours[source.tokens - 2])
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("training", ["padding", "loss mask"]),
+        ("sudoku", ["blank", "filled", "loss mask"]),
+        ("maze", ["wall", "open", "start", "goal", "path", "loss mask"]),
+    ],
+)
+def test_each_kind_has_its_own_key(name, key):
+    inspector = PuzzleInspector(PUZZLES / name)
+    inspector.tabs.selected_index = 1
+    assert [entry.text for entry in key_of(inspector._sheet(), inspector._style)] == key
+
+
+def test_the_audit_counts_then_pages_through_every_match():
+    rng = np.random.default_rng(0)
+    grids = rng.integers(0, 10, (30, 2, 2, 4, 5), np.uint8)
+    mine = {f"t{at}": Task([Pair(*demo)], [Pair(*test)]) for at, (demo, test) in enumerate(grids)}
+    theirs = {f"<b>{at}": disguised(mine[f"t{at}"], at % 8) for at in range(1, 27)}
+    inspector = PuzzleInspector(mine | {"twin": mine["t0"]}, against=theirs)
     inspector.tabs.selected_index = 3
-    assert "fill-2 and &lt;b&gt; are the same task" in inspector._audit_view.value
-    assert inspector._audit_view.value.count("<svg") == 12
+    audit, seen = inspector._audit, []
+    assert audit.summary.value.index("26 matches between sets") < audit.summary.value.index("1 repeat inside")
+    for _ in range(audit.page.max):
+        seen += audit.sheet().blocks
+        audit.view.steps += 1
+    assert [[row.label for row in block.rows] for block in seen] == [
+        [f"t{at} in set 1 (in memory)", f"<b>{at} in set 2 (in memory)"] for at in range(1, 27)
+    ]
+    for block in seen:
+        left, right = (row.tiles[0] for row in block.rows)
+        colours = left.tokens - 2
+        assert np.array_equal(corresponding(left, right) - 2, np.where(colours, colours % 9 + 1, 0))
+    audit.sets.index = 1
+    assert [block["title"] for block in audit.view._scene["blocks"]] == ["t0 and twin are the same task"]
+
+
+def test_a_set_that_cannot_be_read_is_no_clean_audit(tmp_path):
+    (tmp_path / "cut.json").write_text('{"train": [{"input": [[1, ')
+    inspector = PuzzleInspector(TASKS, against=tmp_path / "cut.json")
+    inspector.tabs.selected_index = 3
+    assert (
+        "nbkit-error" in inspector._audit.summary.value and "nbkit-good" not in inspector._audit.summary.value
+    )
+
+
+@pytest.mark.parametrize("name", ["none.json", "notes.json", ""])
+def test_a_wrong_path_to_compare_with_is_said_on_opening(tmp_path, name):
+    (tmp_path / "notes.json").write_text("{}")
+    inspector = PuzzleInspector(TASKS, against=tmp_path / name)
+    assert str(inspector.error).startswith(f"{tmp_path / name}: there are no puzzles here")
 
 
 def test_mistakes_show_in_the_panel(tmp_path):
-    assert "no .json files" in PuzzleInspector(tmp_path)._messages.value
+    assert "no .json files" in PuzzleInspector(tmp_path)._section.messages.value
     shutil.copytree(PUZZLES / "sudoku", tmp_path / "sudoku")
-    assert "holds folders of arrays" in PuzzleInspector(tmp_path)._messages.value
+    assert "holds folders of arrays" in PuzzleInspector(tmp_path)._section.messages.value
     inspector = PuzzleInspector({"pairs": random_task(np.random.default_rng(0))["train"]})
     inspector.split.value = "test"
-    assert "has test pairs" in inspector._messages.value and inspector.split.value == "train"
+    assert "has test pairs" in inspector._section.messages.value and inspector.split.value == "train"
 
 
 def test_a_notebook_can_show_the_figure_of_a_task():
     assert PuzzleInspector().figure()._repr_png_().startswith(b"\x89PNG")
+
+
+def test_held_out_tasks_alone_keep_their_variants():
+    inspector = PuzzleInspector([], held_out=PUZZLES / "evaluation", pairs="random", augment=5)
+    assert inspector.variant.max == 5

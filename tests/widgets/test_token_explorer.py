@@ -1,5 +1,16 @@
-from nbkit.figures import to_png
-from nbkit.widgets import TokenExplorer
+import gc
+import html
+import json
+import re
+import threading
+import weakref
+
+import pytest
+
+from nbkit import SAMPLES, Corpus, DataWarning, cli, tokenize
+from nbkit.mixture import search
+from nbkit.plots.style import to_png
+from nbkit.widgets import TokenExplorer, token_search
 from tests.mixture import formats
 
 
@@ -7,12 +18,18 @@ def test_the_controls_change_what_is_shown():
     explorer = TokenExplorer({"code_go": 1}, sample="30K")
     assert explorer.summary.loc["(the mix)", "entropy"] == explorer.summary.loc["code_go", "entropy"]
     assert "Sampled:" in explorer._body.children[1].value
-    picture = explorer._curves.value
+    picture = explorer._curves._scene
     explorer.source.value = "code_rust"
-    assert explorer._curves.value != picture
+    explorer.T.value = 100
+    assert (explorer._curves.selected, explorer._curves.value) == ("code_rust", 100)
+    assert explorer._curves._scene is picture and "code_rust" in explorer._tokens.value
+    explorer.mix.value = "uniform"
+    assert explorer._curves._scene is not picture and explorer._curves.value == 100
+    explorer.T.value = 1_000_000
+    assert explorer._curves._scene["axes"][1]["rule"]["scale"][-1] > 1_000_000
     assert any("let" in token or "fn" in token for token in explorer.distinctive_tokens["token"])
     explorer.T.value = 0
-    assert "T must be" in explorer._messages.value
+    assert "T must be" in explorer._section.messages.value
 
 
 def test_names_stay_text_and_faults_are_listed(tmp_path):
@@ -27,4 +44,117 @@ def test_names_stay_text_and_faults_are_listed(tmp_path):
 
 
 def test_a_wrong_path_is_a_message(tmp_path):
-    assert "nowhere does not exist" in TokenExplorer(data_dir=tmp_path / "nowhere")._messages.value
+    assert "nowhere does not exist" in str(TokenExplorer(data_dir=tmp_path / "nowhere").error)
+
+
+def test_a_named_tokenizer_gives_the_vocabulary_here_as_in_nbkit_check(tmp_path, capsys):
+    formats.raw(formats.source_folder(tmp_path, "web"), [[500, 5000]])
+    meta = {"eos_id": formats.EOS, "dtype": "uint16", "vocab_size": 6000}
+    (tmp_path / "tok/meta.json").write_text(json.dumps(meta))
+    assert not TokenExplorer(data_dir=tmp_path).findings
+    tokenizer = str(SAMPLES / "tok/tokenizer")
+    [finding] = TokenExplorer(data_dir=tmp_path, tokenizer=tokenizer).findings
+    assert "past the vocabulary of 1,024" in finding.text
+    assert cli.main(["check", str(tmp_path), "--tokenizer", tokenizer, "--eos-id", str(formats.EOS)]) == 1
+    assert finding.text in capsys.readouterr().out
+
+
+def test_tips_and_readings_agree_with_a_count_by_hand(tmp_path):
+    formats.raw(formats.source_folder(tmp_path, "web"), [[500] * 9, [500] * 20 + [501] * 9])
+    explorer = TokenExplorer(data_dir=tmp_path, eos_id=formats.EOS)
+    ranks, lengths = explorer._curves._scene["axes"]
+    assert ranks["marks"][0]["title"] == "web"
+    assert ranks["marks"][0]["tips"][:2] == [
+        "<id 500>\n72.5% of its tokens, rank 1",
+        "<id 501>\n22.5% of its tokens, rank 2",
+    ]
+    readings = [(start, text.split()[0]) for start, text in lengths["rule"]["readings"]]
+    assert readings == [(0, "100.0%"), (10, "75.0%"), (30, "0.0%")]
+    explorer._curves.value = 29
+    assert explorer.T.value == 29 and explorer.summary.loc["web", "over_T"] == pytest.approx(0.75)
+
+
+def test_a_square_among_a_hundred_sources_gives_the_tokens_that_tell_its_two_apart(tmp_path):
+    for number in range(100):  # in two families, which alternate by name
+        document = [100 + number % 2] * 20 + [500 + number] * 5
+        formats.raw(formats.source_folder(tmp_path, f"s{number:02}"), [document])
+    explorer = TokenExplorer(data_dir=tmp_path, eos_id=formats.EOS)
+    explorer.tabs.selected_index = 2
+    assert list(explorer.divergence.index) == [f"s{number:02}" for number in range(100)]
+    [squares] = explorer._heat._scene["axes"][0]["marks"]
+    tips = dict(zip(squares["key"], squares["tips"], strict=True))
+    assert tips["3,49"].endswith(f"{5 / 26:.2f} bits") and tips["3,50"].endswith(f"{25 / 26:.2f} bits")
+    explorer._heat.selected = "3,49"
+    first, second = (control.value for control in explorer._pair)
+    assert tips["3,49"].startswith(f"{first} and {second}")
+    for name, other in ((first, second), (second, first)):
+        own = 500 + int(name[1:])
+        assert explorer.contrast(name, other).index.tolist() == [own]
+        assert f"(id {own})" in explorer._contrast.value
+
+
+def test_a_closed_explorer_and_its_figure_are_freed():
+    explorer = TokenExplorer(sample="30K")
+    watched = weakref.ref(explorer), weakref.ref(explorer._curves._figure)
+    explorer.close()
+    del explorer
+    gc.collect()
+    assert [each() for each in watched] == [None, None]
+
+
+def test_a_search_counts_every_hit_and_a_click_searches_for_that_token():
+    explorer, corpus = TokenExplorer(sample="30K"), Corpus()
+    page = explorer._search_page
+    explorer.search.value = "return"
+    wanted = corpus.find("return", limit=None)["source"].value_counts()
+    assert wanted.min() > 100 and explorer.hits[explorer.hits > 0].to_dict() == wanted.to_dict()
+    assert explorer.tabs.selected_index == 4 and f"{wanted.sum():,} hits" in page.status.value
+    assert set(re.findall(r'title="(\w+): ', page.lines.value)) == set(wanted.index)
+    page.by_source.clicked = {"choice": str(list(corpus.sizes).index("code_go"))}
+    assert set(re.findall(r'title="(\w+): ', page.lines.value)) == {"code_go"}
+
+    token = explorer.top_tokens.index[0]
+    explorer._tokens.clicked = {
+        "choice": html.unescape(re.search('choice="(.*?)"', explorer._tokens.value)[1])
+    }
+    counts = {name: (corpus.read(name, 0, size) == token).sum() for name, size in corpus.sizes.items()}
+    assert explorer.search.value == f"<id {token}>" and explorer.hits.to_dict() == counts
+    explorer.search.value = "<script>"
+    assert explorer.hits.sum() == 0 and not page.lines.value and "<script>" not in page.status.value
+
+
+def test_a_long_search_shows_its_progress_and_can_be_stopped(tmp_path, monkeypatch):
+    formats.raw(formats.source_folder(tmp_path, "web"), [[500] * 99])
+    explorer = TokenExplorer(data_dir=tmp_path, eos_id=formats.EOS)
+    page, waiting, go_on = explorer._search_page, threading.Event(), threading.Event()
+
+    def slow_scan(sources, patterns):
+        for hits in search.scan(sources, patterns):
+            yield hits
+            waiting.set()
+            go_on.wait(30)
+
+    monkeypatch.setattr(search, "_CHUNK_TOKENS", 10)
+    monkeypatch.setattr(token_search, "scan", slow_scan)
+    monkeypatch.setattr(token_search, "_QUICK_SECONDS", -1)
+    explorer.search.value = "500"
+    assert waiting.wait(30) and "Searching: <b>10 hits" in page.status.value
+    page.stop.click()
+    go_on.set()
+    with pytest.warns(DataWarning, match="stopped"):
+        assert explorer.hits["web"] == 20
+    assert "Stopped" in page.status.value and "the first 20 of 100" in page.status.value
+    explorer.search.value = "some text"
+    assert "No tokenizer is known" in str(explorer.error)
+
+
+def test_a_hits_context_never_ends_inside_a_character(tmp_path):
+    lines = [json.dumps({"text": "苹果" * 30 + mark + " return " + "苹果" * 30}) for mark in ("", ".", ". .")]
+    (tmp_path / "zh.jsonl").write_text("\n".join(lines))
+    tokenizer = SAMPLES / "tok/tokenizer"
+    tokenize({"zh": tmp_path / "zh.jsonl"}, tmp_path / "data", tokenizer=tokenizer, val_fraction=0)
+    explorer = TokenExplorer(data_dir=tmp_path / "data")
+    explorer.search.value = "return"
+    assert explorer.hits.sum() == 3
+    shown = explorer._search_page.lines.value
+    assert "苹" in shown and "\\x" not in shown

@@ -1,0 +1,129 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from nbkit import SAMPLES, load_tasks, overlap
+from nbkit.analysis.puzzles.audit import check_puzzles, looks_like_puzzles
+from nbkit.puzzles.build import build_puzzles
+from tests.puzzles import plain
+
+PUZZLES = SAMPLES / "puzzles"
+
+
+def disguised(pairs, symmetry, colours):
+    return [
+        {key: plain.TURNS[symmetry](colours[np.array(grid)]).tolist() for key, grid in pair.items()}
+        for pair in pairs
+    ]
+
+
+def texts(paths, level):
+    return "\n".join(f"{each.where}: {each.text}" for each in check_puzzles(paths) if each.level == level)
+
+
+@pytest.mark.parametrize("symmetry", range(8))
+def test_overlap_sees_through_order_symmetry_and_colours(symmetry):
+    rng = np.random.default_rng(symmetry)
+    task, other = plain.random_task(rng), plain.random_task(rng)
+    pairs = disguised(task["train"] + task["test"], symmetry, rng.permutation(10))
+    near = json.loads(json.dumps(pairs[0]))
+    near["input"][0][0] = (near["input"][0][0] + 1) % 10
+    theirs = {
+        "copy": {"train": pairs[:0:-1], "test": pairs[:1]},
+        "no answer": {"train": pairs[:3], "test": [{"input": pairs[3]["input"]}]},
+        "part": {"train": pairs[:1] + other["train"][1:], "test": other["test"]},
+        "one cell off": {"train": [near]},
+    }
+    found = overlap({"mine": task}, theirs)
+    assert list(found) == ["left", "right", "kind"]
+    assert found.values.tolist() == [
+        ["mine", "copy", "task"],
+        ["mine", "no answer", "task"],
+        ["mine", "part", "pair"],
+    ]
+    assert overlap({"a": task, "b": theirs["copy"], "c": other}).values.tolist() == [["a", "b", "task"]]
+
+
+def test_arrays_are_compared_as_their_tasks():
+    found = overlap(PUZZLES / "arrays", PUZZLES / "evaluation")
+    assert len(found) == 22 and (found.left == found.right).all() and set(found.kind) == {"task"}
+
+
+@pytest.mark.parametrize("name", ["", "arrays", "training", "training/crop-1.json", "sudoku", "maze"])
+def test_the_samples_are_puzzles_and_are_sound(name):
+    assert looks_like_puzzles(PUZZLES / name)
+    assert {each.level for each in check_puzzles([PUZZLES / name])} == {"info"}
+
+
+def test_a_topas_build_is_sound(tmp_path):
+    build_puzzles(PUZZLES, tmp_path, augment=1, layout="topas")
+    assert "TOPAS's layout" in texts([tmp_path], "info")
+    assert not texts([tmp_path], "warning") + texts([tmp_path], "error")
+
+
+def test_broken_puzzles_look_like_puzzles_and_prompts_do_not(tmp_path):
+    prompts = plain.write_json(
+        tmp_path / "prompts.json", [{"input": "a", "output": "b", "test": ["assert 1"]}]
+    )
+    assert not any(
+        map(looks_like_puzzles, [prompts, tmp_path, tmp_path / "none", SAMPLES / "prompts", SAMPLES / "tok"])
+    )
+    (tmp_path / "cut.json").write_text('{"train": [{"input": [[1, ', "utf-16")
+    assert looks_like_puzzles(tmp_path / "cut.json")
+
+
+def test_every_bad_task_and_every_leak_is_listed(tmp_path):
+    task = plain.random_task(np.random.default_rng(0))
+    bad = {name: [{"input": [[colour]], "output": [[1]]}] for name, colour in [("x", 10), ("y", 11)]}
+    paths = [
+        plain.write_json(tmp_path / "a.json", bad | {"a": task}),
+        plain.write_json(tmp_path / "b.json", {"train": task["train"], "test": task["train"][:1]}),
+    ]
+    assert "task x, train pair 0" in texts(paths, "error") and "task y" in texts(paths, "error")
+    assert "a and b share 3 pairs" in texts(paths, "warning")
+    assert "a test pair is also a demo: b" in texts(paths, "warning")
+
+
+@pytest.mark.parametrize(
+    ("file", "place", "value", "level", "text"),
+    [
+        ("train/all__labels", (300, 899), 12, "error", "example 300: token 12"),
+        ("train/all__inputs", (7, 899), 5, "error", "no rectangle: 7"),
+        ("train/all__puzzle_indices", 5, 0, "error", "index 5 is 0"),
+        ("train/all__puzzle_identifiers", 9, 1, "warning", "1 ids collide"),
+        ("train/all__puzzle_identifiers", 9, 500, "error", "id 500 is past"),
+        ("test/all__puzzle_identifiers", 3, 0, "warning", "1 puzzles have no demos"),
+        ("test/all__labels", 0, plain.encode([[1]], 3, 3), "warning", "TRM's evaluator"),
+    ],
+)
+def test_faults_in_arrays(tmp_path, file, place, value, level, text):
+    folder = shutil.copytree(PUZZLES / "arrays", tmp_path / "arrays")
+    array = np.load(folder / f"{file}.npy")
+    array[place] = value
+    np.save(folder / f"{file}.npy", array)
+    assert text in texts([folder], level)
+
+
+def test_real_arrays(real_data):
+    folders = [real_data / "puzzle_arrays" / name for name in ("trm", "hrm", "topas", "sudoku", "maze")]
+    info = texts(folders, "info")
+    for layout in ("TRM", "HRM", "TOPAS"):
+        assert f"{layout}'s layout: 36 groups, 144 puzzles, 656 examples" in info
+        assert f"{layout}'s layout: 12 groups, 48 puzzles, 56 examples" in info
+    assert "both have 36 tasks" in texts(folders[:2], "warning")
+    assert "144 ids collide" in texts(folders[:2], "warning")
+    assert "total_puzzles as 8, but there are 32" in texts(folders[3:], "warning")
+    assert not texts(folders, "error")
+
+
+def test_what_arc_agi_1s_two_sets_share(real_data):
+    sets = (
+        load_tasks(real_data / f"arc1/kaggle/arc-agi_{name}_challenges.json")
+        for name in ("training", "evaluation")
+    )
+    assert overlap(*sets).values.tolist() == [
+        ["40853293", "070dd51e", "task"],
+        ["caa06a1f", "50a16a69", "pair"],
+    ]

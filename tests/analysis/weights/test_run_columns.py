@@ -1,0 +1,140 @@
+"""Choosing the sources and the targets among the other columns of people's tables."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from nbkit import DataError, DataWarning, fit_law
+from nbkit.analysis.weights.name_patterns import matching
+from nbkit.analysis.weights.run_tables import read_runs
+
+RNG = np.random.default_rng(0)
+WEIGHTS = pd.DataFrame(RNG.dirichlet([2, 2, 2], 12), columns=["weights.web", "weights.code", "weights.math"])
+LOSSES = (3 - 0.3 * np.log(WEIGHTS + 0.02)).set_axis([f"eval/{name[8:]}/loss" for name in WEIGHTS], axis=1)
+ACCURACY = pd.DataFrame({"eval/gsm8k/acc": 0.2 + 0.3 * WEIGHTS["weights.math"] ** 0.5})
+OTHERS = pd.DataFrame(
+    {
+        "model": "olmo-30M",
+        "State": "finished",
+        "Notes": ["rerun, with a new seed"] + [""] * 11,
+        "Tags": "",
+        "Created": [f"2025-03-{day:02}T10:00:00.000Z" for day in range(1, 13)],
+        "day": [f"{day:02}.03.2025" for day in range(1, 13)],
+        "Runtime": [f"3,{seconds}" for seconds in RNG.integers(100, 999, 12)],
+        "wall_time (s)": RNG.uniform(100, 200, 12),
+        "seed": RNG.integers(0, 3, 12),
+        "_step": RNG.integers(998, 1001, 12),
+        "eval/samples_per_second": RNG.uniform(80, 90, 12),
+    }
+)
+NAMES = pd.DataFrame({"Name": [f"sweep-{number}" for number in range(12)]})
+EXPORT = pd.concat([NAMES, OTHERS, WEIGHTS, LOSSES, ACCURACY], axis=1)
+
+
+def assert_read(read, weights=WEIGHTS, losses=LOSSES):
+    for got, expected in zip(read, (weights, losses), strict=True):
+        assert list(got) == list(expected)
+        np.testing.assert_allclose(got, expected)
+
+
+@pytest.fixture(params=["file", "frame"])
+def export(request, tmp_path):
+    EXPORT.to_csv(tmp_path / "export.csv", index=False)
+    return tmp_path / "export.csv" if request.param == "file" else EXPORT
+
+
+def test_a_name_is_matched_before_a_pattern_and_in_any_case():
+    names = ["Loss [nats]", "eval/a", "eval/A", "Eval/b"]
+    assert matching("loss [nats]", names, "target") == ["Loss [nats]"]
+    assert matching(iter(["eval/A", "eval/*"]), names, "target") == ["eval/A", "eval/a", "Eval/b"]
+    with pytest.raises(DataError, match=r"no target 'evl/b' \(did you mean 'Eval/b'"):
+        matching("evl/b", names, "target")
+
+
+def test_chosen_columns_are_read_without_a_warning(export):
+    assert_read(read_runs(export, None, sources="weights.*", targets="eval/*/loss"))
+    assert_read(read_runs(export, export, sources=list(WEIGHTS), targets=LOSSES.columns))
+
+
+def test_an_export_is_read_as_it_is_and_the_rest_is_named(export):
+    with pytest.warns(DataWarning, match="Left out 12 columns") as said:
+        assert_read(read_runs(export, None))
+    assert len(said) == 1
+    assert all(name in str(said[0].message) for name in [*OTHERS, *ACCURACY])
+
+
+def test_a_maximised_column_is_a_target_beside_the_losses():
+    table = WEIGHTS.join(ACCURACY).join(LOSSES)
+    assert_read(read_runs(table, None, maximise="*/acc"), losses=ACCURACY.join(LOSSES))
+    assert_read(read_runs(WEIGHTS.join(ACCURACY), None, maximise="*/acc"), losses=ACCURACY)
+
+
+def test_a_pattern_for_the_sources_passes_over_the_losses():
+    assert_read(read_runs(WEIGHTS.join(LOSSES), None, sources=["*web*", "*code*", "*math*"]))
+    read = read_runs(WEIGHTS.join(LOSSES), None, targets="*web/loss")
+    assert_read(read, losses=LOSSES[["eval/web/loss"]])
+
+
+def test_settings_in_the_table_of_losses_are_no_targets():
+    with pytest.warns(DataWarning, match="Left out 11 columns that hold no losses"):
+        assert_read(read_runs(WEIGHTS, LOSSES.join(OTHERS)))
+
+
+def test_sources_with_misleading_names_stay():
+    for names in (["id", "no", "en"], ["applications", "glossary", "proof_steps"]):
+        weights = WEIGHTS.set_axis(names, axis=1)
+        assert_read(read_runs(weights.join(LOSSES), None), weights)
+        losses = LOSSES.set_axis(names, axis=1)
+        assert_read(read_runs(weights, losses), weights, losses)
+
+
+def test_a_setting_or_an_empty_column_that_is_named_as_a_loss_is_no_target():
+    with pytest.warns(DataWarning, match="no losses: z_loss_weight, old/loss"):
+        assert_read(read_runs(WEIGHTS.join(LOSSES).assign(z_loss_weight=1e-4, **{"old/loss": None}), None))
+
+
+def test_targets_that_should_not_be_minimised_are_pointed_out():
+    with pytest.warns(DataWarning, match="Lower is taken to be better for eval/gsm8k/acc.*`maximise`"):
+        read_runs(WEIGHTS, ACCURACY)
+    losses = LOSSES.assign(**{"train/loss": LOSSES.mean(axis=1)})
+    with pytest.warns(DataWarning, match="train/loss seems to be a training loss"):
+        read_runs(WEIGHTS, losses)
+    assert_read(read_runs(WEIGHTS, losses, targets="*"), losses=losses)
+
+
+@pytest.mark.parametrize(
+    ("choice", "message"),
+    [
+        ({"sources": "mix.*"}, r"no column for `sources` 'mix\.\*'"),
+        ({"targets": "eval/web/los"}, "did you mean 'eval/web/loss'"),
+        ({"maximise": "mmlu"}, "no column for `maximise` 'mmlu'"),
+        ({"sources": "weights.*", "targets": "State"}, "column 'State': 'finished' is not a finite number"),
+        ({"sources": "weights.*", "targets": "Tags"}, "No run has a value for Tags"),
+        ({"sources": "weights.*", "targets": "*loss", "maximise": "*acc"}, r"no target '\*acc'"),
+        ({"sources": list(WEIGHTS), "targets": "weights.web"}, "both a source and a target"),
+        ({"sources": []}, "must each name a column"),
+    ],
+)
+def test_a_wrong_choice_is_named(export, choice, message):
+    with pytest.raises(ValueError, match=message):
+        read_runs(export, None, **choice)
+
+
+def test_a_bad_cell_matters_only_in_a_column_that_is_used():
+    table = WEIGHTS.join(LOSSES).assign(seed=["?", *range(11)]).astype(object)
+    with pytest.warns(DataWarning, match="Left out 1 column.*seed"):
+        assert_read(read_runs(table, None))
+    table.loc[3, "weights.code"] = "0.2x"
+    with pytest.raises(DataError, match=r"row 3, column 'weights\.code'"):
+        read_runs(table, None)
+
+
+def test_a_law_finds_its_own_columns_among_the_larger_runs(export):
+    law = fit_law(export, sources="weights.*", targets=["*/loss", "*/acc"], maximise="*/acc")
+    larger = EXPORT.assign(model="olmo-1B", **(0.7 * LOSSES), **(ACCURACY + 0.2))[:8]
+    moved = law.calibrate(larger)
+    assert_read((moved.weights, moved.losses), WEIGHTS[:8], larger[[*LOSSES, *ACCURACY]])
+    with pytest.raises(DataError, match="no source 'books'"), pytest.warns(DataWarning, match="Left out"):
+        law.calibrate(
+            larger.assign(**(WEIGHTS.mul(WEIGHTS["weights.web"], axis=0)), books=1 - WEIGHTS["weights.web"])
+        )

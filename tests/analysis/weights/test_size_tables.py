@@ -1,0 +1,53 @@
+import pandas as pd
+import pytest
+
+from nbkit import DataError, DataWarning
+from nbkit.analysis.weights.size_tables import read_sizes
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "source,tokens\nweb,1.4T\ncode,300B\n",
+        "web,1.4T\ncode,300B\n",
+        "Sizes\n TOKENS ;Size (GB); Dataset \n1,4T;5000;web\n300B;900;code\n",
+        "notes,Source,Tokens (billions)\nold,web,1400\nnew,code,300\n",
+        "source,tokens (T)\nweb,1.4\ncode,0.3\nTotal,1.7\n",
+        "source,tokens\nTOTAL,1.7T\nweb,1.4T\ncode,300B\n",
+        'name,token_count\nweb,"1,400,000,000,000"\ncode,3e11\n',
+    ],
+)
+def test_size_tables(tmp_path, text):
+    (tmp_path / "sizes.csv").write_text(text)
+    assert read_sizes(tmp_path / "sizes.csv") == {"web": 14 * 10**11, "code": 3 * 10**11}
+
+
+def test_a_total_under_another_name_is_pointed_out(tmp_path):
+    (tmp_path / "sizes.csv").write_text("source,tokens\nweb,7B\ncode,2B\nmath,1B\nGesamt,10B\n")
+    with pytest.warns(DataWarning, match="line 5: 'Gesamt' is the sum of the other rows"):
+        assert len(read_sizes(tmp_path / "sizes.csv")) == 4
+
+
+def test_sizes_in_memory():
+    series = pd.Series({"web": "2K", "code": 5})
+    for sizes in (dict(series), series, series.to_frame("tokens"), series.rename("size").reset_index()):
+        assert read_sizes(sizes) == {"web": 2000, "code": 5}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("source,tokens\nweb,1.4\n", "line 2: expected a name and a whole number"),
+        ("source,tokens\nweb,5\ncode,\n", "line 3: expected a name and a whole number"),
+        ("source,tokens\nweb,-5\n", "line 2: expected a name and a whole number"),
+        ("source;tokens\nweb;12.000\n", "thousands or decimals"),
+        ("source,tokens\nweb,5\nweb,6\n", "'web' appears more than once"),
+        ("source,train tokens,val tokens\nweb,5,6\n", "one named `tokens`"),
+        ("source,size (GB)\nweb,5\n", "one named `tokens`"),
+        ("source,tokens\nweb,0\n", "no source has any tokens"),
+    ],
+)
+def test_bad_size_tables(tmp_path, text, message):
+    (tmp_path / "sizes.csv").write_text(text)
+    with pytest.raises(DataError, match=message):
+        read_sizes(tmp_path / "sizes.csv")

@@ -1,0 +1,264 @@
+"""A row gives the same prompt however it was stored, and what the prompt leaves out is named."""
+
+import csv
+import json
+import re
+import shutil
+import warnings
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from transformers import AutoTokenizer
+
+from nbkit import DataError, DataWarning, RLJSONLDataset
+from nbkit.analysis.prompts.audit import check_prompts
+from tests.prompts.helpers import TOKENIZER, jsonl, reference, text_of, turn, unpadded
+
+ASK = [turn("user", "Which is deeper?")]
+LAKES = "Baikal goes down 1,642 metres and Tanganyika goes down 1,470."
+SHOWS_ALL = (
+    "{{ tools | tojson }}{{ mood }}{% for m in messages %}[{{ m.role }}]{{ m.content or '' }}"
+    "{% for c in m.tool_calls or [] %}{{ c.function.arguments | tojson }}{% endfor %}{% endfor %}"
+)
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    def make(*rows, limit=512, tokenizer=TOKENIZER, **options):
+        return RLJSONLDataset(jsonl(tmp_path / "rows.jsonl", rows), tokenizer, limit, **options)
+
+    return make
+
+
+def rendered(messages, **options):
+    return reference().apply_chat_template(messages, tokenize=False, **options)
+
+
+def tool_row(name, argument, spell=lambda value: value):
+    parameters = {"type": "object", "properties": {argument: {"type": "string"}}}
+    call = {"function": {"name": name, "arguments": spell({argument: "x"})}}
+    messages = [*ASK, {"role": "assistant", "content": None, "tool_calls": [call]}, turn("tool", "ok")]
+    tools = [{"type": "function", "function": {"name": name, "parameters": spell(parameters)}}]
+    return {"messages": messages, "tools": tools}
+
+
+def as_json_columns(rows):
+    return pa.table({key: pa.array([json.dumps(row[key]) for row in rows], pa.json_()) for key in rows[0]})
+
+
+STORED = {
+    "structs": lambda rows: pa.Table.from_pylist(rows),
+    "json columns": as_json_columns,
+    "strings": lambda rows: pa.Table.from_pylist([{k: json.dumps(v) for k, v in r.items()} for r in rows]),
+    "lists of strings": lambda rows: pa.Table.from_pylist(
+        [{key: list(map(json.dumps, items)) for key, items in row.items()} for row in rows]
+    ),
+    "inner strings": lambda rows: pa.Table.from_pylist(
+        [tool_row("sound", "lake", json.dumps), tool_row("climb", "peak", json.dumps)]
+    ),
+}
+
+
+@pytest.mark.parametrize("store", STORED.values(), ids=STORED)
+def test_a_chat_with_tools_renders_as_transformers_renders_the_plain_row(tmp_path, store):
+    rows = [tool_row("sound", "lake"), tool_row("climb", "peak")]
+    pq.write_table(store(rows), tmp_path / "rows.parquet")
+    got = list(map(text_of, RLJSONLDataset(tmp_path, TOKENIZER, 512, chat_template=SHOWS_ALL)))
+    assert got == [rendered(row["messages"], tools=row["tools"], chat_template=SHOWS_ALL) for row in rows]
+
+
+def test_a_chat_in_csv_cells_renders_as_the_plain_row(tmp_path):
+    row = tool_row("sound", "lake")
+    with open(tmp_path / "rows.csv", "w", newline="") as file:
+        csv.writer(file).writerows([["text", *row], ["", *map(json.dumps, row.values())]])
+    [item] = RLJSONLDataset(tmp_path / "rows.csv", TOKENIZER, 512, chat_template=SHOWS_ALL)
+    assert text_of(item) == rendered(row["messages"], tools=row["tools"], chat_template=SHOWS_ALL)
+
+
+def test_a_null_that_was_written_in_jsonl_is_kept(dataset):
+    row = tool_row("sound", "lake")
+    row["tools"][0]["function"]["parameters"]["properties"]["lake"]["default"] = None
+    row["messages"][1]["tool_calls"][0]["function"]["arguments"]["unit"] = None
+    assert text_of(dataset(row, chat_template=SHOWS_ALL)[0]).count("null") == 2
+
+
+def test_a_template_that_takes_arguments_only_as_text_gets_text(dataset):
+    template = SHOWS_ALL.replace("c.function.arguments | tojson", "'<' + c.function.arguments")
+    assert '<{"lake": "x"}' in text_of(dataset(tool_row("f", "lake", json.dumps), chat_template=template)[0])
+
+
+def test_a_column_that_a_row_lacks_does_not_hide_its_prompt(tmp_path):
+    pq.write_table(pa.table({"text": ["one", None], "question": [None, "two"]}), tmp_path / "rows.parquet")
+    assert list(map(text_of, RLJSONLDataset(tmp_path, TOKENIZER, 8))) == ["one", "two"]
+
+
+def test_text_that_only_looks_like_a_chat(dataset):
+    assert text_of(dataset({"text": json.dumps(ASK)})[0]) == json.dumps(ASK)
+    assert text_of(dataset({"prompt": '[{"a": 1}]'})[0]) == '[{"a": 1}]'
+    with pytest.raises(DataError, match="Python's repr"):
+        dataset({"messages": repr(ASK)})
+
+
+def test_a_part_may_keep_its_text_under_value_unless_it_is_an_image(dataset):
+    row = {"messages": [turn("user", [{"type": "text", "value": ASK[0]["content"]}])]}
+    assert text_of(dataset(row)[0]) == rendered(ASK, add_generation_prompt=True)
+    with pytest.raises(DataError, match=r"not text: .*image"):
+        dataset({"messages": [turn("user", [{"type": "image", "value": "lake.png"}])]})
+
+
+def test_what_lies_beside_the_messages_is_rendered_wherever_they_are(dataset):
+    tools = tool_row("sound", "lake")["tools"]
+    request = {"input": ASK, "instructions": LAKES, "tools": tools}
+    expected = rendered([turn("system", LAKES), *ASK], tools=tools, mood="calm", chat_template=SHOWS_ALL)
+    options = {"chat_template_kwargs": {"mood": "calm"}}
+    for row, field in [
+        ({"messages": ASK, "system": LAKES, "tools": tools}, None),
+        ({"request": request}, "request.input"),
+        ({"request": json.dumps(request)}, "request.input"),
+    ]:
+        assert text_of(dataset(row | options, field=field, chat_template=SHOWS_ALL)[0]) == expected
+
+
+def test_a_row_cannot_bring_its_own_template(dataset):
+    with pytest.warns(DataWarning, match="pass over 'chat_template'"):
+        item = dataset({"messages": ASK, "chat_template_kwargs": {"chat_template": "{{ 1 }}"}})[0]
+    assert text_of(item) == rendered(ASK, add_generation_prompt=True)
+
+
+@pytest.mark.parametrize(
+    ("row", "field", "names"),
+    [
+        ({"Story": LAKES, "question": "Which?", "choices": ["a", "b"]}, None, "'Story', 'choices'"),
+        ({"story": "贝加尔湖是世界上最深的湖泊也是最古老的", "question": "Which?"}, None, "'story'"),
+        ({"instruction": "Sort.", "input": "b a"}, "instruction", "'input'"),
+        ({"question": "Which?", "system_prompt": "Be brief."}, None, "'system_prompt'"),
+        (
+            {"question": "Which?", "response": {"to": [turn("user", "Lakes?")]}},
+            None,
+            "'response' (at response.to)",
+        ),
+        ({"prompt": "Which?", "text": "Which? Baikal"}, None, "'prompt'"),
+        ({"messages": [turn("system", "Own."), *ASK], "system": "Other."}, None, "'system'"),
+        (
+            {"messages": ASK, "extra_info": {"tools": [{"name": "f"}]}},
+            None,
+            "'extra_info' (at extra_info.tools)",
+        ),
+        ({"messages": ASK, "chat_template_kwargs": {"enable_thinking": False}}, None, "'enable_thinking'"),
+    ],
+)
+def test_what_is_passed_over_is_named_in_one_warning(dataset, tmp_path, row, field, names):
+    with pytest.warns(DataWarning, match=f"pass over {re.escape(names)}, as at .*line 1") as caught:
+        dataset(row, row, field=field)
+    assert len(caught) == 1
+    assert str(caught[0].message) in [
+        f.text for f in check_prompts(tmp_path, tokenizer=TOKENIZER, field=field)
+    ]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": "Which?", "answer": LAKES, "id": LAKES, "generations": [LAKES], "context": ""},
+        {"prompt": "def f():", "canonical_solution": LAKES, "test": LAKES, "entry_point": "f"},
+        {"prompt": [turn("user", f"Solve: {LAKES}")], "question": LAKES, "extra_info": {"a": LAKES * 2}},
+        {"prompt": ASK, "reward_model": {"ground_truth": LAKES}, "completion": [turn("assistant", LAKES)]},
+        {"prompt": ASK[0]["content"], "messages": [*ASK, turn("assistant", LAKES)], "tools": "[]"},
+    ],
+)
+def test_answers_and_metadata_raise_no_warning(dataset, row):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", DataWarning)
+        dataset(row)
+    assert not [str(each.message) for each in caught if each.category is DataWarning]
+
+
+def test_fields_are_joined_and_an_empty_one_is_left_out(dataset):
+    rows = [{"instruction": "Sort.", "input": given} for given in ("b a", "", None, " ")]
+    fields = ["instruction", "input"]
+    assert list(map(text_of, dataset(*rows, field=fields))) == ["Sort.\nb a", "Sort.", "Sort.", "Sort."]
+    with pytest.raises(DataError, match="all empty"):
+        dataset({"instruction": "", "input": ""}, field=fields)
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "cause"),
+    [
+        ({"text": "a"}, {"chat_template": SHOWS_ALL}, "chat_template would have no effect"),
+        ({"text": "a"}, {"template_options": {"add_generation_prompt": False}}, "as_chat=True"),
+        ({"prompt": ASK}, {"chat_template": SHOWS_ALL, "template_options": {"mod": 1}}, "mean 'mood'"),
+        ({"prompt": ASK}, {"chat_template": "mood {{ 1 }}", "template_options": {"mood": 1}}, "never reads"),
+        ({"prompt": ASK}, {"template_options": {"continue_final_message": True}}, "no chat ends in"),
+        ({"prompt": ASK}, {"chat_template": "tool_use"}, r"tokenizer's templates \('default'\)"),
+        ({"text": "a"}, {"field": []}, "field must be"),
+    ],
+)
+def test_an_option_with_no_effect_is_an_error(dataset, row, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        dataset(row, **options)
+
+
+def test_one_chat_among_many_texts_gives_a_template_its_use(dataset):
+    rows = [{"text": "a"}] * 700 + [{"messages": ASK}] + [{"text": "a"}] * 700
+    assert "[user]" in text_of(dataset(*rows, chat_template=SHOWS_ALL)[700])
+
+
+class TestPrefill:
+    begun = (*ASK, turn("assistant", "The deeper one is"))
+
+    @pytest.mark.parametrize(
+        ("key", "continues", "is_prefill"),
+        [
+            ("prompt", None, True),
+            ("messages", None, False),
+            ("messages", True, True),
+            ("prompt", False, False),
+        ],
+    )
+    def test_the_field_decides_unless_the_option_does(self, dataset, key, continues, is_prefill):
+        options = {} if continues is None else {"continue_final_message": continues}
+        first, second = map(text_of, dataset({key: self.begun}, {key: ASK}, template_options=options))
+        assert second == rendered(ASK, add_generation_prompt=True)
+        assert first == (rendered(list(self.begun), continue_final_message=True) if is_prefill else second)
+
+    @pytest.mark.slow
+    def test_as_trl_renders_it(self, dataset):
+        from trl.data_utils import apply_chat_template
+
+        row = {"prompt": list(self.begun)}
+        assert text_of(dataset(row)[0]) == apply_chat_template(row, reference())["prompt"]
+
+    @pytest.mark.filterwarnings("ignore:.*truncated")
+    @pytest.mark.parametrize("side", ["right", "left", "middle"])
+    @pytest.mark.parametrize("lead", ["", LAKES * 9])
+    def test_it_ends_a_truncated_prompt(self, dataset, side, lead):
+        row = {"prompt": [turn("user", LAKES * 9), turn("assistant", f"{lead}The deeper one is")]}
+        item = dataset(row, limit=48, truncation_side=side)[0]
+        assert text_of(item).endswith("The deeper one is") and len(unpadded(item)) > 40
+
+
+@pytest.mark.parametrize("given", ["", "tokenizer.json"])
+def test_a_tokenizers_further_templates_are_chosen_as_transformers_chooses(dataset, tmp_path, given):
+    folder = shutil.copytree(TOKENIZER, tmp_path / "tokenizer")
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tool_use.jinja").write_text(SHOWS_ALL)
+    (folder / "chat_template.jinja").write_text("usual {{ messages[0].content }}")
+    theirs = AutoTokenizer.from_pretrained(folder)
+    for row, name in [({"messages": ASK}, None), ({"messages": ASK}, "tool_use"), (tool_row("f", "a"), None)]:
+        expected = theirs.apply_chat_template(
+            row["messages"], tools=row.get("tools"), chat_template=name, tokenize=False
+        )
+        assert text_of(dataset(row, tokenizer=folder / given, chat_template=name)[0]) == expected
+
+
+@pytest.mark.parametrize("given", ["", "tokenizer.model"])
+def test_a_sentencepiece_model_that_cannot_be_read_says_what_is_missing(
+    dataset, tmp_path, monkeypatch, given
+):
+    monkeypatch.setattr("nbkit.formats.tokenizer_files._is_installed", lambda name: name != "sentencepiece")
+    (folder := tmp_path / "llama").mkdir()
+    (folder / "tokenizer.model").write_bytes(b"\n\x0e\n\x05<unk>\x15\0\0\0\0\x18\x02\xff")
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    with pytest.raises(DataError, match=r"sentencepiece model.*pip install sentencepiece"):
+        dataset({"text": "a"}, tokenizer=folder / given)
