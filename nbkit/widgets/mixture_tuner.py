@@ -168,6 +168,8 @@ class MixtureTuner(Panel):
         self._table = SourceTable(self._draft, self._colours, self._estimates)
         self.sliders, self.boxes, self.locks = self._table.sliders, self._table.boxes, self._table.locks
         self.preset = w.Dropdown(options=["Preset…", *MIXTURES], layout={"width": "110px"})
+        if all(preset.keys().isdisjoint(self._draft.names) for preset in MIXTURES.values()):
+            self.preset.layout.display = "none"  # every choice would be refused
         self.temperature = text_box("τ", 70, "2")
         targets = self._estimates.predictor.targets if self._estimates else ()
         self.targets = w.SelectMultiple(options=targets, rows=8, layout={"width": "420px"})

@@ -201,6 +201,15 @@ def test_a_preset_gives_the_loaders_weights(on_samples):
     assert "Missing: synth_teacher 5.88%" in shown(on_samples)
 
 
+@pytest.mark.parametrize(("source", "display"), [("math", None), ("books", "none")])
+def test_presets_are_offered_only_where_one_can_be_chosen(source, display):
+    tuner = MixtureTuner(sizes={"web": "9B", source: "1B"}, tokens="1B")
+    assert tuner.preset.layout.display == display
+    tuner.preset.value = "stable"
+    assert ("is among the sources" in shown(tuner)) == (display == "none")
+    tuner.close()
+
+
 def test_losses_follow_the_slider_and_the_pin(on_samples):
     tuner = on_samples
     tuner.sliders["code_go"].value = 30
