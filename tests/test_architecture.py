@@ -79,7 +79,7 @@ def test_the_tests_and_the_map_mirror_the_folders():
     assert [LAYER[folder] for folder in mapped] == sorted(LAYER.values(), reverse=True)
 
 
-@pytest.mark.parametrize("thing", filter(callable, PUBLIC), ids=lambda thing: thing.__name__)
+@pytest.mark.parametrize("thing", list(filter(callable, PUBLIC)), ids=lambda thing: thing.__name__)
 def test_help_explains_every_argument(thing):
     functions = {thing: inspect.getdoc(thing)}
     if isinstance(thing, type):

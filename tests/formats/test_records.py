@@ -117,7 +117,7 @@ def test_a_file_cut_short_is_an_error_even_when_skipping(tmp_path, form):
         records(tmp_path, FORMS[form][:-1], on_bad_line="skip")
 
 
-@pytest.mark.parametrize("data", [b"", b"\n\n", b"[]", gzip.compress(b"")])
+@pytest.mark.parametrize("data", [b"", b"\n\n", b"[]", pytest.param(gzip.compress(b""), id="gzip")])
 def test_a_file_with_no_rows_is_an_error(tmp_path, data):
     with pytest.raises(DataError, match="has no rows"):
         records(tmp_path, data)
