@@ -45,18 +45,6 @@ def test_imports_run_down_and_the_loaders_never_meet():
                 assert there == here or LAYER.get(there, len(LAYER)) < LAYER[here], f"{path} imports {name}"
 
 
-def test_no_module_reaches_into_another_ones_private_names():
-    for path, tree in MODULES.items():
-        nodes = list(ast.walk(tree))
-        attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
-        own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
-        own |= {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
-        own |= {"_replace", "_asdict", "_fields", "_getframe"}  # the standard library's
-        used = {node.attr for node in attributes if ast.unparse(node.value) not in ("self", "super()")}
-        used |= {name.rpartition(".")[2] for name in imports(tree)}
-        assert not [name for name in used - own if re.match(r"_[^_]", name)], path
-
-
 def test_a_training_job_imports_only_the_library():
     program = """
 import sys

@@ -24,9 +24,8 @@ from nbkit.formats.fields import Field
 from nbkit.formats.records import ARROW_FILE, CSV_FILE, RECORD_FILE
 from nbkit.formats.text import open_text
 from nbkit.formats.tokenizer import Tokenizer
-from nbkit.mixture.boundaries import DELIMITERS
 from nbkit.mixture.corpus import Corpus
-from nbkit.mixture.shards import ENDINGS, at_path_or_prefix
+from nbkit.mixture.shards import DELIMITERS, ENDINGS, at_path_or_prefix
 
 _MOST_LISTED = 20
 

@@ -65,3 +65,11 @@ def _feistel(keys: np.ndarray, values: np.ndarray, sizes: np.ndarray) -> np.ndar
         # `row % height` without a division: below `height`, the difference wraps to a huge number.
         row, column, height, width = column, np.minimum(row, row - height), width, height
     return row * width + column
+
+
+# What NumPy lacks.
+
+
+def ranges(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """`range(first, first + count)` for each pair, laid end to end."""
+    return np.arange(counts.sum()) + (firsts - (counts.cumsum() - counts)).repeat(counts)

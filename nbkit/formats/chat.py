@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from nbkit.core.errors import some
 from nbkit.core.names import fold, spellings
-from nbkit.formats.json_yaml import check_nesting
 from nbkit.formats.records import BadRow
+from nbkit.formats.text import check_nesting
 
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
 _SHAREGPT_ROLES |= {"chatgpt": "assistant", "bard": "assistant", "bing": "assistant"}

@@ -7,7 +7,7 @@ from typing import BinaryIO
 import numpy as np
 
 from nbkit.core.errors import DataError
-from nbkit.core.limits import MAX_NPY_HEADER_BYTES
+from nbkit.core.files import MAX_NPY_HEADER_BYTES
 
 
 def read_header(file: BinaryIO, path: object) -> tuple[tuple[int, ...], bool, np.dtype]:

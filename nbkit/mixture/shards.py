@@ -3,21 +3,217 @@
 Every format is one run of integers, perhaps behind a header, so all are read in place.
 """
 
+import ctypes
+import itertools
 import math
+import mmap
 import os
 import re
 import struct
+import sys
+import weakref
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from types import SimpleNamespace
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from nbkit.core.errors import DataError, some, warn
-from nbkit.core.files import StrPath, matching, reading, walk
-from nbkit.core.splits import held_out_notice
+from nbkit.core.errors import DataError, check_choice, check_int, counted, some, warn
+from nbkit.core.files import MAX_SETTINGS_BYTES, StrPath, held_out_notice, matching, reading, walk, writing
 from nbkit.formats.npy import read_header
-from nbkit.mixture.masks import check_mask, mask_beside
-from nbkit.mixture.raw import LOSS_MASK, guess_dtype, read_sample, what_else
+from nbkit.formats.text import read_json
+
+# tok/meta.json and a source's nbkit.json: what shards cannot say about themselves.
+
+
+META_FORMAT = 1
+SOURCE_META = "nbkit.json"  # beside the shards that `tokenize` writes, so that it moves with them
+
+
+def token_dtype(dtype: Any) -> np.dtype:
+    try:
+        if np.dtype(dtype).kind in "iu":
+            return np.dtype(dtype).newbyteorder("<")
+    except (TypeError, ValueError, SyntaxError):
+        pass
+    raise ValueError(f"dtype must be an integer type, such as 'uint16' or 'uint32', not {dtype!r}")
+
+
+def read_meta(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        return {}
+    meta = read_json(path, MAX_SETTINGS_BYTES)
+    if not isinstance(meta, dict):
+        raise DataError('expected an object, such as {"eos_id": 50256, "dtype": "uint16"}.', place=path)
+    if meta.get("format", META_FORMAT) != META_FORMAT:
+        raise DataError(f"format {meta['format']!r} is not format {META_FORMAT}. Upgrade nbkit.", place=path)
+    meta = {key: value for key, value in meta.items() if value is not None}
+    try:
+        check_int("eos_id", meta.get("eos_id", 0), least=0)
+        check_int("vocab_size", meta.get("vocab_size", 1))
+        check_choice("delimiter", str(meta.get("delimiter", "after")), ("after", "before", "index"))
+        token_dtype(meta.get("dtype", "uint16"))
+        if not isinstance(meta.get("tokenizer", ""), str):
+            raise ValueError("tokenizer must be a folder or a hub name")
+    except ValueError as error:
+        raise DataError(error, place=path) from None
+    return meta
+
+
+# Whether a file with no header holds tokens, and how wide they are, judged by a sample of its bytes.
+
+
+LOSS_MASK = re.compile(r"labels?_mask")  # OLMo's name for the flags that lie beside its tokens
+
+_PIECE_BYTES = 4096
+_SIGNATURES = {
+    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it.",
+    b"\x1f\x8b\x08\x00": "compressed with gzip. Unpack it.",
+    b"\x1f\x8b\x08\x08": "compressed with gzip. Unpack it.",
+    b"\xfd7zXZ\0": "compressed with xz. Unpack it.",
+    b"PK\x03\x04": "a zip archive, as torch.save and np.savez write. Save the tokens with np.save.",
+    b"PAR1\x15": "a Parquet file. Save its tokens with np.save, or give its text to `nbkit tokenize`.",
+    b"\x89HDF\r\n": "an HDF5 file. Save its tokens with np.save.",
+}
+_CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1f]")
+
+
+def read_sample(file: BinaryIO) -> bytes:
+    """A file's start, middle and end, cut so that tokens of any width stay whole."""
+    size = file.seek(0, 2)
+    size -= size % 8
+    starts, length = [0], size
+    if size > 3 * _PIECE_BYTES:
+        starts, length = [0, size // 16 * 8, size - _PIECE_BYTES], _PIECE_BYTES
+    pieces = []
+    for start in starts:
+        file.seek(start)
+        pieces.append(file.read(length))
+    return b"".join(pieces)
+
+
+def guess_dtype(sample: bytes) -> np.dtype:
+    """Ids read at half their width have a tiny value in every second place."""
+    if not _alternates(np.frombuffer(sample, "<u2"), tiny=32):  # no vocabulary reaches 32 << 16
+        return np.dtype("<u2")
+    return np.dtype("<i8" if _alternates(np.frombuffer(sample, "<u4"), tiny=1) else "<u4")
+
+
+def _alternates(halves: np.ndarray, tiny: int) -> bool:
+    low, high = halves[::2], halves[1::2]
+    highest = int(high.max(initial=0))
+    if highest < tiny:
+        return int(low.max(initial=0)) > 8 * highest
+    # A few stray ids must not hide the pattern. Adding 1 makes the upper half of a negative id tiny too.
+    large_highs = np.count_nonzero(high + 1 > tiny)
+    return bool(10 * large_highs < np.count_nonzero(low >= tiny))
+
+
+def what_else(file: BinaryIO, sample: bytes, declared: np.dtype | None) -> str | None:
+    """What the file is and what to do about it, if its bytes cannot be tokens."""
+    for signature, verdict in _SIGNATURES.items():
+        if sample.startswith(signature):
+            return verdict
+    if _starts_with_offsets(file, sample):
+        return "samples behind a table of offsets, as in LitData and MDS. Save their tokens with np.save."
+    if LOSS_MASK.search(os.path.basename(file.name)):
+        return "a loss mask, by its name. Give the file of token ids."
+    if declared is not None and declared.itemsize == 1:
+        return None  # any bytes may be a byte-level model's tokens
+    if not sample.lstrip(b"\0\1") and b"\1\1" in sample:
+        return "a mask, since every byte is 0 or 1. Move it out of the source."
+    if _is_text(sample):
+        return "text. Make shards of it with `nbkit tokenize`."
+    if declared is None and _is_noise(sample):
+        return "as even as compressed data or floats. If these are tokens after all, pass dtype."
+    return None
+
+
+def _starts_with_offsets(file: BinaryIO, sample: bytes) -> bool:
+    """A count, and then one more offset than that, which ascend to the file's size."""
+    if not sample:
+        return False
+    count, *offsets = np.frombuffer(sample[:32], "<u4").tolist()
+    size, table_end = file.seek(0, 2), 4 * (count + 2)
+    if not table_end <= offsets[0] <= size or any(a > b for a, b in itertools.pairwise(offsets[: count + 1])):
+        return False
+    file.seek(table_end - 4)
+    return int.from_bytes(file.read(4), "little") == size
+
+
+def _is_text(sample: bytes) -> bool:
+    """Small ids are the common ones, and their upper bytes are control characters."""
+    if len(sample) < 64 or _CONTROL_BYTE.search(sample) or len(set(sample)) < 12:
+        return False
+    return sample.decode(errors="replace").count("\ufffd") <= 12  # the sample's cuts may split characters
+
+
+def _is_noise(sample: bytes) -> bool:
+    """Language repeats its tokens, and seldom uses the last sixteenth of the ids."""
+    ids = np.frombuffer(sample, "<u2")[::2]  # a float32 has its noise in the lower half
+    if ids.size < 500 or np.count_nonzero(ids >= 0xF000) < ids.size / 32:
+        return False
+    return np.unique(ids).size > 0.9 * ids.size and int(ids.max()) > 0xFE00 and int(ids.min()) < 0x200
+
+
+# Loss masks: beside a shard, a file with no header and a byte a token, 1 where the token is trained on.
+
+
+MASK_FORMAT = 1  # `mask_format` in a source's nbkit.json
+MASK_ENDING = ".loss_mask"  # no release takes a file with this ending for a shard
+
+_OLMO_TOKENS = re.compile(r"token_ids|input_ids")
+_OLMO_MASKS = ("labels_mask", "label_mask")
+
+
+def mask_beside(shard_path: str) -> str | None:
+    """`00000.loss_mask` for `00000.bin`, and `labels_mask_part_0.npy` for `token_ids_part_0.npy`."""
+    folder, name = os.path.split(shard_path)
+    names = [os.path.splitext(name)[0] + MASK_ENDING]
+    if _OLMO_TOKENS.search(name):
+        names += [_OLMO_TOKENS.sub(word, name, count=1) for word in _OLMO_MASKS]
+    paths = (os.path.join(folder, name) for name in names)
+    return next(filter(os.path.lexists, paths), None)  # a broken link is an error, not an absent mask
+
+
+def check_mask(path: str, shard_path: str, tokens: int) -> None:
+    with reading(path) as file:
+        size, sample = file.seek(0, 2), read_sample(file)
+    if sample.lstrip(b"\0\1"):
+        raise DataError(
+            "a loss mask has no header and only the bytes 0 and 1, but this has others. "
+            "Write it with `mask.astype(bool).tofile(path)`.",
+            place=path,
+        )
+    if size != tokens:
+        raise DataError(
+            f"a loss mask has a byte for each token, but this has {size:,} for the {tokens:,} tokens of "
+            f"{os.path.basename(shard_path)}. Check dtype, or copy both files again.",
+            place=path,
+        )
+
+
+def check_all_or_none(masks: dict[str, str | None]) -> None:
+    """`masks` maps each shard of a source to its mask. A lost one would have the prompts trained on."""
+    folders = sorted({os.path.dirname(shard) for shard in masks})
+    recorded = [_records_masks(Path(folder, SOURCE_META)) for folder in folders]
+    bare = [shard for shard, mask in masks.items() if not mask]
+    if bare and (any(recorded) or len(bare) < len(masks)):
+        raise DataError(
+            f"this source has loss masks, but there is none beside {counted(len(bare), 'shard')} "
+            f"({some(map(os.path.basename, bare))}). Copy the masks too, or tokenise the source again.",
+            place=bare[0],
+        )
+
+
+def _records_masks(path: Path) -> bool:
+    version = read_meta(path).get("mask_format")
+    if version not in (None, MASK_FORMAT):
+        raise DataError(f"mask_format {version!r} is not format {MASK_FORMAT}. Upgrade nbkit.", place=path)
+    return version is not None
+
 
 ENDINGS = (".bin", ".npy", ".ds")
 MEGATRON_MAGIC = b"MMIDIDX\0\0"
@@ -277,3 +473,390 @@ def _datatrove_dtype(metadata: str) -> np.dtype | None:
 def _integer_at(file: BinaryIO, position: int, width: int) -> int:
     file.seek(position)
     return int.from_bytes(file.read(width), "little")
+
+
+# The sidecars that say where a shard's documents start: Megatron's .idx and datatrove's .ds.index.
+
+
+# By bytes a token. Megatron has no uint32, but its int32 holds every id in the same bytes.
+_MEGATRON_CODES = {1: 1, 2: 8, 4: 4, 8: 5}
+
+
+class DocumentIndex:
+    """A shard's index, searched in place, so that its size costs neither time nor memory.
+
+    The searches are `bisect` over memoryviews. np.searchsorted would first copy an unaligned array, and
+    Megatron's always are.
+    """
+
+    def __init__(self, shard: Shard) -> None:
+        self.path = str(shard.index_path)
+        content = map_file(self.path).data
+        self._firsts: memoryview | None = None  # the sequence that each document starts with
+        if shard.format == "datatrove":
+            self._offsets, self._width = content.cast("q"), 1
+            return
+        *_, sequences, marks = MEGATRON_HEADER.unpack_from(content)
+        tables = content[MEGATRON_HEADER.size + 4 * sequences :]
+        self._offsets, self._width = tables[: 8 * sequences].cast("q"), shard.dtype.itemsize
+        self._firsts = tables[8 * sequences : 8 * (sequences + marks)].cast("q")
+
+    def starts(self, start: int, stop: int) -> list[int]:
+        """The documents that start strictly between two tokens, counted from `start`.
+
+        An empty document starts where the next does, so a place may come twice.
+        """
+        offsets, firsts, width = self._offsets, self._firsts, self._width
+        low = bisect_right(offsets, start * width)
+        high = bisect_left(offsets, stop * width, low)
+        numbers: Sequence[int] = range(low, high)
+        if firsts is not None:
+            numbers = firsts[bisect_left(firsts, low) : bisect_left(firsts, high)]
+        try:
+            found = [offsets[number] // width - start for number in numbers]
+        except IndexError:
+            raise self._damaged() from None
+        if found and (found[0] <= 0 or found[-1] >= stop - start or found != sorted(found)):
+            raise self._damaged()
+        return found
+
+    def _damaged(self) -> DataError:
+        return DataError("its documents are out of order or range. Write it again.", place=self.path)
+
+
+def write_index(path: Path, lengths: np.ndarray, dtype: np.dtype) -> None:
+    """A Megatron index for documents of these lengths, each one sequence."""
+    count = len(lengths)
+    offsets = (lengths.cumsum() - lengths) * dtype.itemsize
+    with writing(path) as file:
+        file.write(MEGATRON_HEADER.pack(MEGATRON_MAGIC, 1, _MEGATRON_CODES[dtype.itemsize], count, count + 1))
+        file.write(lengths.astype("<i4").data)
+        file.write(offsets.astype("<i8").data)
+        file.write(np.arange(count + 1, dtype="<i8").data)
+
+
+# Where documents start: at EOS tokens, or where a Megatron or datatrove index says.
+
+
+DELIMITERS = ("after", "before", "index")
+
+_PROBE_TOKENS = 1 << 15  # read at a time until an EOS turns up, so most sources cost one small read
+_MOST_PROBE_TOKENS = 1 << 20
+
+
+def find_delimiter(
+    shards: list[Shard], eos_id: int, given: str | None, recorded: str | None
+) -> tuple[str, str | None]:
+    """How a source marks its documents, and any doubt about that. `recorded` is meta.json's word."""
+    bare = [shard.path for shard in shards if not shard.index_path]
+    written = _written_delimiters(shards)
+    if (given or recorded) == "index" or (not given and "index" in written):
+        if bare:
+            raise DataError("delimiter='index' needs a Megatron or datatrove index beside it.", place=bare[0])
+        return "index", None
+    if not _occurs(eos_id, shards):
+        absent = f"the EOS id {eos_id} occurs nowhere in a sample of the tokens"
+        if bare or given:
+            return given or "after", f"{absent}, so each row will be one document. Check eos_id."
+        return (
+            "index",
+            f"{absent}, so documents come from the index. Check eos_id, or pass delimiter='index'.",
+        )
+    if given:
+        return given, None
+    if written == {"after"}:
+        return "after", None
+    if not bare and not _agrees_with_index(eos_id, shards):
+        return (
+            "index",
+            f"the EOS id {eos_id} does not lie where the index ends documents, so they come from the index. "
+            "Check eos_id, or pass delimiter='index'.",
+        )
+    return _side_of_eos(shards, eos_id, recorded)
+
+
+def _written_delimiters(shards: list[Shard]) -> set[str | None]:
+    """What `tokenize` noted beside the shards. None stands for those that it did not write."""
+    folders = {os.path.dirname(shard.path) for shard in shards}
+    return {read_meta(Path(folder, SOURCE_META)).get("delimiter") for folder in folders}
+
+
+def _side_of_eos(shards: list[Shard], eos_id: int, recorded: str | None) -> tuple[str, str | None]:
+    def ends_with_eos(shard: Shard) -> bool:
+        return bool(shard.read(shard.tokens - 1, shard.tokens)[0] == eos_id)
+
+    opens, closes = shards[0].read(0, 1)[0] == eos_id, ends_with_eos(shards[-1])
+    if shards[0].format == "llm.c":
+        return "after" if closes and not opens else "before", None
+    if recorded or closes:
+        return recorded or "after", None
+    if opens and _occurs(eos_id, shards, skip=1):
+        return (
+            "before",
+            "EOS comes first and not last, so it is taken to start each document. Pass delimiter.",
+        )
+    if ends_with_eos(shards[0]):
+        return "after", None
+    return (
+        "after",
+        "the tokens do not end with EOS, so it is a guess that EOS ends each document. "
+        "Pass delimiter='after', or 'before' if it starts each.",
+    )
+
+
+def _agrees_with_index(eos_id: int, shards: list[Shard]) -> bool:
+    """Whether EOS, on one side or the other, gives nine in ten of the index's boundaries and few besides."""
+    from_index = from_eos = after = before = 0
+    for shard in {shards[0], shards[len(shards) // 2], shards[-1]}:
+        index = DocumentIndex(shard)
+        for start in range(0, shard.tokens, max(shard.tokens // 4, _PROBE_TOKENS)):
+            stop = min(start + _PROBE_TOKENS, shard.tokens)
+            is_eos = shard.read(start, stop) == eos_id
+            starts = np.unique(np.array(index.starts(start, stop), np.int64))
+            from_index += starts.size
+            from_eos += int(is_eos[1:-1].sum())
+            after += int(is_eos[starts - 1].sum())
+            before += int(is_eos[starts].sum())
+    return max(after, before) >= 0.9 * max(from_index, from_eos)
+
+
+def _occurs(token: int, shards: list[Shard], skip: int = 0) -> bool:
+    left = _MOST_PROBE_TOKENS
+    for shard in shards:
+        for start in range(skip, shard.tokens, _PROBE_TOKENS):
+            piece = shard.read(start, min(start + _PROBE_TOKENS, shard.tokens))
+            if token in piece:
+                return True
+            left -= piece.size
+            if left <= 0:
+                return False
+    return False
+
+
+def opening_flags(
+    tokens: np.ndarray, first: int, delimiter: str, eos_id: int, index: DocumentIndex | None
+) -> np.ndarray:
+    """Which of a shard's tokens from `first` on open a document. The first of them always does."""
+    opens = np.zeros(tokens.size, bool)
+    if index is not None:
+        opens[index.starts(first, first + tokens.size)] = True
+    elif delimiter == "before":
+        np.equal(tokens, eos_id, out=opens)
+    else:
+        np.equal(tokens[:-1], eos_id, out=opens[1:])
+    opens[0] = True
+    return opens
+
+
+def blank_flags(rows: int, width: int) -> np.ndarray:
+    """An array for `document_runs` to read eight flags at a time. The rows past `rows` are filler."""
+    flags = np.empty((-(-rows // 8) * 8, width), bool)
+    flags[rows:] = False
+    return flags
+
+
+def document_runs(starts: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Run-length code the document ids of `count` windows, whose flags are true at each first token.
+
+    Returns [n, 2] of (id, length), and the number of each row's first run, with n at the end.
+    """
+    width = starts.shape[1]
+    starts[:count, 0] = True
+    starts[:count, -1] = False  # a window's last token is only ever a target
+    # Few flags are set, so look first for the 8-byte words that hold any.
+    words = starts.ravel().view(np.uint64)
+    [busy] = (words != 0).nonzero()
+    [found] = words[busy].view(bool).nonzero()
+    edges = 8 * busy[found >> 3] + (found & 7)
+    rows = edges // width
+    edges -= rows  # as places in the inputs, whose rows are one token shorter
+    firsts = rows.searchsorted(np.arange(count + 1))
+    runs = np.empty((edges.size, 2), np.int64)
+    runs[:, 0] = np.arange(edges.size) - firsts[rows]
+    runs[:-1, 1] = edges[1:] - edges[:-1]
+    runs[-1, 1] = count * (width - 1) - edges[-1]
+    return runs, firsts
+
+
+# Memory maps that hold no file descriptor, and many windows copied out of them in one call.
+
+
+if sys.platform != "win32":
+    import resource
+
+    _libc = ctypes.PyDLL(None, use_errno=True)  # PyDLL keeps the GIL, which is slow to win back
+    _libc.mmap.restype = ctypes.c_ssize_t
+    _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+    _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+_SLICES = (1, 8, 64, 512)  # in tokens. More sizes would take more calls, and fewer would take more slices.
+
+
+def map_file(path: str) -> np.ndarray:
+    """A file's bytes, for random access. Python's own mmap keeps a descriptor, and there are often 256."""
+    with reading(path) as file:
+        size = os.fstat(file.fileno()).st_size
+        if size == 0:
+            return np.empty(0, np.uint8)
+        if sys.platform == "win32":
+            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+        if address == -1:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    _libc.madvise(address, size, mmap.MADV_RANDOM)  # or each miss would read far more than a window
+    array = _memory(address, size, "|u1")
+    weakref.finalize(array, _libc.munmap, address, size).atexit = False  # threads may outlive atexit
+    return array
+
+
+def mask_of(shard: Shard) -> Shard:
+    """A shard's loss mask, to be read like a shard of bytes."""
+    return Shard(str(shard.mask_path), "raw", np.dtype(np.uint8), shard.tokens)
+
+
+def common_dtype(shards: Iterable[Shard]) -> np.dtype:
+    """One that holds the tokens of every shard."""
+    widest = np.result_type(*{shard.dtype for shard in shards})
+    return widest if widest.kind != "f" else np.dtype(np.int64)
+
+
+def _memory(address: int, count: int, typestr: str) -> np.ndarray:
+    """Read-only items of any size, one starting at every byte from `address` on."""
+    interface = {
+        "version": 3,
+        "data": (address, True),
+        "shape": (count,),
+        "strides": (1,),
+        "typestr": typestr,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def _windows(addresses: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """All the maps as one array of overlapping windows of `size` bytes, and the addresses as places in it.
+
+    One indexing operation then copies any number of windows, and never touches the gaps between maps.
+    """
+    low, high = int(addresses.min()), int(addresses.max())
+    return _memory(low, high - low + 1, f"|V{size}"), addresses - low
+
+
+def _copy_rows(addresses: np.ndarray, length: int, dtype: np.dtype) -> np.ndarray:
+    """A row of `length` items from each address."""
+    try:
+        windows, places = _windows(addresses, length * dtype.itemsize)
+    except ValueError:  # NumPy refuses a view of more than 2**63 bytes, which only very long rows come to
+        return _copy_pieces(addresses, np.full(addresses.size, length), dtype).reshape(-1, length)
+    return windows[places].view(dtype).reshape(-1, length)
+
+
+def _copy_pieces(addresses: np.ndarray, lengths: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Pieces of memory, laid end to end. Their lengths are in items of `dtype`.
+
+    NumPy copies many things at once only if they are of one size. So each piece is covered with slices of
+    the largest size that fits in it, of which the last may overlap the one before.
+    """
+    joined = np.empty(lengths.sum(), dtype)
+    width, firsts = dtype.itemsize, lengths.cumsum() - lengths
+    for size, larger in itertools.pairwise([*_SLICES, sys.maxsize]):
+        [pieces] = ((size <= lengths) & (lengths < larger)).nonzero()
+        if not pieces.size:
+            continue
+        counts = -(-lengths[pieces] // size)
+        pieces = pieces.repeat(counts)  # one for each slice
+        earlier = np.arange(pieces.size) - (counts.cumsum() - counts).repeat(counts)
+        within = np.minimum(earlier * size, lengths[pieces] - size)
+        source, places = _windows(addresses[pieces] + within * width, size * width)
+        target = np.ndarray(joined.size - size + 1, source.dtype, joined, strides=(width,))
+        target[firsts[pieces] + within] = source[places]
+    return joined
+
+
+def _request(addresses: np.ndarray, size: int) -> None:
+    """Have the disk read all these windows at once. Page faults would ask for them one after another."""
+    for address in addresses.tolist():
+        into_page = address % mmap.PAGESIZE
+        _libc.madvise(address - into_page, into_page + size, mmap.MADV_WILLNEED)
+
+
+class MappedShards:
+    """Shards, mapped when first read. The maps last as long as this object.
+
+    `check` is given the number of each shard that has just been mapped, and raises if it may not be read.
+    """
+
+    def __init__(
+        self, shards: Sequence[Shard], length: int, check: Callable[[int], None] | None = None
+    ) -> None:
+        self.shards, self.length, self._check = shards, length, check
+        self._dtypes = sorted({shard.dtype for shard in shards}, key=str)
+        self.dtype = common_dtype(shards)
+        self._kinds = np.array([self._dtypes.index(shard.dtype) for shard in shards])
+        self._widths = np.array([shard.dtype.itemsize for shard in shards])
+        self._starts = np.zeros(len(shards), np.int64)  # the address of each first token, 0 until mapped
+        self._disk_reads = -1
+        self._maps: dict[str, np.ndarray] = {}
+
+    def __len__(self) -> int:
+        return len(self._maps)
+
+    def open(self, shards: np.ndarray) -> None:
+        """Map and check those of these shards that are not mapped yet."""
+        for number in np.unique(shards[self._starts[shards] == 0]).tolist():
+            self._map(number)
+
+    def gather(self, shards: np.ndarray, offsets: np.ndarray, size: int) -> Iterator[np.ndarray]:
+        """A row of `length` tokens from each (shard, offset), `size` rows at a time."""
+        addresses = self._addresses(shards, offsets)
+        for first in range(0, len(shards), size):
+            part = slice(first, first + size)
+            if self._missing_cache():
+                _request(addresses[part], self.length * self.dtype.itemsize)
+            if self._dtypes == [self.dtype]:
+                yield _copy_rows(addresses[part], self.length, self.dtype)
+                continue
+            rows = np.empty((len(shards[part]), self.length), self.dtype)
+            for dtype, chosen in self._by_dtype(shards[part]):
+                rows[chosen] = _copy_rows(addresses[part][chosen], self.length, dtype)
+            yield rows
+
+    def join(self, shards: np.ndarray, offsets: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """A piece of each length from each (shard, offset), laid end to end."""
+        addresses = self._addresses(shards, offsets)
+        if self._dtypes == [self.dtype]:
+            return _copy_pieces(addresses, lengths, self.dtype)
+        tokens = np.empty(lengths.sum(), self.dtype)
+        for dtype, chosen in self._by_dtype(shards):
+            tokens[chosen.repeat(lengths)] = _copy_pieces(addresses[chosen], lengths[chosen], dtype)
+        return tokens
+
+    def _by_dtype(self, shards: np.ndarray) -> list[tuple[np.dtype, np.ndarray]]:
+        kinds = self._kinds[shards]
+        return [(self._dtypes[kind], kinds == kind) for kind in np.unique(kinds).tolist()]
+
+    def _addresses(self, shards: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        self.open(shards)
+        return self._starts[shards] + offsets * self._widths[shards]
+
+    def _missing_cache(self) -> bool:
+        """Whether this process has had to go to the disk since the last call."""
+        if sys.platform == "win32":
+            return False
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        before, self._disk_reads = self._disk_reads, usage.ru_majflt + usage.ru_inblock
+        return self._disk_reads > before
+
+    def _map(self, number: int) -> None:
+        shard = self.shards[number]
+        data = map_file(shard.path)
+        if data.size != shard.offset + shard.tokens * shard.dtype.itemsize:
+            raise DataError(
+                "its size has changed since it was opened. Make the loader again.", place=shard.path
+            )
+        if self._check:
+            self._check(number)
+        # Kept only now, so that a refused file can be put back. If two threads map a file at once, both must
+        # keep the same map, since addresses point into it.
+        data = self._maps.setdefault(shard.path, data)
+        self._starts[number] = data.ctypes.data + shard.offset

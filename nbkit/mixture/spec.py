@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 import yaml
 
 from nbkit.core.errors import DataError, counted, near_match, some, warn
-from nbkit.core.files import StrPath, local_path, write_text
-from nbkit.core.limits import MAX_SETTINGS_BYTES
+from nbkit.core.files import MAX_SETTINGS_BYTES, StrPath, local_path, write_text
 from nbkit.core.names import fold, fold_keys, spellings
 from nbkit.core.quantities import parse_count, parse_number
-from nbkit.formats.json_yaml import read_json, read_yaml, unique_keys
+from nbkit.formats.text import read_json, read_yaml, unique_keys
 
 MIXTURE_FORMAT = 1
 

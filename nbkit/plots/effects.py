@@ -11,8 +11,7 @@ from matplotlib.figure import Figure
 
 from nbkit.analysis.weights.effects import Effects, source_effects, starting_weights
 from nbkit.analysis.weights.predictor import Predictor
-from nbkit.plots.marks import add_marks
-from nbkit.plots.style import GREEN, GREY, RED, WIDTH, label, literal, new_figure
+from nbkit.plots.style import GREEN, GREY, RED, WIDTH, add_marks, label, literal, new_figure
 
 _MOST_SHOWN = 40  # sources, and targets
 _MOST_WRITTEN = 18  # sources whose squares have room for a number

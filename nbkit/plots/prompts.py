@@ -9,8 +9,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator, PercentForma
 
 from nbkit.analysis.prompts.length_costs import limit_costs
 from nbkit.core.errors import counted
-from nbkit.plots.marks import add_marks, add_rule
-from nbkit.plots.style import BLUE, GREEN, ORANGE, RED, label, new_figure
+from nbkit.plots.style import BLUE, GREEN, ORANGE, RED, add_marks, add_rule, label, new_figure
 
 FATES = {"truncate": "cut", "drop": "dropped", "error": "too long"}  # by the dataset's `overlong`
 _BARS = 60

@@ -27,8 +27,19 @@ from nbkit.plots.grids import (
     letters,
     lines,
 )
-from nbkit.plots.marks import add_marks
-from nbkit.plots.style import BLUE, DPI, GREEN, GREY, RED, WIDTH, label, literal, new_figure, unthemed
+from nbkit.plots.style import (
+    BLUE,
+    DPI,
+    GREEN,
+    GREY,
+    RED,
+    WIDTH,
+    add_marks,
+    label,
+    literal,
+    new_figure,
+    unthemed,
+)
 from nbkit.puzzles.grids import BLACK
 
 _LINE, _LETTER = 18, 5.5  # pixels

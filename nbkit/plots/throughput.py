@@ -7,8 +7,7 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import LogLocator, MaxNLocator, PercentFormatter, StrMethodFormatter
 
 from nbkit.analysis.throughput.result import NOTICEABLE, SETTING, Throughput, name_setting
-from nbkit.plots.marks import add_marks
-from nbkit.plots.style import BLUE, GREEN, GREY, RED, label, new_figure, source_colours
+from nbkit.plots.style import BLUE, GREEN, GREY, RED, add_marks, label, new_figure, source_colours
 
 _TIMELINE_STEPS = 12
 

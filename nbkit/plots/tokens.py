@@ -11,8 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, PercentFormatter
 
 from nbkit.core.quantities import format_count, format_percent
-from nbkit.plots.marks import add_marks, add_rule
-from nbkit.plots.style import label, literal, new_figure, unthemed
+from nbkit.plots.style import add_marks, add_rule, label, literal, new_figure, unthemed
 
 MIX = "(the mix)"
 

@@ -4,8 +4,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from nbkit.plots.marks import add_marks
-from nbkit.plots.style import label, literal, new_figure, source_colours
+from nbkit.plots.style import add_marks, label, literal, new_figure, source_colours
 
 _MOST_NAMED = 16  # in the legend
 

@@ -12,8 +12,7 @@ from nbkit.analysis.weights.law_form import spreads
 from nbkit.analysis.weights.name_patterns import as_list
 from nbkit.core.quantities import format_count
 from nbkit.mixture.spec import Mixture
-from nbkit.plots.marks import add_marks
-from nbkit.plots.style import BLUE, GREEN, GREY, RED, label, literal, new_figure
+from nbkit.plots.style import BLUE, GREEN, GREY, RED, add_marks, label, literal, new_figure
 
 _MOST_BARS = 24
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbkit.core.arrays import ranges
+from nbkit.core.order import ranges
 
 
 class Turns(NamedTuple):

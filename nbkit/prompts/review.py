@@ -8,8 +8,7 @@ import numpy as np
 
 from nbkit.core.errors import some, warn
 from nbkit.formats.chat import Chat
-from nbkit.formats.fields import ROWS_SEARCHED, Content, Field, Location, content_of
-from nbkit.formats.passed_over import passed_over
+from nbkit.formats.fields import ROWS_SEARCHED, Content, Field, Location, content_of, passed_over
 from nbkit.formats.records import BadRow, parse
 from nbkit.prompts.render import Renderer
 from nbkit.prompts.rows import Rows

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nbkit.core.arrays import ranges
-from nbkit.core.order import derive_key, permute, random_bits
+from nbkit.core.order import derive_key, permute, random_bits, ranges
 from nbkit.prompts.interleave import Turns
 
 _BLOCK = 1 << 16  # rows that are shuffled at a time, as that takes several times their size

@@ -8,7 +8,7 @@ from pathlib import Path
 from nbkit.core.errors import DataError, check_choice, warn
 from nbkit.core.files import StrPath, local_path
 from nbkit.formats.chat import Chat
-from nbkit.formats.record_writer import write_records
+from nbkit.formats.records import write_records
 from nbkit.prompts.layouts import LAYOUTS, TRUTH_FIELDS, Record, other_fields, trl_row, truth_of, verl_row
 from nbkit.prompts.reader import PromptReader
 from nbkit.prompts.render import Prompt

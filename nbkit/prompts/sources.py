@@ -8,10 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from nbkit.core.errors import DataError, some, warn
-from nbkit.core.files import StrPath, is_visible, matching, walk
-from nbkit.core.splits import held_out_notice
-from nbkit.formats.record_files import is_named_as_rows, without_side_files
-from nbkit.formats.records import ARROW_FILE, CSV_FILE, Block, scan_records
+from nbkit.core.files import StrPath, held_out_notice, is_visible, matching, walk
+from nbkit.formats.records import (
+    ARROW_FILE,
+    CSV_FILE,
+    Block,
+    is_named_as_rows,
+    scan_records,
+    without_side_files,
+)
 
 
 class InMemory:

@@ -14,10 +14,9 @@ from typing import Any
 import numpy as np
 
 from nbkit.core.errors import DataError, near_match, some
-from nbkit.core.files import content_digest, reading
-from nbkit.core.limits import MAX_SETTINGS_BYTES
-from nbkit.formats.json_yaml import read_json
+from nbkit.core.files import MAX_SETTINGS_BYTES, content_digest, reading
 from nbkit.formats.npy import read_header
+from nbkit.formats.text import read_json
 
 FORMAT = 1  # of what `nbkit build-puzzles` adds to dataset.json
 FIELDS = ("inputs", "labels", "puzzle_identifiers", "puzzle_indices", "group_indices")

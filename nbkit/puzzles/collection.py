@@ -11,7 +11,7 @@ import numpy as np
 
 from nbkit.core.errors import DataError, check_choice, counted, some, warn
 from nbkit.core.files import local_path
-from nbkit.formats.json_yaml import read_json
+from nbkit.formats.text import read_json
 from nbkit.puzzles.arrays import MappedArrays, read_metadata, splits_of
 from nbkit.puzzles.grids import BLACK, SIDE, VOCABULARY, Variant, cropped, square
 from nbkit.puzzles.held_out import describe_leaks, gather

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from nbkit.core.errors import counted, some, warn
-from nbkit.core.splits import held_out_notice
+from nbkit.core.files import held_out_notice
 from nbkit.puzzles.layouts import halves, task_files
 from nbkit.puzzles.matching import leaks, share_a_pair
 from nbkit.puzzles.tasks import PathOrTasks, Task, Tasks, as_tasks, fuller, merge, read_splits

@@ -11,7 +11,7 @@ from nbkit.core.errors import DataError, check_choice, check_int, counted, some,
 from nbkit.core.files import StrPath
 from nbkit.core.names import fold, fold_keys
 from nbkit.core.progress import Progress
-from nbkit.formats.json_yaml import read_json
+from nbkit.formats.text import read_json
 from nbkit.puzzles.grids import COLOURS, SIDE
 from nbkit.puzzles.layouts import solutions_of, task_files
 

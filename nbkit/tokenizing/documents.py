@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nbkit.core.errors import DataError, some
-from nbkit.core.limits import MAX_RECORD_BYTES
-from nbkit.formats.fields import Document, EmptyField, document_of
-from nbkit.formats.passed_over import passed_over
+from nbkit.core.files import MAX_RECORD_BYTES
+from nbkit.formats.fields import Document, EmptyField, document_of, passed_over
 from nbkit.formats.records import BadRow, parse, scan
 from nbkit.formats.text import BLOCK_SIZE, read_blocks
 from nbkit.tokenizing.notes import Notes

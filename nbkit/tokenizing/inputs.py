@@ -8,13 +8,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nbkit.core.errors import DataError, some
-from nbkit.core.files import StrPath, is_visible, matching, stamp, walk
+from nbkit.core.files import StrPath, held_out_notice, is_visible, matching, stamp, walk
 from nbkit.core.progress import Progress
-from nbkit.core.splits import held_out_notice
 from nbkit.formats.chat import Chat
 from nbkit.formats.fields import ROWS_SEARCHED, Document
-from nbkit.formats.record_files import is_named_as_rows, without_side_files
-from nbkit.formats.records import ARROW_FILE, CSV_FILE, PACKED, RECORD_FILE, BadRow
+from nbkit.formats.records import (
+    ARROW_FILE,
+    CSV_FILE,
+    PACKED,
+    RECORD_FILE,
+    BadRow,
+    is_named_as_rows,
+    without_side_files,
+)
 from nbkit.formats.template import Template
 from nbkit.tokenizing.answers import AnswerFinder, Span
 from nbkit.tokenizing.documents import DocumentReader

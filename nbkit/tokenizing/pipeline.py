@@ -22,7 +22,7 @@ from nbkit.formats.chat import Chat, text_of
 from nbkit.formats.fields import check_field
 from nbkit.formats.template import Template
 from nbkit.formats.tokenizer import Tokenizer
-from nbkit.mixture.meta import META_FORMAT, read_meta
+from nbkit.mixture.shards import META_FORMAT, read_meta
 from nbkit.tokenizing.documents import DocumentReader
 from nbkit.tokenizing.inputs import Input, check_options
 from nbkit.tokenizing.notes import Notes

@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from nbkit.core.errors import DataError
-from nbkit.core.files import stamp, write_text
-from nbkit.core.limits import MAX_SETTINGS_BYTES
+from nbkit.core.files import MAX_SETTINGS_BYTES, stamp, write_text
 from nbkit.core.order import derive_key
-from nbkit.formats.json_yaml import read_json
-from nbkit.mixture.masks import MASK_ENDING, MASK_FORMAT
+from nbkit.formats.text import read_json
+from nbkit.mixture.shards import MASK_ENDING, MASK_FORMAT
 from nbkit.tokenizing.inputs import Input
 from nbkit.tokenizing.staging import SPLITS
 

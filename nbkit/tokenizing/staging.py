@@ -20,9 +20,7 @@ import numpy as np
 from nbkit.core.errors import DataError
 from nbkit.core.files import replace_folder, stamp, write_text, writing
 from nbkit.formats.tokenizer import Tokenizer
-from nbkit.mixture.index import write_index
-from nbkit.mixture.masks import MASK_ENDING, MASK_FORMAT
-from nbkit.mixture.meta import META_FORMAT, SOURCE_META
+from nbkit.mixture.shards import MASK_ENDING, MASK_FORMAT, META_FORMAT, SOURCE_META, write_index
 from nbkit.tokenizing.answers import Span
 from nbkit.tokenizing.inputs import Input, Rendered
 from nbkit.tokenizing.notes import Notes

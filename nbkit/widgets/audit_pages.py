@@ -12,7 +12,7 @@ from nbkit.plots.grids import Sheet, Style
 from nbkit.plots.sheets import match_block
 from nbkit.plots.style import sendable
 from nbkit.puzzles.tasks import PathOrTasks
-from nbkit.widgets.layout import findings_html, note, row
+from nbkit.widgets.panel import findings_html, note, row
 from nbkit.widgets.puzzle_parts import counter, dropdown, stepper
 from nbkit.widgets.sheet_view import SheetView
 

@@ -8,9 +8,8 @@ import traitlets
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from nbkit.plots.marks import Marks, marks_of, rule_of
-from nbkit.plots.style import sendable, to_png, to_themed_svg
-from nbkit.widgets.view import View, script
+from nbkit.plots.style import Marks, marks_of, rule_of, sendable, to_png, to_themed_svg
+from nbkit.widgets.panel import View, script
 
 _POINTS_AN_INCH = 72
 _SCALE_STEPS = 256  # values read off an axis, between which the browser interpolates

@@ -10,14 +10,13 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from nbkit.analysis.weights.budget import temperature
+from nbkit.analysis.weights.budget import SizesLike, read_sizes, temperature
 from nbkit.analysis.weights.draft import Draft
 from nbkit.analysis.weights.estimates import Comparison, Estimates
 from nbkit.analysis.weights.export import TRAINERS, export_mixture
 from nbkit.analysis.weights.law import MixingLaw
 from nbkit.analysis.weights.predictor import find_names, in_terms_of
 from nbkit.analysis.weights.proxy import CountProxy
-from nbkit.analysis.weights.size_tables import SizesLike, read_sizes
 from nbkit.core.errors import gathered_warnings, some
 from nbkit.core.files import StrPath
 from nbkit.mixture.corpus import Corpus, open_for_mixture
@@ -26,8 +25,7 @@ from nbkit.plots.effects import draw_effects
 from nbkit.plots.style import source_colours
 from nbkit.plots.weights import plot_plan
 from nbkit.widgets.chart import Chart
-from nbkit.widgets.layout import Section, row, tabs
-from nbkit.widgets.panel import Panel
+from nbkit.widgets.panel import Panel, Section, row, tabs
 from nbkit.widgets.tuner import html
 from nbkit.widgets.tuner.batch import BatchView
 from nbkit.widgets.tuner.controls import BudgetBar, Changes, CopyBox, text_box

@@ -24,7 +24,7 @@ from nbkit.plots.style import escape, save_figure
 from nbkit.puzzles.collection import PuzzlePaths
 from nbkit.puzzles.grids import BLACK
 from nbkit.puzzles.loader import PuzzleDataset
-from nbkit.widgets.layout import note, row, table
+from nbkit.widgets.panel import note, row, table
 from nbkit.widgets.puzzle_parts import PuzzlePanel, checkbox, dropdown
 from nbkit.widgets.sheet_view import SheetView
 

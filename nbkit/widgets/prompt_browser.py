@@ -10,8 +10,7 @@ from nbkit.analysis.prompts.audit import UNUSABLE, Survey
 from nbkit.analysis.prompts.stretches import Piece, Stretch, pieces, stretches
 from nbkit.core.errors import counted
 from nbkit.plots.style import escape, sendable
-from nbkit.widgets.layout import note, tabs
-from nbkit.widgets.view import View, script
+from nbkit.widgets.panel import View, note, script, tabs
 
 _PAGE = 50  # rows sent to the browser at a time
 _PREVIEW = 80  # characters of each

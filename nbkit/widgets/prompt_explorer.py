@@ -19,8 +19,7 @@ from nbkit.prompts.render import Renderer
 from nbkit.prompts.sources import Paths, find_sources
 from nbkit.prompts.truncate import SIDES
 from nbkit.widgets.chart import Chart
-from nbkit.widgets.layout import Section, close_tree, note, row
-from nbkit.widgets.panel import Panel
+from nbkit.widgets.panel import Panel, Section, close_tree, note, row
 from nbkit.widgets.prompt_browser import PromptList, PromptPane
 from nbkit.widgets.prompt_notes import chat_offer_html, costs_html
 from nbkit.widgets.prompt_saver import PromptSaver

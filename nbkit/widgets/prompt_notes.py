@@ -7,7 +7,7 @@ import numpy as np
 from nbkit.analysis.prompts.audit import Survey
 from nbkit.core.errors import counted
 from nbkit.plots.prompts import FATES
-from nbkit.widgets.layout import note
+from nbkit.widgets.panel import note
 
 
 def costs_html(costs: Mapping[str, float], lengths: np.ndarray, limit: int, overlong: str) -> str:

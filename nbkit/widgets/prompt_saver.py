@@ -9,7 +9,7 @@ from nbkit.analysis.prompts.audit import UNUSABLE, Survey, without_problems
 from nbkit.core.errors import DataError, counted
 from nbkit.prompts.dataset import RLJSONLDataset
 from nbkit.prompts.layouts import LAYOUTS
-from nbkit.widgets.layout import Section, note, row
+from nbkit.widgets.panel import Section, note, row
 
 
 class PromptSaver:

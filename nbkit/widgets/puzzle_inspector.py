@@ -23,7 +23,7 @@ from nbkit.puzzles.split import Split
 from nbkit.widgets.audit_pages import AuditPages
 from nbkit.widgets.batch_place import BatchPlace
 from nbkit.widgets.chart import Chart
-from nbkit.widgets.layout import note, row, tabs
+from nbkit.widgets.panel import note, row, tabs
 from nbkit.widgets.puzzle_parts import PuzzlePanel, checkbox, counter, dropdown
 
 _PAGE = 2 * sheets.CARDS_ACROSS

@@ -6,8 +6,7 @@ import ipywidgets as w
 
 from nbkit.core.files import StrPath
 from nbkit.plots.grids import Style
-from nbkit.widgets.layout import Section
-from nbkit.widgets.panel import Panel
+from nbkit.widgets.panel import Panel, Section
 from nbkit.widgets.sheet_view import SheetView
 
 

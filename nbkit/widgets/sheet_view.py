@@ -20,7 +20,7 @@ from nbkit.plots.grids import (
     svg,
 )
 from nbkit.plots.style import sendable
-from nbkit.widgets.view import View, script
+from nbkit.widgets.panel import View, script
 
 
 class SheetView(View):

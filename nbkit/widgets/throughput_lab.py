@@ -18,10 +18,8 @@ from nbkit.core.files import StrPath
 from nbkit.plots.style import new_figure
 from nbkit.plots.throughput import name_run, plot_throughput
 from nbkit.runtime.device import accelerators
-from nbkit.widgets.background import Job
 from nbkit.widgets.chart import Chart
-from nbkit.widgets.layout import findings_html, note, row
-from nbkit.widgets.panel import Panel, error_html
+from nbkit.widgets.panel import Job, Panel, error_html, findings_html, note, row
 
 _STALE = "The settings have changed since this sweep began. What follows is for the earlier ones."
 

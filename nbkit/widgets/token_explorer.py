@@ -28,8 +28,7 @@ from nbkit.mixture.spec import MIXTURES, Mixture, MixtureLike, load_mixture, nor
 from nbkit.plots.style import source_colours
 from nbkit.plots.tokens import MIX, plot_distributions, plot_divergence
 from nbkit.widgets.chart import Chart
-from nbkit.widgets.layout import note, row, tabs
-from nbkit.widgets.panel import Panel
+from nbkit.widgets.panel import Panel, note, row, tabs
 from nbkit.widgets.token_search import Clickable, SearchPage
 from nbkit.widgets.token_tables import (
     COLUMNS,

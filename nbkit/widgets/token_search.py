@@ -13,16 +13,12 @@ import traitlets
 from nbkit.core.errors import counted, warn
 from nbkit.core.quantities import format_count
 from nbkit.formats.tokenizer import Tokenizer
-from nbkit.mixture.corpus import Corpus, shards_by_source
-from nbkit.mixture.search import Pattern, patterns_of, scan
+from nbkit.mixture.corpus import Corpus, Pattern, patterns_of, scan, shards_by_source
 from nbkit.mixture.shards import Shard
 from nbkit.plots.style import escape
 from nbkit.plots.tokens import visible
-from nbkit.widgets.background import Job
-from nbkit.widgets.layout import note, table
-from nbkit.widgets.panel import error_html
+from nbkit.widgets.panel import Job, View, error_html, note, script, table
 from nbkit.widgets.token_tables import Colours, as_query
-from nbkit.widgets.view import View, script
 
 _SHOWN_HITS = 60
 _CONTEXT_TOKENS = 24

@@ -9,7 +9,7 @@ from nbkit.core.errors import Finding, counted
 from nbkit.core.quantities import format_count, format_percent
 from nbkit.plots.style import GREY, escape
 from nbkit.plots.tokens import MIX, visible
-from nbkit.widgets.layout import findings_html, note, table
+from nbkit.widgets.panel import findings_html, note, table
 
 COLUMNS = {
     "tokens": ("Tokens", format_count),

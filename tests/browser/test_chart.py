@@ -5,7 +5,7 @@ pytestmark = pytest.mark.browser
 
 CELL = """
 import ipywidgets as w
-from nbkit.plots.marks import add_marks, add_rule
+from nbkit.plots.style import add_marks, add_rule
 from nbkit.plots.style import label, literal, new_figure
 from nbkit.widgets import Chart
 

@@ -1,7 +1,6 @@
 import pytest
 
-from nbkit.core.files import matching, write_text
-from nbkit.core.splits import held_out_notice
+from nbkit.core.files import held_out_notice, matching, write_text
 
 
 @pytest.mark.parametrize(

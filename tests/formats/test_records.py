@@ -15,7 +15,7 @@ import pytest
 import zstandard
 
 from nbkit import DataError, DataWarning, RLJSONLDataset
-from nbkit.core.limits import MAX_NESTING, MAX_RECORD_BYTES
+from nbkit.core.files import MAX_NESTING, MAX_RECORD_BYTES
 from nbkit.formats.records import parse, scan
 from nbkit.formats.tokenizer import Tokenizer
 from tests.prompts.helpers import CHAT, TOKENIZER, read_jsonl

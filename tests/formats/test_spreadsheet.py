@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from nbkit import DataError
-from nbkit.formats.spreadsheet import read_spreadsheet
+from nbkit.formats.tables import read_spreadsheet
 
 CLEAN = "source,tokens,share\nweb,1.4T,25%\ncode,300B,0.5\nmath,1e9,1e-3\n"
 SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")

@@ -6,8 +6,7 @@ import pytest
 
 from nbkit import DataError
 from nbkit.core.files import write_text
-from nbkit.formats.json_yaml import read_json, read_yaml
-from nbkit.formats.text import read_text
+from nbkit.formats.text import read_json, read_text, read_yaml
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])

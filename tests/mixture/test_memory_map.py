@@ -3,8 +3,7 @@ import sys
 import numpy as np
 import pytest
 
-from nbkit.mixture.memory_map import MappedShards
-from nbkit.mixture.shards import Shard
+from nbkit.mixture.shards import MappedShards, Shard
 
 
 @pytest.mark.parametrize("dtypes", [["<u2"], ["u1"], [">u4"], ["<u2", "<i8", ">i4"]])

@@ -7,7 +7,7 @@ import pytest
 
 from nbkit import MixtureLoader
 from nbkit.mixture import memory_map, schedule
-from nbkit.mixture.schedule import Schedule, Shares
+from nbkit.mixture.sampler import Schedule, Shares
 from tests.mixture.formats import write_corpus
 
 T = 8

@@ -6,7 +6,7 @@ import tokenizers
 
 from nbkit import SAMPLES, Corpus
 from nbkit.formats.tokenizer import Tokenizer
-from nbkit.mixture import search
+from nbkit.mixture import corpus as search
 from tests.mixture import formats
 from tests.mixture.formats import EOS, source_folder
 

@@ -256,7 +256,7 @@ def test_a_tokenizers_further_templates_are_chosen_as_transformers_chooses(datas
 def test_a_sentencepiece_model_that_cannot_be_read_says_what_is_missing(
     dataset, tmp_path, monkeypatch, given
 ):
-    monkeypatch.setattr("nbkit.formats.tokenizer_files._is_installed", lambda name: name != "sentencepiece")
+    monkeypatch.setattr("nbkit.formats.tokenizer._is_installed", lambda name: name != "sentencepiece")
     (folder := tmp_path / "llama").mkdir()
     (folder / "tokenizer.model").write_bytes(b"\n\x0e\n\x05<unk>\x15\0\0\0\0\x18\x02\xff")
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')

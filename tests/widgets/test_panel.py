@@ -7,8 +7,7 @@ from nbkit import DataWarning, Prefetcher
 from nbkit.core.errors import gathered_warnings, warn
 from nbkit.core.files import write_text
 from nbkit.core.quantities import parse_number
-from nbkit.widgets.layout import row
-from nbkit.widgets.panel import Panel
+from nbkit.widgets.panel import Panel, row
 
 
 class Toy(Panel):

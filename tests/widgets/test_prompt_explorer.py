@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from nbkit import DataWarning, RLJSONLDataset
-from nbkit.plots.marks import rule_of
+from nbkit.plots.style import rule_of
 from nbkit.widgets import PromptExplorer
 from tests.prompts.helpers import (
     CHAT,

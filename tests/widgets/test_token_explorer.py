@@ -8,7 +8,7 @@ import weakref
 import pytest
 
 from nbkit import SAMPLES, Corpus, DataWarning, cli, tokenize
-from nbkit.mixture import search
+from nbkit.mixture import corpus as search
 from nbkit.plots.style import to_png
 from nbkit.widgets import TokenExplorer, token_search
 from tests.mixture import formats

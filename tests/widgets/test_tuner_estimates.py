@@ -5,8 +5,7 @@ import pandas as pd
 import pytest
 
 import nbkit
-from nbkit.plots.marks import marks_of
-from nbkit.plots.style import to_png
+from nbkit.plots.style import marks_of, to_png
 from nbkit.widgets import Chart, MixtureTuner
 from nbkit.widgets.tuner.table import SourceTable
 from tests.widgets.test_mixture_tuner import shown

@@ -15,8 +15,7 @@ from nbkit.analysis.puzzles.audit_arrays import check_arrays
 from nbkit.analysis.puzzles.score import outcomes, totals
 from nbkit.analysis.puzzles.submissions import read_attempts
 from nbkit.core.errors import DataError, Finding, counted, gathered_warnings, some
-from nbkit.core.files import StrPath, local_path
-from nbkit.core.splits import held_out_notice
+from nbkit.core.files import StrPath, held_out_notice, local_path
 from nbkit.formats.text import open_text
 from nbkit.puzzles.collection import ArrayFolder, PuzzlePaths, array_folder, listed
 from nbkit.puzzles.grids import SIDE

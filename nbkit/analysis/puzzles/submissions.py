@@ -9,7 +9,7 @@ import numpy as np
 
 from nbkit.core.errors import DataError, counted, some, warn
 from nbkit.core.files import StrPath, matching, walk, write_text
-from nbkit.formats.json_yaml import read_json, unique_keys
+from nbkit.formats.text import read_json, unique_keys
 from nbkit.puzzles.tasks import ANY_SIZE, Tasks, fields_of, parse_grid
 
 ATTEMPTS = ("attempt_1", "attempt_2")

@@ -6,9 +6,8 @@ import numpy as np
 
 from nbkit.analysis.tokens.runs import RunIndex, run_hashes
 from nbkit.analysis.tokens.stats import SAMPLE_TOKENS, SourceStats, cached, sample_runs, source_stats, spans
-from nbkit.core.arrays import ranges
 from nbkit.core.errors import Finding, counted, some
-from nbkit.core.order import random_bits
+from nbkit.core.order import random_bits, ranges
 from nbkit.core.progress import Progress
 from nbkit.core.quantities import format_count
 from nbkit.formats.tokenizer import Tokenizer

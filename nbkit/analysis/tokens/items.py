@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nbkit.analysis.tokens.runs import RunIndex, Speller, character_speller, code_points, run_hashes
-from nbkit.core.arrays import ranges
+from nbkit.core.order import ranges
 
 RUN = 8  # words
 FEWEST_WORDS = 4  # a shorter item occurs anywhere by chance

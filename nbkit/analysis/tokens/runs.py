@@ -10,8 +10,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from nbkit.core.arrays import ranges
-from nbkit.core.order import random_bits
+from nbkit.core.order import random_bits, ranges
 from nbkit.formats.tokenizer import Tokenizer
 
 _FIRST_UNSPACED = 0x0E00  # from Thai on, most scripts put no space between words

@@ -12,8 +12,7 @@ import numpy as np
 from nbkit.core.errors import check_int, warn
 from nbkit.core.files import cache_path, writing
 from nbkit.mixture.corpus import Corpus, get_source
-from nbkit.mixture.index import DocumentIndex
-from nbkit.mixture.shards import Shard
+from nbkit.mixture.shards import DocumentIndex, Shard
 
 SAMPLE_TOKENS = 20_000_000
 

@@ -12,8 +12,7 @@ import numpy as np
 from nbkit.core.errors import DataError, gathered_warnings, warn
 from nbkit.formats.chat import SYSTEM_ROLES, text_of
 from nbkit.formats.fields import Field, check_field
-from nbkit.formats.record_files import is_named_as_rows
-from nbkit.formats.records import BadRow, parse, scan
+from nbkit.formats.records import BadRow, is_named_as_rows, parse, scan
 from nbkit.prompts.dataset import RLJSONLDataset, reader_of
 from nbkit.prompts.render import read_prompt
 from nbkit.prompts.sources import InMemory, find_sources

@@ -11,8 +11,7 @@ import numpy as np
 from nbkit.analysis.weights.draft import Draft
 from nbkit.analysis.weights.effects import Effects, source_effects
 from nbkit.analysis.weights.law import MixingLaw
-from nbkit.analysis.weights.optimum import find_optimum
-from nbkit.analysis.weights.predictor import Predictor, find_names, loss_model, weigh_targets
+from nbkit.analysis.weights.predictor import Predictor, find_names, find_optimum, loss_model, weigh_targets
 from nbkit.analysis.weights.proxy import CountProxy
 from nbkit.core.errors import gathered_warnings, some, warn
 

@@ -7,19 +7,25 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from nbkit.analysis.weights.budget import SizesLike
 from nbkit.analysis.weights.calibration import calibrated
 from nbkit.analysis.weights.law_form import fit_posterior
 from nbkit.analysis.weights.law_model import LawModel
-from nbkit.analysis.weights.loss_model import LEVEL
 from nbkit.analysis.weights.name_patterns import Names, as_list, matching
 from nbkit.analysis.weights.next_runs import next_runs
-from nbkit.analysis.weights.optimum import PULL
-from nbkit.analysis.weights.predictor import Mixtures, Predictor, Targets, find_names, weigh_targets
+from nbkit.analysis.weights.predictor import (
+    LEVEL,
+    PULL,
+    Mixtures,
+    Predictor,
+    Targets,
+    find_names,
+    weigh_targets,
+)
 from nbkit.analysis.weights.run_tables import read_runs
-from nbkit.analysis.weights.size_tables import SizesLike
 from nbkit.core.errors import DataError, check_int, some, warn
 from nbkit.core.quantities import parse_number
-from nbkit.formats.spreadsheet import SpreadsheetLike
+from nbkit.formats.tables import SpreadsheetLike
 
 _LEAST_RUNS = 4
 _LEAST_LARGER_RUNS = 3

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from nbkit.analysis.weights.law_form import Posterior, spreads
-from nbkit.analysis.weights.loss_model import LEVEL, Change, LossModel
+from nbkit.analysis.weights.predictor import LEVEL, Change, LossModel
 from nbkit.core.errors import some, warn
 
 _FOLDS = 5

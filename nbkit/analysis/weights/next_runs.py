@@ -3,7 +3,7 @@
 import numpy as np
 
 from nbkit.analysis.weights.law_model import LawModel
-from nbkit.analysis.weights.optimum import allowed
+from nbkit.analysis.weights.predictor import allowed
 
 _CANDIDATES = 600
 _CONTENDERS = 60

@@ -11,8 +11,7 @@ from scipy import sparse
 
 from nbkit.analysis.tokens.stats import sample_runs
 from nbkit.analysis.weights.budget import check_budget, effective_tokens, marginal_worth
-from nbkit.analysis.weights.loss_model import LossModel
-from nbkit.analysis.weights.predictor import Predictor
+from nbkit.analysis.weights.predictor import LossModel, Predictor
 from nbkit.core.errors import DataError, counted, some, warn
 from nbkit.core.files import StrPath
 from nbkit.mixture.corpus import Corpus, validation_split

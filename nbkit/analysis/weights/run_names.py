@@ -10,7 +10,7 @@ import pandas as pd
 from nbkit.analysis.weights.run_columns import SUMMARY
 from nbkit.core.errors import DataError, counted, some, warn
 from nbkit.core.names import fold
-from nbkit.formats.spreadsheet import Spreadsheet
+from nbkit.formats.tables import Spreadsheet
 
 _UNNAMED = re.compile(r"|unnamed: \d+")
 _COUNTER = re.compile(r"#|no\.?|index|idx|number")

@@ -12,7 +12,7 @@ from nbkit.analysis.weights.run_names import name_columns, pair_rows, run_names,
 from nbkit.analysis.weights.source_columns import source_columns, sum_to_a_whole
 from nbkit.core.errors import DataError, counted, some, warn
 from nbkit.core.names import spellings
-from nbkit.formats.spreadsheet import Spreadsheet, SpreadsheetLike, read_spreadsheet
+from nbkit.formats.tables import Spreadsheet, SpreadsheetLike, read_spreadsheet
 
 _HEADER_WORDS = ("run", "name", "loss", "bpb", "ppl", "perplexity")
 

@@ -16,7 +16,7 @@ from nbkit.analysis.weights.run_tables import read_weights
 from nbkit.core.errors import DataError, check_int, some
 from nbkit.core.files import StrPath
 from nbkit.core.progress import Progress
-from nbkit.formats.spreadsheet import SpreadsheetLike
+from nbkit.formats.tables import SpreadsheetLike
 from nbkit.mixture.batch import TokenBatch
 from nbkit.mixture.corpus import Corpus
 from nbkit.mixture.loader import MixtureLoader

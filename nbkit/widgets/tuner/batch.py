@@ -16,7 +16,7 @@ from nbkit.mixture.corpus import Corpus
 from nbkit.mixture.loader import MixtureLoader
 from nbkit.mixture.spec import Phase
 from nbkit.plots.style import escape
-from nbkit.widgets.layout import row
+from nbkit.widgets.panel import row
 from nbkit.widgets.tuner import html
 from nbkit.widgets.tuner.controls import text_box
 from nbkit.widgets.tuner.row_text import CUT, EDGE, parts_of, row_html

@@ -9,7 +9,7 @@ import numpy as np
 from nbkit.analysis.weights.budget import effective_tokens
 from nbkit.analysis.weights.draft import Draft
 from nbkit.analysis.weights.estimates import Comparison, Estimates
-from nbkit.analysis.weights.loss_model import LEVEL
+from nbkit.analysis.weights.predictor import LEVEL
 from nbkit.core.quantities import format_count, format_percent
 
 Column = dict[str, Any]

@@ -9,8 +9,7 @@ import traitlets
 from nbkit.analysis.weights.budget import check_budget, check_positive
 from nbkit.analysis.weights.draft import Draft
 from nbkit.core.quantities import parse_count
-from nbkit.widgets.layout import row
-from nbkit.widgets.view import View, script
+from nbkit.widgets.panel import View, row, script
 
 Changes = dict[w.Widget, Callable[[], object]]
 _UNITS = {"T": 10**12, "B": 10**9, "M": 10**6, "K": 10**3}

@@ -11,7 +11,7 @@ from nbkit.analysis.weights.law import MixingLaw
 from nbkit.core.errors import counted, near_match, some
 from nbkit.core.quantities import format_count, format_percent
 from nbkit.plots.style import escape
-from nbkit.widgets.layout import note
+from nbkit.widgets.panel import note
 
 
 def strip(sources: Iterable[str], colours: Mapping[str, str]) -> str:

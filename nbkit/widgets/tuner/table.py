@@ -17,8 +17,8 @@ from nbkit.analysis.weights.draft import Draft, DraftPhase
 from nbkit.analysis.weights.estimates import Comparison, Estimates
 from nbkit.core.quantities import format_count, format_percent, parse_number
 from nbkit.plots.style import sendable
+from nbkit.widgets.panel import View, script
 from nbkit.widgets.tuner.columns import loss_columns, plan_columns
-from nbkit.widgets.view import View, script
 
 # The work for one answer. A new drag has to wait for it, but each further answer costs a round trip.
 _CURVE_SECONDS = 0.06

@@ -3,8 +3,7 @@ import pytest
 from scipy.optimize import minimize
 from scipy.special import rel_entr
 
-from nbkit.analysis.weights.optimum import minimise
-from nbkit.analysis.weights.predictor import find_names
+from nbkit.analysis.weights.predictor import find_names, minimise
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -3,8 +3,8 @@ import pandas as pd
 import pytest
 
 from nbkit import DataError, DataWarning
+from nbkit.analysis.weights.budget import read_sizes
 from nbkit.analysis.weights.run_tables import read_runs
-from nbkit.analysis.weights.size_tables import read_sizes
 
 WEIGHTS = pd.DataFrame({"web": [0.2, 0.5, 0.9, 0.6, 0.0], "code": [0.8, 0.5, 0.1, 0.4, 1.0]})
 LOSSES = pd.DataFrame({"web_loss": [3.1, 2.9, 2.7, 2.8, 4.0], "code_loss": [1.1, 1.3, 1.9, 1.4, 1.0]})

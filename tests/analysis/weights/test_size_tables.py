@@ -2,7 +2,7 @@ import pandas as pd
 import pytest
 
 from nbkit import DataError, DataWarning
-from nbkit.analysis.weights.size_tables import read_sizes
+from nbkit.analysis.weights.budget import read_sizes
 
 
 @pytest.mark.parametrize(

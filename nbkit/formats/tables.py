@@ -14,11 +14,10 @@ import numpy as np
 import pandas as pd
 
 from nbkit.core.errors import DataError, counted, some
-from nbkit.core.files import StrPath, local_path
-from nbkit.core.limits import MAX_SETTINGS_BYTES
+from nbkit.core.files import MAX_SETTINGS_BYTES, StrPath, local_path
 from nbkit.core.names import fold
 from nbkit.core.quantities import parse_number
-from nbkit.formats.csv_rows import DELIMITERS
+from nbkit.formats.records import DELIMITERS
 from nbkit.formats.text import read_text
 
 SpreadsheetLike: TypeAlias = StrPath | pd.DataFrame
