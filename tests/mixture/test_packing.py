@@ -12,7 +12,8 @@ import torch
 from nbkit import MixtureLoader
 from nbkit.core.errors import DataError
 from nbkit.core.order import random_bits
-from nbkit.mixture import packed_reader, reader
+from nbkit.mixture import reader
+from nbkit.mixture import reader as packed_reader
 from nbkit.mixture.packing import plan_block, share_cut, shuffle_by_blocks
 from tests.mixture import formats
 from tests.mixture.formats import EOS

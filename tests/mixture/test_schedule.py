@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from nbkit import MixtureLoader
-from nbkit.mixture import memory_map, schedule
+from nbkit.mixture import sampler as schedule
+from nbkit.mixture import shards as memory_map
 from nbkit.mixture.sampler import Schedule, Shares
 from tests.mixture.formats import write_corpus
 
