@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import errno
-import glob
 import hashlib
 import os
 import re
@@ -11,22 +10,23 @@ import shutil
 import sys
 import uuid
 from collections.abc import Callable, Iterator, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, TypeVar
+
+import platformdirs
 
 from nbkit.core.errors import DataError, some, warn
 
+StrPath = str | os.PathLike[str]
+P = TypeVar("P", bound=StrPath)
+
 # What a file may ask of a reader. Past a limit, the answer is a DataError, not an exhausted machine.
-
-
 MAX_RECORD_BYTES = 64 << 20  # a line or record, after decompression: some 16 million tokens
 MAX_DOCUMENT_BYTES = 512 << 20  # a file that has to be parsed whole, such as one JSON value
 MAX_SETTINGS_BYTES = 16 << 20  # a mixture file, a table or metadata
 MAX_NESTING = 100  # lists and objects inside one another
 MAX_NPY_HEADER_BYTES = 8 << 10  # real ones have 128
-
-
-StrPath = str | os.PathLike[str]
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the notebooks and samples inside the package; a checkout has them beside it.
@@ -36,6 +36,9 @@ SAMPLES = BUNDLE / "data_samples"
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+:[/\\]")  # Path() makes one slash of two, and one letter is a drive
 _LFS_POINTER = re.compile(rb"version https://git-lfs\S+\r?\n(.*\n)*oid sha256:")
 _LFS_POINTER_BYTES = 1024  # the most that Git LFS allows
+_NEVER_DATA = {"__pycache__", "node_modules", "site-packages", "lost+found"}
+_HELD_OUT = {"test", "val", "valid", "validation", "dev", "eval", "evaluation", "heldout", "holdout"}
+_TRAINING = {"train", "training"}
 
 
 def local_path(path: StrPath) -> Path:
@@ -51,8 +54,22 @@ def local_path(path: StrPath) -> Path:
     return Path(text)
 
 
+def is_visible(entry: Path) -> bool:
+    """Hidden names are drafts, checkpoints and the Finder's `._` files. A link to a folder may loop."""
+    is_linked_folder = entry.is_symlink() and entry.is_dir()
+    return not entry.name.startswith(".") and entry.name not in _NEVER_DATA and not is_linked_folder
+
+
+def find_files(pattern: StrPath, keep: Callable[[Path], bool] = is_visible) -> list[Path]:
+    """The files of a path, a folder or a glob, each once. `keep` chooses among a folder's entries."""
+    return list(dict.fromkeys(file for match in matching(pattern) for file in walk(match, keep)))
+
+
 def matching(pattern: StrPath) -> list[Path]:
-    """The path itself if it exists, brackets and all; else what it matches as a glob, sorted."""
+    """The path itself if it exists, brackets and all; else what it matches as a glob, sorted.
+
+    A wildcard stays out of the folders that a walk does, but `*` may match a link, as it cannot loop.
+    """
     if pattern == "":  # which Path takes for the current folder
         return []
     path = local_path(pattern)
@@ -60,43 +77,84 @@ def matching(pattern: StrPath) -> list[Path]:
         return [path]
     # The folders that exist are names, not patterns: "run[2]/*.bin" means that folder.
     root = next((parent for parent in path.parents if os.path.isdir(parent)), Path())
-    relative = path.relative_to(root)
-    if re.search(r"[*?[]", str(relative)):  # glob says nothing of the folders that it cannot list
-        levels = (glob.glob(f"{level}/", root_dir=root, recursive=True) for level in relative.parents)
-        for folder in sorted({root / name for names in levels for name in names}):
-            if not os.access(folder, os.R_OK):
-                _warn_unlisted(folder)
-    found = glob.glob(str(relative), root_dir=root, recursive=True)
-    return [root / name for name in sorted(found)]
-
-
-def is_visible(entry: Path) -> bool:
-    """Hidden names are drafts, checkpoints and the Finder's `._` files. A link to a folder may loop."""
-    return not entry.name.startswith(".") and not (entry.is_symlink() and entry.is_dir())
+    found, parts = [root], path.relative_to(root).parts
+    for number, part in enumerate(parts, 1):
+        folders = list(filter(os.path.isdir, found))
+        if part == "**":
+            is_last = number == len(parts)  # then it means all that is in them, as the folders themselves do
+            found = folders if is_last else [below for folder in folders for below in _folders_below(folder)]
+        elif re.search(r"[*?[]", part):
+            found = [entry for folder in folders for entry in _entries(folder) if _matches(entry.name, part)]
+        else:
+            found = [folder / part for folder in folders if os.path.lexists(folder / part)]
+    return sorted(set(found), key=Path.as_posix)
 
 
 def walk(path: Path, keep: Callable[[Path], bool] = is_visible) -> Iterator[Path]:
-    """The files below a folder, or else the path itself. Entries that `keep` refuses are passed over.
-
-    They come in sorted order, which is part of the loaders' streams and so must not change.
-    A subfolder that cannot be listed, such as a disk's lost+found, is a warning and does not stop a run.
-    """
-    if not path.is_dir():
-        yield path
-        return
-    try:
-        entries = sorted(path.iterdir())
-    except OSError as error:
-        raise DataError(f"cannot be listed ({error.strerror}). Check its permissions.", place=path) from None
-    for entry in filter(keep, entries):
-        if os.path.isdir(entry) and not os.access(entry, os.R_OK | os.X_OK):
-            _warn_unlisted(entry)
-        else:
+    """The files below a folder, or else the path itself. Entries that `keep` refuses are passed over."""
+    if path.is_dir():
+        for entry in filter(keep, _entries(path)):
             yield from walk(entry, keep)
+    else:
+        yield path
 
 
-def _warn_unlisted(folder: Path) -> None:
-    warn(f"{folder} cannot be listed, so any files in it are left out. Check its permissions.")
+def _entries(folder: Path) -> list[Path]:
+    """In Linux's order on every system. It is part of the loaders' streams, and so must not change."""
+    try:
+        return [folder / name for name in sorted(os.listdir(folder))]
+    except OSError as error:
+        raise DataError(
+            f"cannot be listed ({error.strerror}). Check its permissions.", place=folder
+        ) from None
+
+
+def _folders_below(folder: Path) -> Iterator[Path]:
+    yield folder
+    for entry in _entries(folder):
+        if os.path.isdir(entry) and is_visible(entry):
+            yield from _folders_below(entry)
+
+
+def _matches(name: str, wildcard: str) -> bool:
+    is_hidden = name.startswith(".") and not wildcard.startswith(".")
+    return fnmatchcase(name, wildcard) and not is_hidden and name not in _NEVER_DATA
+
+
+def is_held_out(name: StrPath) -> bool:
+    """Whether a path names a split that is not for training, as val.bin, test/ and web_dev_0.bin do."""
+    return _are_held_out(_words(name))
+
+
+def held_out_among(files: Sequence[P]) -> list[P]:
+    """Those of one folder's or glob's files that are named as held out, unless all are: then they were meant.
+
+    A word that every path has, as in dev_train.bin and dev_val.bin, names the data set and no split.
+    """
+    if len(files) < 2:
+        return []
+    paths = [os.path.abspath(os.fspath(file)) for file in files]
+    shared = len(os.path.commonpath(paths))
+    words = [_words(path[shared:]) for path in paths]
+    common = set.intersection(*words)
+    held_out = [file for file, own in zip(files, words, strict=True) if _are_held_out(own - common)]
+    return held_out if len(held_out) < len(files) else []
+
+
+def without_held_out(files: Sequence[P]) -> list[P]:
+    """One folder's or glob's files, less the held-out ones. A warning says which those were."""
+    held_out = dict.fromkeys(held_out_among(files))
+    if held_out:
+        warn(f"Left out, as named for evaluation: {some(held_out)}. To read such a file, give its own path.")
+    return [file for file in files if file not in held_out]
+
+
+def _words(name: StrPath) -> set[str]:
+    return set(re.findall(r"[a-z]+", os.fspath(name).lower()))
+
+
+def _are_held_out(words: set[str]) -> bool:
+    return bool(words & _HELD_OUT) and not words & _TRAINING
 
 
 class Stamp(NamedTuple):
@@ -200,8 +258,7 @@ def _exchange(first: Path, second: Path) -> bool:
 
 def cache_path(kind: str, files: Sequence[StrPath], *settings: object) -> Path:
     """A name in the user's cache that changes whenever the files or the settings do."""
-    root = os.environ.get("NBKIT_CACHE")
-    root = root or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "nbkit")
+    root = os.environ.get("NBKIT_CACHE") or platformdirs.user_cache_dir("nbkit")
     stamps = [(os.path.realpath(path), *stamp(path)) for path in files]
     return Path(root).expanduser() / kind / hashlib.sha256(repr((stamps, settings)).encode()).hexdigest()[:32]
 
@@ -224,13 +281,6 @@ def content_digest(files: Sequence[StrPath], blocks: int = 64) -> str:
                 file.seek((size - piece) * index // (count - 1))
                 digest.update(file.read(piece))
     return digest.hexdigest()[:16]
-
-
-# Noticing held-out files among training files, by the words that people name splits with.
-
-
-_HELD_OUT = {"test", "val", "valid", "validation", "dev", "eval", "evaluation", "heldout", "holdout"}
-_TRAINING = {"train", "training"}
 
 
 def held_out_notice(files: Sequence[StrPath]) -> str | None:

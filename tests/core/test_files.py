@@ -1,4 +1,5 @@
 import errno
+import glob
 import os
 import subprocess
 import sys
@@ -8,7 +9,16 @@ import pytest
 
 from nbkit import DataError, DataWarning
 from nbkit.core import files
-from nbkit.core.files import content_digest, matching, replace_folder, replacing, walk, write_text
+from nbkit.core.files import (
+    content_digest,
+    find_files,
+    matching,
+    replace_folder,
+    replacing,
+    walk,
+    without_held_out,
+    write_text,
+)
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX limits, signals and pipes")
 
@@ -90,6 +100,7 @@ def test_a_digest_follows_content_and_not_names(tmp_path):
     assert a == b != c
 
 
+@posix
 def test_a_walk_is_sorted_and_passes_over_hidden_names_and_linked_folders(tmp_path):
     for name in ("b", "a/z", "a.txt", ".draft", ".git/x"):
         write_text(tmp_path / name, "")
@@ -97,15 +108,61 @@ def test_a_walk_is_sorted_and_passes_over_hidden_names_and_linked_folders(tmp_pa
     assert [path.relative_to(tmp_path).as_posix() for path in walk(tmp_path)] == ["a/z", "a.txt", "b"]
 
 
-def test_a_folder_that_cannot_be_listed_is_named_by_a_walk_and_by_a_glob(tmp_path, monkeypatch):
-    for name in ("open/a", "locked/b"):
+@pytest.mark.parametrize("pattern", ["", "*/a", "**/a"])
+def test_a_folder_that_cannot_be_listed_is_an_error(tmp_path, monkeypatch, pattern):
+    for name in ("open/a", "locked/a"):
         write_text(tmp_path / name, "")
-    monkeypatch.setattr("os.access", lambda path, _: path.name != "locked")  # root may list any folder
-    with pytest.warns(DataWarning, match="locked cannot be listed"):
-        assert list(walk(tmp_path)) == [tmp_path / "open/a"]
-    for pattern in ("*/a", "**/a"):
-        with pytest.warns(DataWarning, match="locked cannot be listed"):
-            assert matching(tmp_path / pattern) == [tmp_path / "open/a"]
+    listdir = os.listdir
+
+    def refuse(path):  # root may list any folder
+        if path.name == "locked":
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return listdir(path)
+
+    monkeypatch.setattr("os.listdir", refuse)
+    with pytest.raises(DataError, match="locked: cannot be listed"):
+        find_files(tmp_path / pattern.replace("/a", "/a*"))
+
+
+@posix
+@pytest.mark.parametrize("pattern", ["", "**", "**/*", "**/*.py"])
+def test_a_glob_and_a_folder_give_the_same_files(tmp_path, pattern):
+    own = ["B.py", "a.py", "lib/c.py"]
+    for name in [*own, "env/site-packages/d.py", "node_modules/e.py", ".git/f.py", "lib/__pycache__/g.py"]:
+        write_text(tmp_path / name, "")
+    assert find_files(tmp_path / pattern) == [tmp_path / name for name in own]
+    assert find_files(tmp_path / "*/site-packages/*.py") == [tmp_path / "env/site-packages/d.py"]
+
+
+@pytest.mark.parametrize("pattern", ["*", "*/*.txt", "**/*.txt", "a*/**/[xy].*", "?/x.txt", "a/b", "none/*"])
+def test_a_glob_matches_what_the_standard_library_does(tmp_path, pattern):
+    for name in ("a/x.txt", "a/b/y.txt", "a.b/y.bin", "a-c/x.txt", "x.txt", "a/.z.txt"):
+        write_text(tmp_path / name, "")
+    wanted = sorted(Path(name).as_posix() for name in glob.glob(pattern, root_dir=tmp_path, recursive=True))
+    assert matching(tmp_path / pattern) == [tmp_path / name for name in wanted]
+
+
+@pytest.mark.parametrize(
+    ("training", "held_out"),
+    [
+        (["train.jsonl"], ["test.jsonl"]),
+        (["web_train_000001.bin", "web_train_000002.bin"], ["web_val_000000.bin"]),
+        (["en/train-0.parquet", "de/train-0.parquet"], ["en/Validation-0.parquet"]),
+        (["dev/a.json", "dev/b.json"], ["dev/evaluation/c.json"]),
+        (["dev_train.bin"], ["dev_val.bin"]),
+    ],
+)
+def test_held_out_files_are_left_out_and_named(training, held_out):
+    with pytest.warns(DataWarning, match=held_out[0]):
+        assert without_held_out(training + held_out) == training
+
+
+@pytest.mark.parametrize(
+    "names",
+    [["test.jsonl"], ["val.bin", "test.bin"], ["latest.bin", "medieval.bin"], ["test/0.bin", "test/1.bin"]],
+)
+def test_files_of_one_split_are_all_kept(names):
+    assert without_held_out(names) == names
 
 
 @pytest.mark.parametrize("address", ["s3://bucket/a", "hf://datasets/a/*.bin", Path("gs://bucket/a")])
