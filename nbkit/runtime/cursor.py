@@ -17,10 +17,10 @@ from torch.utils.data import get_worker_info
 
 from nbkit.core.errors import check_int, warn
 from nbkit.runtime.device import CPU, Compact, Device, resolve_device
-from nbkit.runtime.frameworks import CallerCheck
-from nbkit.runtime.prefetch import Prefetcher, next_on
+from nbkit.runtime.frameworks import check_wrappers
+from nbkit.runtime.prefetch import Prefetcher
+from nbkit.runtime.ranks import SharedEpochs
 from nbkit.runtime.state import check_fingerprint, check_state
-from nbkit.runtime.workers import SharedEpochs
 
 Batches = Callable[[int, range], Iterable[Compact]]
 Length = int | Callable[[int], int] | None
@@ -70,7 +70,7 @@ class Cursor:
         self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()
         self.head_start: _HeadStart | None = None
         self.epochs = SharedEpochs()
-        self._callers = CallerCheck(world_size, detected)
+        self._world_size = world_size
 
     def __iter__(self) -> "Pass":
         self.check_caller()
@@ -85,7 +85,7 @@ class Cursor:
     def check_caller(self) -> None:
         """For the start of an iteration: whether it is set up so as to see the whole stream, once."""
         self.check_open()
-        self._callers.run(self._belongs_to)
+        check_wrappers(self, self._world_size)
 
     def _belongs_to(self, loader: Any) -> bool:
         return any(value is self for value in getattr(loader, "__dict__", {}).values())
@@ -182,7 +182,7 @@ class Cursor:
         self.seek(state["epoch"], state["position"])
 
     def __getstate__(self) -> dict[str, Any]:
-        self._callers.run(self._belongs_to)  # a spawned worker will see neither the wrappers nor the group
+        check_wrappers(self, self._world_size)  # a spawned worker will see neither the wrappers nor the group
         return vars(self) | {"_passes": None, "head_start": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -233,7 +233,7 @@ class Pass:
                 self.stop()
                 cursor.claim(place)
                 self._prefetcher = self._prefetch_from(place)
-            batch = next_on(self._prefetcher, device)
+            batch = self._prefetcher.next_on(device)
             place.position = self._queued_from = position + self._stride
             if place.position + self._offset >= end:
                 self._end_epoch(place, self._prefetcher)

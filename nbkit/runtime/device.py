@@ -28,13 +28,15 @@ class Compact:
     """A batch as narrow, contiguous, writable arrays, and two ways to make the same full batch of them."""
 
     arrays: tuple[Any, ...]
-    on_cpu: Callable[..., Any]  # takes the NumPy arrays
+    on_cpu: Callable[..., Any] | None  # takes the NumPy arrays, where that is faster than `on_device`
     on_device: Callable[..., Any]  # takes them as tensors, already on the device
     # Counts and warnings go here, so that a batch that is made ahead and never taken leaves no trace.
     # The consumer calls it, and may do so again after an interrupt.
     on_taken: Callable[[], None] | None = None
 
     def expand(self) -> Any:
+        if self.on_cpu is None:
+            return self.on_device(*map(torch.from_numpy, self.arrays))
         return self.on_cpu(*self.arrays)
 
 

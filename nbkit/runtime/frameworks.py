@@ -1,63 +1,28 @@
-"""Noticing that a framework has wrapped a loader in a way that loses batches, or loses its place.
+"""Refusing a framework that has wrapped a loader in a way that loses batches, or loses its place.
 
-A dataset is never told what iterates over it, but as an iteration begins the wrappers are on the call
-stack. They are known by the names of their modules, so nothing here imports them.
+A dataset is never told what iterates over it, but as a loop begins the wrappers are on the call stack.
+They are known by the names of their modules, so nothing here imports them.
 """
 
 import inspect
 import math
-from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import default_collate
-
-from nbkit.core.errors import warn
-from nbkit.runtime.ranks import group_size
-
-IsLoader = Callable[[Any], bool]
 
 _UNWRAP = (
     "Under accelerate, loop over the loader itself and pass it to register_for_checkpointing. "
     "Under transformers' Trainer, call nbkit.feed_trainer(trainer, loader) in place of train_dataset."
 )
-_LIGHTNING = ("lightning.pytorch.loops.", "pytorch_lightning.loops.")
 
 
-class CallerCheck:
-    """Raises for what always loses data, and warns once of what is sound only if the user meant it."""
-
-    def __init__(self, world_size: int, detected: bool) -> None:
-        self._world_size, self._detected = world_size, detected
-        self._said: set[str] = set()
-
-    def run(self, is_loader: IsLoader) -> None:
-        problems = [
-            *_under_accelerate(self._world_size),
-            *_under_lightning(is_loader),
-            *_under_dataloader(is_loader),
-        ]
-        if self._detected and self._world_size == 1 and group_size() > 1:
-            problems.append(
-                f"This loader was made before the process group, so all {group_size()} ranks draw the same "
-                "batches. Make it after the Accelerator or the TrainingArguments, or in Lightning's "
-                "train_dataloader. If that is what you want, pass it a rank of 0 and a world of 1."
-            )
-        for problem in problems:
-            if problem not in self._said:
-                warn(problem)
-                self._said.add(problem)
+def check_wrappers(loader: object, world_size: int) -> None:
+    _check_accelerate(world_size)
+    _check_lightning(loader)
+    _check_dataloader(loader)
 
 
-def _under_dataloader(is_loader: IsLoader) -> Iterator[str]:
-    for wrapper in _callers("torch.utils.data.dataloader", "torchdata.stateful_dataloader"):
-        if is_loader(getattr(wrapper, "dataset", None)) and wrapper.collate_fn is default_collate:
-            yield (
-                f"A DataLoader with batch_size={wrapper.batch_size} stacks this loader's batches, which "
-                "are whole already, along a new axis. Pass batch_size=None, or use no DataLoader."
-            )
-
-
-def _under_accelerate(world_size: int) -> Iterator[str]:
+def _check_accelerate(world_size: int) -> None:
     for wrapper in _callers("accelerate.data_loader"):
         kind = type(wrapper).__name__
         if kind not in ("DataLoaderDispatcher", "DataLoaderShard"):
@@ -69,30 +34,40 @@ def _under_accelerate(world_size: int) -> Iterator[str]:
                 f"only 1 batch in {world_size} would be trained on. {_UNWRAP}"
             )
         if not wrapper.use_stateful_dataloader:
-            yield (
+            raise ValueError(
                 "A DataLoader that accelerate prepared fetches ahead, so a resume from this loader's "
                 f"state would skip batches. {_UNWRAP}"
             )
 
 
-def _under_lightning(is_loader: IsLoader) -> Iterator[str]:
-    fetchers = [caller for caller in _callers(*_LIGHTNING) if hasattr(caller, "combined_loader")]
-    loops = [caller for caller in _callers(*_LIGHTNING) if hasattr(caller, "trainer")]
+def _check_lightning(loader: object) -> None:
+    callers = _callers("lightning.pytorch.loops.", "pytorch_lightning.loops.")
+    fetchers = [caller for caller in callers if hasattr(caller, "combined_loader")]
+    loops = [caller for caller in callers if hasattr(caller, "trainer")]
     if not fetchers or not loops or not loops[0].trainer.training:  # evaluation is never resumed
         return
     combined = fetchers[0].combined_loader
     for given, limit in zip(combined.flattened, combined.limits, strict=True):
-        if not is_loader(given) and not is_loader(getattr(given, "dataset", None)):
+        if given is not loader and getattr(given, "dataset", None) is not loader:
             continue
         if not hasattr(given, "state_dict"):
-            yield (
+            raise ValueError(
                 "Lightning cannot save a plain DataLoader's place, so a resume would start the stream "
                 "again. Return the loader itself from train_dataloader."
             )
-        elif limit == math.inf:
-            yield (
+        if limit == math.inf:
+            raise ValueError(
                 "Lightning fetches ahead from a loader with no length, so a resume would skip a batch. "
                 "Give a mixture `steps`, or give Lightning limit_train_batches."
+            )
+
+
+def _check_dataloader(loader: object) -> None:
+    for wrapper in _callers("torch.utils.data.dataloader", "torchdata.stateful_dataloader"):
+        if getattr(wrapper, "dataset", None) is loader and wrapper.collate_fn is default_collate:
+            raise ValueError(
+                f"A DataLoader with batch_size={wrapper.batch_size} would stack this loader's batches, which "
+                "are whole already, along a new axis. Pass batch_size=None, or use no DataLoader."
             )
 
 

@@ -36,6 +36,11 @@ class Prefetcher:
     Batches may be tensors, or tuples, lists and dicts of them. The iterable's exception is raised to
     the consumer, after the batches that came before it. `depth=0` uses no thread. The thread ends on
     `close()`, or when the prefetcher is dropped. Iterating again after the end starts `iterable` again.
+
+    Example:
+        with nbkit.Prefetcher(my_batches(), depth=4) as batches:
+            for batch in batches:
+                train(batch)
     """
 
     def __init__(self, iterable: Iterable[Any], depth: int = 4, device: Device = "auto") -> None:
@@ -51,7 +56,7 @@ class Prefetcher:
         return self
 
     def __next__(self) -> Any:
-        return self._next_on(self.device)
+        return self.next_on(self.device)
 
     def close(self) -> None:
         self._iterable = None
@@ -70,7 +75,8 @@ class Prefetcher:
         _stop_threads_at_exit()
         self._producer.start()
 
-    def _next_on(self, device: torch.device) -> Any:
+    def next_on(self, device: torch.device) -> Any:
+        """The next batch, on a `device` that need not be the prefetcher's own."""
         if self._iterable is None:
             raise ValueError(_CLOSED)
         producer = self._producer
@@ -91,11 +97,6 @@ class Prefetcher:
         except BaseException:  # an interrupt, just before or just after the batch left the queue
             producer.put_back(entry)
             raise
-
-
-def next_on(prefetcher: Prefetcher, device: torch.device) -> Any:
-    """The next batch, on a device that may not be the prefetcher's own."""
-    return prefetcher._next_on(device)
 
 
 class _Producer:
