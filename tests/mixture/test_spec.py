@@ -54,7 +54,7 @@ def test_a_yaml_phase_can_build_on_another(tmp_path):
         ("a: !!python/object/apply:os.getcwd []", "not a finite number"),
         ("", "expected sources"),
         ("[" * 5000, "nested deeper"),
-        ("format: 2\nphases: []", "Upgrade nbkit"),
+        ("format: 3\nphases: []", "Upgrade nbkit"),
         ("phases: [{weights: {a: 1}}]\npaths: {a: }", "one path or glob"),
         (
             "phases: [{weights: {a: 1}}, {weights: {a: 1}}]",
@@ -63,8 +63,13 @@ def test_a_yaml_phase_can_build_on_another(tmp_path):
         ("phases: [{weight: {a: 1}}]", "did you mean 'weights'"),
         ("web: 1\ncode: {c: 1, go: 1}", "a mapping, not a weight, under 'code'"),
         ("small: {a: 1}\nlarge: {a: 2}", "under 'small', 'large'"),
+        ("format: 1\nphases: [{weights: {a: 1}}]\nloader: {T: 8}", "needs `format: 2`"),
+        ("phases: [{weights: {a: 1}}]\nloader: {B: 8}", "unknown key 'b'.*global_batch"),
+        ("phases: [{weights: {a: 1}}]\nloader: {T: 0}", "T must be a whole number"),
+        ("phases: [{weights: {a: 1}}]\nloader: {packing: document}", "did you mean 'documents'"),
+        ("phases: [{weights: {a: 1}}]\nloader: {data_dir: [a]}", "bad `data_dir`"),
     ],
-    ids=range(14),
+    ids=range(19),
 )
 def test_a_bad_file_is_named_with_its_cause(tmp_path, text, message):
     (tmp_path / "mix.yaml").write_text(text)
@@ -87,3 +92,22 @@ def test_of_weights_for_each_split_those_for_training_are_used():
 def test_a_misspelt_preset():
     with pytest.raises(DataError, match="did you mean 'stable'"):
         load_mixture("stabel")
+
+
+@pytest.mark.parametrize("name", ["mix.json", "mix.yaml"])
+def test_the_paths_of_a_file_with_settings_move_with_it(tmp_path, monkeypatch, name):
+    (tmp_path / "old/configs").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "old")
+    mixture = {"phases": [{"weights": {"a": 1, "web": 1, "configs/x.bin": 2}}], "paths": {"web": "w/{split}"}}
+    settings = {"T": 2048, "global_batch": 512, "seed": 2**63 + 1, "sampling": "exact", "dtype": "uint16"}
+    save_mixture(mixture, f"configs/{name}", data_dir="data", eos_id=None, **settings)
+    monkeypatch.chdir(tmp_path)
+    new = (tmp_path / "old").rename(tmp_path / "new")
+    loaded = load_mixture(f"new/configs/{name}")
+    assert loaded.settings == settings | {"data_dir": str(new / "data")}
+    assert loaded.paths == {"web": str(new / "w/{split}")}
+    assert loaded.sources == ["a", "web", str(new / "configs/x.bin")]
+
+
+def test_a_source_may_be_named_format():
+    assert load_mixture({"format": 1, "web": 3}).phases[0].weights == {"format": 0.25, "web": 0.75}
