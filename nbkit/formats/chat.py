@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from nbkit.core.errors import some
 from nbkit.core.names import fold, spellings
-from nbkit.formats.records import BadRow
-from nbkit.formats.text import check_nesting
+from nbkit.formats.records import BadRow, check_nesting
 
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
 _SHAREGPT_ROLES |= {"chatgpt": "assistant", "bard": "assistant", "bing": "assistant"}
@@ -34,6 +33,14 @@ def text_of(message: Message) -> str:
     return "".join(part["text"] for part in content) if isinstance(content, list) else content or ""
 
 
+def is_trained(message: Message) -> bool:
+    """Whether it is the assistant's, and not switched off by `weight: 0` as in OpenAI's fine-tuning files."""
+    weight = message.get("weight", 1)
+    if weight not in (0, 1):
+        raise BadRow(f"a message has the weight {weight!r:.40}. Write 1 to train on it, or else 0.")
+    return message["role"] == "assistant" and weight == 1
+
+
 def check_unicode(text: str) -> str:
     """Half of a surrogate pair is valid JSON, but fails a tokenizer's whole batch."""
     try:
@@ -56,10 +63,11 @@ def decoded(value: Any) -> Any:
     if not isinstance(value, str) or not _OPENS_JSON.match(value):
         return value
     try:
-        check_nesting(value)
-        return json.loads(value)
-    except ValueError:
+        spelt = json.loads(value)
+        check_nesting(spelt)
+    except (ValueError, RecursionError):
         return value
+    return spelt
 
 
 def turns_in(value: Any) -> list[dict[str, Any]] | None:
@@ -72,10 +80,10 @@ def turns_in(value: Any) -> list[dict[str, Any]] | None:
     if not isinstance(items, list):
         return None
     turns = [decoded(item) for item in items]
-    return turns if turns and all(map(is_turn, turns)) else None
+    return turns if turns and all(map(_is_turn, turns)) else None
 
 
-def is_turn(value: Any) -> bool:
+def _is_turn(value: Any) -> bool:
     return isinstance(value, dict) and any(fold(key) in ("role", "from") for key in value)
 
 

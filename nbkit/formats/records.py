@@ -1,11 +1,15 @@
-"""Rows of JSONL, JSON, CSV, Parquet and Arrow files. `scan` finds them, and `parse` reads one."""
+"""The rows of JSONL, JSON, CSV, Parquet and Arrow files and of lists, each with its place.
+
+Whatever they were stored as, rows travel as blocks of JSON lines. So any row can be kept in an index and
+read alone, and one parser finds the bad ones. A plain JSONL file is such lines already, and is read in place.
+"""
 
 import base64
 import codecs
 import contextlib
-import csv
 import datetime
 import decimal
+import functools
 import io
 import itertools
 import json
@@ -21,13 +25,332 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from nbkit.core.errors import DataError, counted, import_extra, some, warn
+from nbkit.core.errors import DataError, check_choice, counted, import_extra, some, warn
 from nbkit.core.files import MAX_NESTING, MAX_RECORD_BYTES, StrPath, reading, writing
-from nbkit.formats.text import BLOCK_SIZE, check_nesting, open_text, read_json, unique_keys
+from nbkit.formats.columns import read_arrow, read_parquet
+from nbkit.formats.text import BLOCK_SIZE, TOO_DEEP, open_text, read_csv, read_json, unique_keys
 
-# Rows that were not stored as JSON, as lines of JSON that keep their types.
-#
-# In that form any row can be read alone, without unpacking its row group or finding where its quotes open.
+PACKED = r"(\.gz|\.zst|\.zstd)?"
+RECORD_FILE = re.compile(rf".*\.(json|jsonl|ndjson|parquet){PACKED}", re.IGNORECASE)
+ARROW_FILE = re.compile(r".*\.(arrow|arrows|feather)", re.IGNORECASE)
+CSV_FILE = re.compile(rf".*\.(csv|tsv){PACKED}", re.IGNORECASE)
+
+_PARQUET_MAGIC, _ARROW_MAGIC = b"PAR1", (b"ARROW1", b"\xff\xff\xff\xff")
+# An array or an indented object, unless its first line is a whole array with another line after it.
+_SPANS_LINES = re.compile(r'\s*+(?!\[[^\n]*\][ \t\r]*\n\s*\S)(\[\s*[{[\]"]|\{[ \t\r]*\n[ \t]+")')
+_STARTS_AS_JSON = re.compile(r'[\s\[]*\{\s*"')
+_BETWEEN_ITEMS = re.compile(r"[\s,]*")
+_TOO_LARGE = f"larger than the limit of {MAX_RECORD_BYTES >> 20} MiB for one row. Split it."
+
+Record = dict[str, Any]
+Convert = Callable[[Record], Any] | None
+
+
+class BadRow(DataError):
+    """A fault of one row. Whoever knows the row's place adds it."""
+
+    can_skip = True
+
+    def at(self, place: str, switch: str = 'on_bad_line="skip"') -> DataError:
+        return DataError(
+            f"{self} To leave out such rows, use {switch}." if self.can_skip else self, place=place
+        )
+
+
+class Row(NamedTuple):
+    row: int  # from 0, counting the bad rows too
+    number: int  # as its user knows it: the line in an editor, or the row in a spreadsheet
+    value: Any
+
+
+class Block(NamedTuple):
+    """Rows `data[starts[i]:stops[i]]`, each JSON on one line. A user knows them as `unit` `numbers[i]`."""
+
+    data: bytes
+    starts: np.ndarray
+    stops: np.ndarray
+    numbers: np.ndarray
+    unit: str
+    offset: int | None  # where `data` lies in the file; None if the file holds it in another form
+    first: int = 0  # how many rows come before
+
+    def rows(self) -> list[bytes]:
+        return [self.data[a:b] for a, b in zip(self.starts.tolist(), self.stops.tolist(), strict=True)]
+
+
+class Records:
+    """The rows of one file, list of dicts or `datasets.Dataset`. A bad one is an error, or is counted.
+
+        records = Records("train.jsonl", on_bad_line="skip")
+        for row, number, text in records.read(lambda record: content_of(record, "body", records.unit)):
+            print(records.place(number), text)
+
+    A file's format is told by its content, but CSV by its name. One that is read `in_place` can be shared
+    out: `span` keeps to the lines that start in a range of bytes, and counts rows from the first of those.
+    """
+
+    def __init__(self, source: Any, on_bad_line: str = "error", span: tuple[int, int] | None = None) -> None:
+        self._source, self._span = source, span
+        self._skips = check_choice("on_bad_line", on_bad_line, ("error", "skip")) == "skip"
+        self.count = self.skipped = 0  # of the rows so far
+        self.first_skipped = ""
+        if isinstance(source, str | os.PathLike):
+            self.name, self._format = str(source), _format_of(source)
+        else:
+            self.name, self._format = (
+                ("<list>", "list") if isinstance(source, list) else ("<Dataset>", "dataset")
+            )
+        self.in_place = self._format == "plain"
+        self.unit = {"plain": "line", "lines": "line", "json": "item", "list": "record"}.get(
+            self._format, "row"
+        )
+        if span and not self.in_place:
+            raise ValueError(f"span needs a plain JSONL file, and {self.name} is not one")
+
+    def read(self, convert: Convert = None) -> Iterator[Row]:
+        """Each good row. Its value is its dict, or what `convert` makes of that. It may raise BadRow."""
+        for block in self.blocks():
+            yield from self.read_block(block, convert)
+
+    def read_block(self, block: Block, convert: Convert = None) -> list[Row]:
+        rows = []
+        for row, number, line in zip(itertools.count(block.first), block.numbers.tolist(), block.rows()):
+            try:
+                record = parse(line, block.unit)
+                rows.append(Row(row, number, convert(record) if convert else record))
+            except BadRow as fault:
+                self.reject(fault, number)
+        return rows
+
+    def reject(self, fault: BadRow, number: int) -> None:
+        """Raise a row's fault with its place, or count the row as skipped."""
+        if not (self._skips and fault.can_skip):
+            raise fault.at(self.place(number)) from None
+        self.skipped += 1
+        self.first_skipped = self.first_skipped or f"{self.place(number)}: {fault}"
+
+    def place(self, number: int) -> str:
+        return f"{self.name}, {self.unit} {number + self._lines_before_span}"
+
+    def blocks(self) -> Iterator[Block]:
+        """The rows unparsed, about a megabyte at a time. Saved states hold digests of a list's blocks."""
+        self.count = 0
+        for block in self._split_lines() if self.unit == "line" else self._join_lines():
+            first, self.count = self.count, self.count + len(block.numbers)
+            yield block._replace(first=first)
+
+    @functools.cached_property
+    def _bounds(self) -> list[int]:
+        """Where the span's first line starts, and where its last one ends."""
+        bounds = []
+        with reading(self._source) as file:
+            for cut in self._span or (0, os.fstat(file.fileno()).st_size):
+                file.seek(max(cut - 1, 0))
+                bounds.append(cut and cut - 1 + len(file.readline(MAX_RECORD_BYTES + 1)))
+        return bounds
+
+    @functools.cached_property
+    def _lines_before_span(self) -> int:
+        """Counted only when a place is named, since it means reading all that comes before."""
+        return (
+            sum(piece.count(b"\n") for piece in _stored(self._source, 0, self._bounds[0]))
+            if self._span
+            else 0
+        )
+
+    def _split_lines(self) -> Iterator[Block]:
+        pieces = _stored(self._source, *self._bounds) if self.in_place else _as_utf8(self._source)
+        offset, number, rest = self._bounds[0] if self.in_place else 0, 1, bytearray()
+        for piece in itertools.chain(pieces, [b"\n"]):
+            stops = np.flatnonzero(np.frombuffer(piece, np.uint8) == ord("\n")) + len(rest)
+            if (stops[0] if stops.size else len(rest) + len(piece)) > MAX_RECORD_BYTES:
+                raise DataError(_TOO_LARGE, place=self.place(number))
+            if not stops.size:
+                rest += piece
+                continue
+            data = bytes(rest) + piece
+            starts = np.append(0, stops[:-1] + 1)
+            kept = np.frombuffer(data, np.uint8)[starts] == ord("{")
+            for odd in np.flatnonzero(~kept & (starts < stops)).tolist():  # only these may be blank
+                kept[odd] = bool(data[starts[odd] : stops[odd]].removeprefix(codecs.BOM_UTF8).strip())
+            numbers = number + np.flatnonzero(kept)
+            yield Block(data, starts[kept], stops[kept], numbers, "line", offset if self.in_place else None)
+            used = int(stops[-1]) + 1
+            offset, number, rest = offset + used, number + len(stops), bytearray(data[used:])
+
+    def _join_lines(self) -> Iterator[Block]:
+        data, numbers = bytearray(), list[int]()
+
+        def block() -> Block:
+            stops = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
+            return Block(bytes(data), np.append(0, stops[:-1] + 1), stops, np.array(numbers), self.unit, None)
+
+        # A file's bad bytes are put back. A lone surrogate in memory gets JSON's own escape.
+        errors = "surrogateescape" if self._format in ("csv", "json") else "backslashreplace"
+        for number, text in self._lines():
+            line = text.encode(errors=errors)
+            if len(line) > MAX_RECORD_BYTES:
+                raise DataError(_TOO_LARGE, place=self.place(number))
+            data += line + b"\n"
+            numbers.append(number)
+            if len(data) >= BLOCK_SIZE:
+                yield block()
+                data, numbers = bytearray(), []
+        if numbers:
+            yield block()
+
+    def _lines(self) -> Iterator[tuple[int, str]]:
+        """Each row's number and its JSON, where it is not stored as a line."""
+        if self._format == "csv":
+            return _csv_lines(self._source)
+        if self._format == "json":
+            return enumerate(_json_items(self._source), 1)
+        readers = {"parquet": read_parquet, "arrow": read_arrow, "dataset": _dataset_rows}
+        records = self._source if self._format == "list" else readers[self._format](self._source)
+        return enumerate(map(_encode, records), 1)
+
+
+def parse(line: bytes, unit: str) -> Record:
+    """One row of a block. A bare list of messages counts as {"messages": [...]}."""
+    try:
+        text = line.decode().strip(" \t\r\ufeff")  # joining files with `cat` leaves their marks inside
+        record, end = (_PLAIN_JSON if unit in ("line", "item") else _TYPED_JSON).raw_decode(text)
+        if end < len(text):
+            raise json.JSONDecodeError("Extra data", text, end)
+    except UnicodeDecodeError as error:
+        raise BadRow(f"byte {error.start + 1} is not UTF-8. Save the file as UTF-8.") from None
+    except json.JSONDecodeError as error:
+        raise BadRow(f"not valid JSON ({error.msg}: column {error.colno}). Mend it.") from None
+    except RecursionError:
+        raise BadRow(TOO_DEEP) from None
+    except DataError as error:
+        raise BadRow(error.problem) from None
+    except ValueError as error:  # an integer of thousands of digits
+        raise BadRow(f"not usable JSON ({error}).") from None
+    if isinstance(record, list) and record and all(isinstance(item, dict) for item in record):
+        record = {"messages": record}
+    if not isinstance(record, dict):
+        raise BadRow(f'not a JSON object but {text[:30]!r}. Write each row as {{"text": ...}}.')
+    if end > 2 * MAX_NESTING:
+        check_nesting(record)
+    return record
+
+
+def check_nesting(value: Any) -> None:
+    """Refuse a value that is deep enough to overflow the stack of whatever walks it later."""
+    level = [value]
+    for _ in range(MAX_NESTING):
+        level = [
+            item
+            for holder in level
+            for item in (holder.values() if type(holder) is dict else holder)
+            if type(item) in (dict, list)
+        ]
+        if not level:
+            return
+    raise BadRow(TOO_DEEP)
+
+
+def _format_of(path: StrPath) -> str:
+    with reading(path) as file:
+        magic = file.read(8)
+    if magic.startswith(_PARQUET_MAGIC):
+        return "parquet"
+    if magic.startswith(_ARROW_MAGIC):
+        return "arrow"
+    with open_text(path) as text:
+        head = text.read(BLOCK_SIZE)
+        is_unpacked_utf8 = isinstance(text.buffer, io.BufferedReader) and text.encoding.startswith("utf-8")
+        ends_in_newlines = text.newlines in (None, "\n", "\r\n", ("\n", "\r\n"))
+    if CSV_FILE.fullmatch(os.path.basename(path)) and not _STARTS_AS_JSON.match(head):
+        return "csv"
+    if _SPANS_LINES.match(head):
+        return "json"
+    return "plain" if is_unpacked_utf8 and ends_in_newlines else "lines"
+
+
+def _stored(path: StrPath, start: int, stop: int) -> Iterator[bytes]:
+    with reading(path) as file:
+        file.seek(start)
+        for at in range(start, stop, BLOCK_SIZE):
+            yield file.read(min(BLOCK_SIZE, stop - at))
+
+
+def _as_utf8(path: StrPath) -> Iterator[bytes]:
+    with open_text(path) as text:
+        while piece := text.read(BLOCK_SIZE):
+            yield piece.encode(errors="surrogateescape")
+
+
+def _json_items(path: StrPath) -> Iterator[str]:
+    """The items of one array, or indented objects one after another. Such files run to gigabytes."""
+    decoder = json.JSONDecoder(parse_int=str)  # `parse` refuses a huge number, in its own row
+    with open_text(path) as file:
+        text, line = file.read(BLOCK_SIZE), 1
+        is_open = text.lstrip().startswith("[")
+        at = text.index("[") + 1 if is_open else 0
+        while True:
+            at = _BETWEEN_ITEMS.match(text, at).end()  # type: ignore[union-attr]
+            if is_open and text.startswith("]", at):
+                is_open, at = False, at + 1
+                continue
+            try:
+                end = decoder.raw_decode(text, at)[1]
+            except RecursionError:
+                raise DataError(TOO_DEEP, place=path) from None
+            except json.JSONDecodeError as error:  # the item may only lack its end
+                size = len(text) - at
+                if size <= MAX_RECORD_BYTES and (more := file.read(max(BLOCK_SIZE, size // 2))):
+                    line, text, at = line + text.count("\n", 0, at), text[at:] + more, 0
+                    continue
+                if not size and not is_open:
+                    return
+                or_large = f", or {_TOO_LARGE}" if size > MAX_RECORD_BYTES else "."
+                raise DataError(
+                    f"not valid JSON ({error.msg}){or_large} Mend it, or copy the file again if it was cut "
+                    "short. Only in JSONL can a broken row be skipped.",
+                    place=f"{path}, line {line + error.lineno - 1}",
+                ) from None
+            yield text[at:end].replace("\n", " ")
+            at = end
+
+
+def _csv_lines(path: StrPath) -> Iterator[tuple[int, str]]:
+    """Each row under the header's names. Every cell stays text."""
+    rows = read_csv(path)
+    header = next(rows, None)
+    if header is None:
+        return
+    names, width = [cell.strip() for cell in header.cells], header.reach
+    twice = [name for name, count in Counter(names).items() if name and count > 1]
+    if twice:
+        raise DataError(f"more than one column is named {some(map(repr, twice))}. Keep one.", place=path)
+    for number, cells in rows:
+        if len(cells) < width or any(map(str.strip, cells[len(names) :])):
+            remedy = "Put quotes around a cell that holds the separator or a line break."
+            yield (
+                number,
+                _faulty(cells, f"{counted(len(cells), 'cell')}, where the header has {width}. {remedy}"),
+            )
+        elif [cell.strip("\ufeff ") for cell in cells] == names:
+            yield number, _faulty(cells, "it repeats the header, as where files were joined. Remove it.")
+        else:
+            columns = enumerate(zip(names, cells, strict=False), 1)
+            yield (
+                number,
+                _encode(
+                    {name or f"column {at}": cell for at, (name, cell) in columns if name or cell.strip()}
+                ),
+            )
+
+
+def _dataset_rows(dataset: Any) -> Iterator[Record]:
+    """Through the library, which knows what select, shuffle and filter have left."""
+    if dataset.format["type"] != "custom":  # a transform is part of the data, but torch's format is not
+        dataset = dataset.with_format(None)
+    for columns in dataset.iter(256):
+        for values in zip(*columns.values(), strict=True):
+            yield dict(zip(columns, values, strict=True))
 
 
 # Values that JSON lacks travel as {_TAG: [type, text]}.
@@ -44,14 +367,16 @@ _CODECS: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
 }
 
 
-def encode(record: object) -> str:
+def _encode(record: object) -> str:
+    if isinstance(record, DataError):
+        return _faulty(None, record.problem)
     try:
         return _ENCODER.encode(record)
     except (TypeError, ValueError, RecursionError) as error:
-        return faulty(repr(record)[:200], f"it cannot be kept as JSON ({error}). Convert or remove that.")
+        return _faulty(repr(record)[:200], f"it cannot be kept as JSON ({error}). Convert or remove that.")
 
 
-def faulty(written: object, problem: str) -> str:
+def _faulty(written: object, problem: str) -> str:
     """A row that raises `problem` when it is decoded, so it is refused or skipped as any bad line is."""
     return _ENCODER.encode({"row": written, _TAG: [_FAULT, problem]})
 
@@ -79,434 +404,8 @@ def _untag(mapping: dict[str, Any]) -> Any:
 
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False, default=_tag)
-DECODER = json.JSONDecoder(object_hook=_untag)
-
-
-# The rows of a CSV or TSV file of any size, as lines of typed JSON. Every cell stays text.
-
-
-DELIMITERS = "\t;|,"  # the comma is last, since files that use the others may have commas in their numbers
-_ONE_COLUMN = "\0"  # splits nothing, so that commas in a lone column need no quotes
-_MOST_TITLES = 10
-_SAMPLE_ROWS = 50
-_NAME = re.compile(r"(#|[^\W\d])[^!?]{0,40}")
-
-
-class _Row(NamedTuple):
-    number: int  # as a spreadsheet numbers it, with the header and the empty rows
-    cells: list[str]
-
-    @property
-    def filled(self) -> list[str]:
-        return [cell.strip() for cell in self.cells if cell.strip()]
-
-
-def rows(path: StrPath) -> Iterator[tuple[int, str]]:
-    """Each row's number, and the row under the header's names."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))  # the module has one limit for all
-    with open_text(path) as text:
-        delimiter, header = _layout(text.read(BLOCK_SIZE))
-    if header is None:
-        return
-    names = _names(header, path)
-    width = max(column + 1 for column, name in enumerate(names) if name)
-    is_spaced = all(cell.startswith(" ") for cell in header.cells[1:width]) and width > 1  # typed as "a, b"
-    with open_text(path) as text:
-        lines = _whole_lines(text, path)
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
-        titles = []
-        for row in _numbered(reader, path):
-            if row.number > header.number:
-                yield row.number, _record(row, names, width)
-            elif row.number < header.number and not row.filled[0].startswith("sep="):  # Excel's own hint
-                titles.append(repr(row.filled[0][:60]))
-    if titles:
-        warn(f"{path}: row {header.number} is the header, and what is above is passed over: {some(titles)}.")
-
-
-def _layout(head: str) -> tuple[str, _Row | None]:
-    """The delimiter and the header: the first row of names that is as wide as most rows below it."""
-    samples = {delimiter: _sample(head, delimiter) for delimiter in DELIMITERS}
-    for position in range(_MOST_TITLES + 1):
-        fits = {delimiter: _fit(sample, position) for delimiter, sample in samples.items()}
-        best = max(fits, key=fits.__getitem__)
-        if fits[best] > 0.5:
-            return best, samples[best][position]
-    if not all(samples.values()):
-        return _ONE_COLUMN, None
-    widest = max(samples, key=lambda delimiter: len(samples[delimiter][0].cells))
-    header = samples[widest][0]
-    return widest if len(header.cells) > 1 else _ONE_COLUMN, header
-
-
-def _sample(head: str, delimiter: str) -> list[_Row]:
-    reader = csv.reader(io.StringIO(head), delimiter=delimiter)
-    return list(itertools.islice(_numbered(reader, None), _SAMPLE_ROWS))
-
-
-def _fit(sample: list[_Row], position: int) -> float:
-    """If the row at `position` could be a header, the share of the rows below that have its width."""
-    if position + 1 >= len(sample):
-        return 0
-    titles, header, below = sample[:position], sample[position], sample[position + 1 :]
-    if len(header.filled) < 2 or not all(map(_NAME.fullmatch, header.filled)):
-        return 0
-    if titles and all(cell.startswith(" ") for cell in header.cells[1:]):  # prose in a lone column
-        return 0
-    if any(len(title.filled) >= len(header.filled) and title.cells[0][:1] != "#" for title in titles):
-        return 0
-    return sum(len(row.cells) == len(header.cells) for row in below) / len(below)
-
-
-def _whole_lines(text: io.TextIOWrapper, path: StrPath) -> Iterator[str]:
-    while line := text.readline(MAX_RECORD_BYTES + 1):
-        if len(line) > MAX_RECORD_BYTES:
-            raise DataError(
-                f"a line is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB. Split it.", place=path
-            )
-        yield line
-
-
-def _numbered(reader: Iterable[list[str]], path: StrPath | None) -> Iterator[_Row]:
-    """The rows that are not empty."""
-    number = 0
-    try:
-        for number, cells in enumerate(reader, 1):
-            if any(map(str.strip, cells)):
-                yield _Row(number, cells)
-    except csv.Error as error:  # where the later rows start is unknown, so this one cannot be skipped
-        raise DataError(
-            f"not valid CSV ({error}). A cell that opens with a quote must close with one, and double "
-            "those inside it. Mend it, or copy the file again if it was cut short.",
-            place=f"{path}, row {number + 1}",
-        ) from None
-
-
-def _names(header: _Row, path: StrPath) -> list[str]:
-    names = [cell.strip() for cell in header.cells]
-    twice = [name for name, count in Counter(names).items() if name and count > 1]
-    if twice:
-        raise DataError(f"more than one column is named {some(map(repr, twice))}. Keep one.", place=path)
-    return names
-
-
-def _record(row: _Row, names: list[str], width: int) -> str:
-    """`width` reaches to the last column that has a name."""
-    cells = row.cells
-    if len(cells) < width or any(map(str.strip, cells[len(names) :])):
-        return faulty(
-            cells,
-            f"{counted(len(cells), 'cell')}, where the header has {width}. "
-            "Put quotes around a cell that holds the separator or a line break.",
-        )
-    if [cell.strip("\ufeff ") for cell in cells] == names:
-        return faulty(cells, "it repeats the header, as where files were joined. Remove it.")
-    columns = enumerate(zip(names, cells, strict=False), 1)
-    record = {name or f"column {number}": cell for number, (name, cell) in columns if name or cell.strip()}
-    return encode(record)
-
-
-# The rows of Parquet and Arrow files as lines of typed JSON, a few at a time.
-
-
-PARQUET_MAGIC = b"PAR1"
-ARROW_FILE_MAGIC = b"ARROW1"
-ARROW_STREAM_MAGIC = b"\xff\xff\xff\xff"
-
-_MOST_ROWS = 1024  # that are Python objects at one time
-
-
-def parquet_rows(path: StrPath) -> Iterator[str]:
-    parquet = import_extra("pyarrow.parquet", "parquet", f"Reading {path}")
-    with reading(path) as file, _read_as("Parquet", path):
-        table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        for number in range(table.num_row_groups):
-            group = table.metadata.row_group(number)
-            values = sum(group.column(column).num_values for column in range(group.num_columns))
-            size = max(1, group.total_byte_size + 8 * values)
-            if size > MAX_RECORD_BYTES * max(1, group.num_rows):
-                raise DataError(
-                    f"its rows unpack to more than the limit of "
-                    f"{MAX_RECORD_BYTES >> 20} MiB each. Split them.",
-                    place=f"{path}, row group {number + 1}",
-                )
-            # Values are stored once and repeated, so each row may be as large as its whole group.
-            count = min(max(8 * MAX_RECORD_BYTES // size, 8), _MOST_ROWS)
-            for batch in table.iter_batches(count, [number], use_threads=False):
-                yield from _rows(batch)
-
-
-def arrow_rows(path: StrPath) -> Iterator[str]:
-    """Of a stream, as `datasets` writes, or of a file, which Feather is too."""
-    arrow = import_extra("pyarrow", "parquet", f"Reading {path}")
-    # Mapped, because one batch may be the whole file.
-    with _read_as("Arrow", path), arrow.memory_map(os.fspath(path)) as source:
-        if source.read_at(len(ARROW_FILE_MAGIC), 0) == ARROW_FILE_MAGIC:
-            file = arrow.ipc.open_file(source)
-            batches = map(file.get_batch, range(file.num_record_batches))
-        else:
-            batches = arrow.ipc.open_stream(source)
-        for batch in batches:
-            batch.validate(full=True)  # pyarrow trusts a file's offsets, and a damaged one would crash it
-            fitting = MAX_RECORD_BYTES * len(batch) // max(1, batch.nbytes)
-            count = min(max(fitting, 1), _MOST_ROWS)
-            for start in range(0, len(batch), count):
-                yield from _rows(batch.slice(start, count))
-
-
-@contextlib.contextmanager
-def _read_as(kind: str, path: StrPath) -> Iterator[None]:
-    try:
-        yield
-    except DataError:
-        raise
-    except Exception as error:  # pyarrow raises many kinds, and so do Python's types for its values
-        raise DataError(f"not readable as {kind} ({error}). Write or copy it again.", place=path) from None
-
-
-def _rows(batch: Any) -> Iterator[str]:
-    json_columns = [column for column in batch.schema if _holds_json(column)]
-    for record in batch.to_pylist():
-        try:
-            values = {column.name: _decoded(record[column.name], column) for column in json_columns}
-        except (ValueError, RecursionError) as error:
-            yield faulty(record, f"a JSON-typed column is not valid JSON ({error}). Mend it.")
-        else:
-            yield encode(record | values)
-
-
-def _is_json(column: Any) -> bool:
-    # A pyarrow that does not know the type leaves its name in the metadata.
-    in_metadata = (column.metadata or {}).get(b"ARROW:extension:name", b"").decode()
-    return getattr(column.type, "extension_name", in_metadata) == "arrow.json"
-
-
-def _children(column: Any) -> list[Any]:
-    """A struct's fields, or the one field of a list's items."""
-    return [column.type.field(number) for number in range(column.type.num_fields)]
-
-
-def _holds_json(column: Any) -> bool:
-    return _is_json(column) or any(map(_holds_json, _children(column)))
-
-
-def _decoded(value: Any, column: Any) -> Any:
-    """The value, with the text of each JSON-typed part read."""
-    if isinstance(value, str) and _is_json(column):
-        return json.loads(value)
-    children = _children(column)
-    if isinstance(value, dict) and children:
-        return {child.name: _decoded(value[child.name], child) for child in children}
-    if isinstance(value, tuple):  # a map's key and value
-        return [_decoded(part, child) for part, child in zip(value, children, strict=True)]
-    if isinstance(value, list) and children:
-        return [_decoded(item, children[0]) for item in value]
-    return value
-
-
-PACKED = r"(\.gz|\.zst|\.zstd)?"
-RECORD_FILE = re.compile(rf".*\.(json|jsonl|ndjson|parquet){PACKED}", re.IGNORECASE)
-ARROW_FILE = re.compile(r".*\.(arrow|arrows|feather)", re.IGNORECASE)
-CSV_FILE = re.compile(rf".*\.(csv|tsv){PACKED}", re.IGNORECASE)
-
-# An array or an indented object, unless its first line is a whole array with another line after it.
-_SPANS_LINES = re.compile(r'\s*+(?!\[[^\n]*\][ \t\r]*\n\s*\S)(\[\s*[{\]"]|\{[ \t\r]*\n[ \t]+")')
-_STARTS_AS_JSON = re.compile(r'[\s\[]*\{\s*"')
-_BETWEEN_ITEMS = re.compile(r"[\s,]*")
-_DECODER = json.JSONDecoder(object_pairs_hook=unique_keys)
-_TYPED_UNITS = ("row", "record")  # a table's and a list's; a "line" or an "item" is the user's own JSON
-
-
-class BadRow(DataError):
-    """A fault of one row alone, which can therefore be skipped. Whoever knows the row's place adds it."""
-
-    def at(self, place: str, switch: str = 'on_bad_line="skip"') -> DataError:
-        return DataError(f"{self} To leave out such rows, use {switch}.", place=place)
-
-
-class Block(NamedTuple):
-    """Rows `data[starts[i]:stops[i]]`, each JSON on one line. A user knows them as `unit` `numbers[i]`."""
-
-    data: bytes
-    starts: np.ndarray
-    stops: np.ndarray
-    numbers: np.ndarray
-    unit: str
-    offset: int | None  # where `data` lies in the file; None if the file holds it in another form
-
-    def rows(self) -> list[bytes]:
-        return [self.data[a:b] for a, b in zip(self.starts.tolist(), self.stops.tolist(), strict=True)]
-
-
-def scan(path: StrPath) -> Iterator[Block]:
-    """The file's rows, about a megabyte at a time. The format is told by content, but CSV by its name."""
-    with reading(path) as file:
-        magic = file.read(8)
-    if magic.startswith(PARQUET_MAGIC):
-        return _gather(enumerate(parquet_rows(path), 1), path, "row")
-    if magic.startswith((ARROW_FILE_MAGIC, ARROW_STREAM_MAGIC)):
-        return _gather(enumerate(arrow_rows(path), 1), path, "row")
-    return _scan_text(path)
-
-
-def scan_records(records: Iterable[object], name: str, unit: str) -> Iterator[Block]:
-    """Python's own dicts, as the blocks of a file."""
-    return _gather(enumerate(map(encode, records), 1), name, unit)
-
-
-def _scan_text(path: StrPath) -> Iterator[Block]:
-    with open_text(path) as text:
-        head = text.read(BLOCK_SIZE)
-        pieces = itertools.chain([head], iter(lambda: text.read(BLOCK_SIZE), ""))
-        if CSV_FILE.fullmatch(os.path.basename(path)) and not _STARTS_AS_JSON.match(head):
-            yield from _gather(rows(path), path, "row", str(text.errors))
-        elif _SPANS_LINES.match(head):
-            yield from _gather(enumerate(_json_items(pieces, path), 1), path, "item", str(text.errors))
-        elif _is_plain(text):
-            with reading(path) as file:
-                yield from _lines(iter(lambda: file.read(BLOCK_SIZE), b""), path, in_place=True)
-        else:
-            yield from _lines((piece.encode(errors=str(text.errors)) for piece in pieces), path)
-
-
-def parse(row: bytes, unit: str) -> dict[str, Any]:
-    try:
-        text = row.decode().strip(" \t\r\ufeff")  # joining files with `cat` leaves their marks inside
-        if len(text) > 2 * MAX_NESTING:
-            check_nesting(text)
-        record, end = (DECODER if unit in _TYPED_UNITS else _DECODER).raw_decode(text)
-        if end < len(text):
-            raise json.JSONDecodeError("Extra data", text, end)
-    except UnicodeDecodeError as error:
-        raise BadRow(f"byte {error.start + 1} is not UTF-8. Save the file as UTF-8.") from None
-    except json.JSONDecodeError as error:
-        raise BadRow(f"not valid JSON ({error.msg}: column {error.colno}). Mend it.") from None
-    except DataError as error:
-        raise BadRow(error.problem) from None
-    except (ValueError, RecursionError) as error:  # such as an integer of thousands of digits
-        raise BadRow(f"not usable JSON ({error}).") from None
-    if not isinstance(record, dict):
-        raise BadRow(f'not a JSON object but {text[:30]!r}. Write each row as {{"text": ...}}.')
-    return record
-
-
-def _is_plain(text: io.TextIOWrapper) -> bool:
-    """Whether the file's own bytes are lines of UTF-8, so that a row can be read where it lies."""
-    is_packed = not isinstance(text.buffer, io.BufferedReader)
-    ends_in_newlines = text.newlines in (None, "\n", "\r\n", ("\n", "\r\n"))
-    return text.encoding.startswith("utf-8") and ends_in_newlines and not is_packed
-
-
-def _lines(blocks: Iterable[bytes], path: StrPath, in_place: bool = False) -> Iterator[Block]:
-    offset, number, rest = 0, 1, bytearray()
-    for block in itertools.chain(blocks, [b"\n"]):
-        stops = np.flatnonzero(np.frombuffer(block, np.uint8) == ord("\n")) + len(rest)
-        if (stops[0] if stops.size else len(rest) + len(block)) > MAX_RECORD_BYTES:
-            raise _too_large(f"{path}, line {number}")
-        if not stops.size:
-            rest += block
-            continue
-        data = bytes(rest) + block
-        starts = np.append(0, stops[:-1] + 1)
-        kept = np.frombuffer(data, np.uint8)[starts] == ord("{")
-        for odd in np.flatnonzero(~kept & (starts < stops)).tolist():
-            kept[odd] = bool(data[starts[odd] : stops[odd]].removeprefix(codecs.BOM_UTF8).strip())
-        numbers = number + np.flatnonzero(kept)
-        yield Block(data, starts[kept], stops[kept], numbers, "line", offset if in_place else None)
-        used = int(stops[-1]) + 1
-        offset += used
-        number, rest = number + len(stops), bytearray(data[used:])
-
-
-def _json_items(pieces: Iterator[str], path: StrPath) -> Iterator[str]:
-    """The items of one array, or indented objects one after another, without holding the whole file."""
-    head = next(pieces)
-    text = head.lstrip()
-    line = 1 + head.count("\n", 0, len(head) - len(text))
-    in_array = text.startswith("[")
-    at = 1 if in_array else 0
-    decoder = json.JSONDecoder(parse_int=str, parse_float=str)  # `parse` refuses a huge number
-
-    def here() -> str:
-        breaks = text.count("\n", 0, at)
-        return f"{path}, line {line + breaks}"
-
-    while True:
-        at = _BETWEEN_ITEMS.match(text, at).end()  # type: ignore[union-attr]
-        if in_array and text.startswith("]", at):
-            in_array, at = False, at + 1
-            continue
-        fault = None
-        try:
-            end = decoder.raw_decode(text, at)[1]
-        except json.JSONDecodeError as error:
-            fault = error
-        except RecursionError:
-            check_nesting(text[at:], here())
-            raise
-        # An item that fails, or that ends where the text does, may only lack its next piece.
-        may_go_on = _is_near_end(fault) if fault else end == len(text)
-        if may_go_on:
-            if len(text) - at > MAX_RECORD_BYTES:
-                raise _too_large(here())
-            wanted = 1 + (len(text) - at) // (2 * BLOCK_SIZE)  # more as it grows, since each try starts over
-            more = "".join(itertools.islice(pieces, wanted))
-            if more:
-                line, text, at = line + text.count("\n", 0, at), text[at:] + more, 0
-                continue
-        if at == len(text) and not in_array:
-            return
-        if fault:
-            raise DataError(
-                f"not valid JSON ({fault.msg}). Mend it, or copy the "
-                "file again if it was cut short. Only in JSONL can a broken row be skipped.",
-                place=f"{path}, line {line + fault.lineno - 1}",
-            )
-        yield text[at:end].replace("\n", " ")
-        at = end
-
-
-def _is_near_end(fault: json.JSONDecodeError) -> bool:
-    """Whether more text might cure it."""
-    return fault.msg.startswith("Unterminated") or fault.pos >= len(fault.doc) - 16
-
-
-def _gather(
-    rows: Iterable[tuple[int, str]], path: StrPath, unit: str, errors: str = "backslashreplace"
-) -> Iterator[Block]:
-    """Rows that were found one by one, with their numbers, as blocks. `errors` is as for str.encode."""
-    data = bytearray()
-    numbers: list[int] = []
-
-    def block() -> Block:
-        stops = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
-        return Block(bytes(data), np.append(0, stops[:-1] + 1), stops, np.array(numbers), unit, None)
-
-    for number, row in rows:
-        line = row.encode(errors=errors)
-        if len(line) > MAX_RECORD_BYTES:
-            raise _too_large(f"{path}, {unit} {number}")
-        data += line + b"\n"
-        numbers.append(number)
-        if len(data) >= BLOCK_SIZE:
-            yield block()
-            data, numbers = bytearray(), []
-    if numbers:
-        yield block()
-
-
-def _too_large(place: str) -> DataError:
-    return DataError(
-        f"larger than the limit of {MAX_RECORD_BYTES >> 20} MiB for one row. "
-        "Split it, or write the file as JSONL with one record a line.",
-        place=place,
-    )
-
-
-# Which of a folder's files hold rows, as far as their names tell.
-
-
-_DATASET_SIDE_FILES = ("state.json", "dataset_info.json")
+_TYPED_JSON = json.JSONDecoder(object_hook=_untag)
+_PLAIN_JSON = json.JSONDecoder(object_pairs_hook=unique_keys)
 
 
 def is_named_as_rows(file: Path) -> bool:
@@ -522,7 +421,7 @@ def without_side_files(files: list[Path]) -> list[Path]:
         if file.parent not in saved:
             return file.name == "dataset_dict.json"
         is_cache = file.match("cache-*.arrow") and file.name not in saved[file.parent]
-        return is_cache or file.name in _DATASET_SIDE_FILES
+        return is_cache or file.name in ("state.json", "dataset_info.json")
 
     return [file for file in files if not is_side_file(file)]
 
@@ -541,7 +440,12 @@ def _saved_files(folder: Path) -> list[str]:
     return names
 
 
-# Writing rows as JSONL or Parquet, a chunk at a time, whole or not at all.
+def scan(path: StrPath) -> Iterator[Block]:
+    return Records(path).blocks()
+
+
+def scan_records(records: Iterable[object], name: str, unit: str) -> Iterator[Block]:
+    return (block._replace(unit=unit) for block in Records(list(records)).blocks())
 
 
 Chunks = Iterable[list[dict[str, Any]]]

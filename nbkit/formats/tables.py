@@ -17,12 +17,12 @@ from nbkit.core.errors import DataError, counted, some
 from nbkit.core.files import MAX_SETTINGS_BYTES, StrPath, local_path
 from nbkit.core.names import fold
 from nbkit.core.quantities import parse_number
-from nbkit.formats.records import DELIMITERS
 from nbkit.formats.text import read_text
 
 SpreadsheetLike: TypeAlias = StrPath | pd.DataFrame
 _Row = tuple[int, list[str]]  # its line, and its cells
 
+DELIMITERS = "\t;|,"
 _NUMBER = re.compile(r"[-+−]?[.,]?\d[\d.,_'’\s]*(e[-+]?\d+)?\s*([%kmbgt]|bn|\w+illion)?(\s*tokens?)?", re.I)
 _DATE_OR_VERSION = re.compile(r"\d+\.\d{1,2}\.[\d.]+")
 _GROUPS_OR_DECIMALS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
