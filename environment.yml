@@ -13,6 +13,7 @@ dependencies:
   - lazy-loader>=0.4
   - matplotlib-base>=3.8
   - numpy>=2
+  - packaging>=23
   - pandas>=2.2
   - platformdirs>=4
   - pytorch>=2.7

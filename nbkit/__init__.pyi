@@ -4,8 +4,8 @@ from .analysis.puzzles.score import Score as Score
 from .analysis.puzzles.score import score as score
 from .analysis.puzzles.votes import Votes as Votes
 from .analysis.puzzles.votes import vote as vote
-from .analysis.throughput.measure import Throughput as Throughput
-from .analysis.throughput.measure import measure_throughput as measure_throughput
+from .analysis.throughput import Throughput as Throughput
+from .analysis.throughput import measure_throughput as measure_throughput
 from .analysis.tokens.contamination import contamination as contamination
 from .analysis.weights.budget import plan as plan
 from .analysis.weights.budget import temperature as temperature
@@ -24,7 +24,6 @@ from .mixture.batch import TokenBatch as TokenBatch
 from .mixture.corpus import Corpus as Corpus
 from .mixture.loader import MixtureLoader as MixtureLoader
 from .mixture.spec import MIXTURES as MIXTURES
-from .mixture.trainer import feed_trainer as feed_trainer
 from .plots.effects import plot_effects as plot_effects
 from .plots.training import plot_losses as plot_losses
 from .plots.weights import plot_agreement as plot_agreement
@@ -39,7 +38,9 @@ from .puzzles.loader import create_dataloader as create_dataloader
 from .puzzles.tasks import Pair as Pair
 from .puzzles.tasks import Task as Task
 from .puzzles.tasks import load_tasks as load_tasks
+from .runtime.losses import SourceLosses as SourceLosses
 from .runtime.prefetch import Prefetcher as Prefetcher
+from .runtime.trainer import feed_trainer as feed_trainer
 from .tokenizing.pipeline import tokenize as tokenize
 
 __version__: str

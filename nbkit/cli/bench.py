@@ -5,9 +5,7 @@ import pkgutil
 import sys
 from typing import Any
 
-from nbkit.analysis.throughput.measure import measure_throughput
-from nbkit.analysis.throughput.result import name_setting
-from nbkit.analysis.throughput.workloads import LOADERS, STEP_KINDS
+from nbkit.analysis.throughput import LOADERS, STEP_KINDS, measure_throughput, name_setting
 from nbkit.core.errors import check_choice
 from nbkit.core.progress import Progress
 

@@ -133,7 +133,7 @@ def held_out_among(files: Sequence[P]) -> list[P]:
     """
     if len(files) < 2:
         return []
-    paths = [os.path.abspath(os.fspath(file)) for file in files]
+    paths = [os.path.abspath(str(file)) for file in files]
     shared = len(os.path.commonpath(paths))
     words = [_words(path[shared:]) for path in paths]
     common = set.intersection(*words)

@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import LogLocator, MaxNLocator, PercentFormatter, StrMethodFormatter
 
-from nbkit.analysis.throughput.result import NOTICEABLE, SETTING, Throughput, name_setting
+from nbkit.analysis.throughput import NOTICEABLE, SETTING, Throughput, name_setting
 from nbkit.plots.style import BLUE, GREEN, GREY, RED, add_marks, label, new_figure, source_colours
 
 _TIMELINE_STEPS = 12

@@ -1,13 +1,15 @@
-"""Refusing a framework that has wrapped a loader in a way that loses batches, or loses its place.
+"""Refusing a framework that would lose a loader's batches or its place, or train on them wrongly.
 
 A dataset is never told what iterates over it, but as a loop begins the wrappers are on the call stack.
-They are known by the names of their modules, so nothing here imports them.
+They are known by the names of their modules, so none need be imported.
 """
 
+import importlib.util
 import inspect
 import math
 from typing import Any
 
+from packaging.version import Version
 from torch.utils.data import default_collate
 
 _UNWRAP = (
@@ -20,6 +22,17 @@ def check_wrappers(loader: object, world_size: int) -> None:
     _check_accelerate(world_size)
     _check_lightning(loader)
     _check_dataloader(loader)
+
+
+def check_transformers(least: str, fault: str) -> None:
+    """Refuse a release of transformers that would train wrongly. Its chat templates serve all the same."""
+    if importlib.util.find_spec("transformers"):
+        import transformers
+
+        if Version(transformers.__version__).release < Version(least).release:
+            raise ValueError(
+                f"transformers {transformers.__version__} {fault}. Run `pip install 'transformers>={least}'`."
+            )
 
 
 def _check_accelerate(world_size: int) -> None:

@@ -10,9 +10,16 @@ from typing import Any
 import ipywidgets as w
 from matplotlib.figure import Figure
 
-from nbkit.analysis.throughput.measure import Sweep, check_step_ms
-from nbkit.analysis.throughput.result import Throughput, name_step, verdicts
-from nbkit.analysis.throughput.workloads import STEP_KINDS, LoaderLike, Workload
+from nbkit.analysis.throughput import (
+    STEP_KINDS,
+    LoaderLike,
+    Sweep,
+    Throughput,
+    Workload,
+    check_step_ms,
+    name_step,
+    verdicts,
+)
 from nbkit.core.errors import check_choice, check_int, counted, gathered_warnings
 from nbkit.core.files import StrPath
 from nbkit.plots.style import new_figure
@@ -158,7 +165,8 @@ class ThroughputLab(Panel):
                 self._start(sweep)
 
     def _stop(self) -> None:
-        if self._job:
+        if self._job and not self.stop.disabled:
+            self.stop.disabled, self._status.value = True, "Stopping…"  # a slow batch must come in first
             self._job.stop()
 
     def _start(self, sweep: Sweep, when_idle: bool = False) -> None:
@@ -199,7 +207,7 @@ class ThroughputLab(Panel):
 
     def _advance(self, done: int, total: int, seconds: float) -> None:
         self._progress.value = done
-        if done < total:
+        if done < total and not self.stop.disabled:
             left = _duration(seconds / done * (total - done))
             self._status.value = f"Run {done + 1} of {total}, about {left} left"
 

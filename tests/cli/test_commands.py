@@ -36,6 +36,9 @@ def test_lab_stays_on_loopback_and_keeps_its_token(nbkit, tmp_path, monkeypatch)
     assert "--ip=127.0.0.1" in started.value.code
     assert not any("token" in word.partition("=")[0] for word in started.value.code[1:])
     assert os.environ["JUPYTER_CONFIG_PATH"].startswith(f"mine{os.pathsep}")
+    with pytest.raises(SystemExit) as started:
+        nbkit("lab", tmp_path, "--ip", "localhost")
+    assert [word for word in started.value.code if word.startswith("--ip")] == ["--ip=localhost"]
 
 
 def test_check_finds_all_three_kinds_in_one_folder(nbkit):

@@ -60,6 +60,7 @@ def test_during_a_sweep_results_show_and_the_rest_of_the_notebook_is_its_own():
     lab.step_ms.value = 7
     assert "settings have changed" in lab._stale.value
     lab.stop.click()
+    assert lab._status.value == "Stopping…"
     loader.gate.set()
     lab.wait()
     assert lab._status.value == "Stopped after 1 of 2 runs" and lab._stale.value

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from nbkit import DataError, DataWarning, Throughput, measure_throughput
-from nbkit.analysis.throughput.result import verdicts
+from nbkit.analysis.throughput import verdicts
+from nbkit.core.errors import warn
 
 QUICK = {"steps": 4, "repeats": 1, "step_ms": 1, "depths": [0, 2], "devices": ["cpu"]}
 
@@ -18,7 +19,7 @@ def clock(monkeypatch):
     fake = SimpleNamespace(now=0.0)
     fake.perf_counter = lambda: fake.now
     fake.sleep = lambda seconds: setattr(fake, "now", fake.now + seconds)
-    for module in ("runtime.prefetch", "analysis.throughput.measure", "analysis.throughput.workloads"):
+    for module in ("runtime.prefetch", "analysis.throughput"):
         monkeypatch.setattr(f"nbkit.{module}.time", fake)
     return fake
 
@@ -110,3 +111,26 @@ def test_a_time_limit_ends_the_sweep_and_says_so(clock):
     with pytest.warns(DataWarning, match="Only 2 of 3 runs"):
         result = measure_throughput(loader, depths=[0], steps=4, step_ms=1000, max_seconds=45)
     assert len(result.runs) == 2
+
+
+def test_a_step_that_a_busy_machine_stretched_gives_no_all_clear(clock):
+    sleep = clock.sleep
+    clock.sleep = lambda seconds: sleep(3 * seconds)
+
+    def loader():
+        while True:
+            sleep(0.0001)
+            yield 1
+
+    verdict = measure_throughput(loader, depths=[0], step_ms=10, devices=["cpu"]).verdict()
+    assert "A step took 30 ms and not 10" in verdict and "enough" not in verdict
+
+
+def test_what_the_data_warns_of_is_said_once():
+    def loader():
+        warn("about the data")
+        return [1]
+
+    with pytest.warns(DataWarning, match="about the data") as said:
+        measure_throughput(loader, **QUICK)
+    assert len(said) == 1

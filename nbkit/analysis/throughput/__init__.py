@@ -1,1 +1,0 @@
-"""Will the accelerator wait for data?"""
