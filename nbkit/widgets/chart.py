@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from nbkit.plots.style import Marks, marks_of, rule_of, sendable, to_png, to_themed_svg
-from nbkit.widgets.panel import View, script
+from nbkit.widgets.panel import View, module
 
 _POINTS_AN_INCH = 72
 _SCALE_STEPS = 256  # values read off an axis, between which the browser interpolates
@@ -21,7 +21,7 @@ class Chart(View):
     `selected` is the key of what was last clicked, and `value` is where the figure's rule stands.
     """
 
-    _esm = script("chart")
+    _esm = module("chart")
     _scene = traitlets.Dict({"svg": "", "width": 1, "height": 1, "axes": []}).tag(sync=True)
     selected = traitlets.Unicode(None, allow_none=True).tag(sync=True)
     value = traitlets.Int(1).tag(sync=True)

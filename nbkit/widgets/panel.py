@@ -1,184 +1,60 @@
-"""What every widget shares: errors beside their controls, careful saving, and a picture for no kernel."""
+"""What every widget is built on: `Panel`, the pieces that it is laid out with, and `View`."""
 
 import base64
 import contextlib
-import functools
-import signal
+import copy
+import re
 import threading
-import time
 import traceback
-import warnings
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from pathlib import Path
-from types import TracebackType
 from typing import Any
 
 import anywidget
 import ipywidgets as w
+import traitlets
 from IPython.core.getipython import get_ipython
-from IPython.display import display
 from matplotlib.figure import Figure
 
-from nbkit.core.errors import DataError, DataWarning, Finding, gathered_warnings, warn
+from nbkit.core.errors import Finding, gathered_warnings, warn
 from nbkit.core.files import Stamp, stamp
-from nbkit.formats.text import read_text
-from nbkit.plots.style import ORANGE, escape, to_png
-
-# What nbkit asks of the notebook's kernel: plain messages, and no widget left over from an earlier run.
-
-
-_EXPECTED = (ValueError, OSError, ImportError, TypeError)
-_WARNING_STYLE = f"border-left:3px solid {ORANGE};padding:3px 8px"  # there may be no panel, so no CSS
-_show_other_warning = warnings.showwarning
-_widgets_by_cell: dict[str, tuple[str, list[w.Widget]]] = {}
-
-
-def plain_messages() -> None:
-    """In this notebook, show nbkit's errors with no traceback, and its warnings as notes.
-
-    A widget that cannot open then raises its error too, so that Run All stops at the one message.
-    """
-    shell = get_ipython()
-    if shell is not None:
-        shell.set_custom_exc(_EXPECTED, _show_error)
-        warnings.showwarning = _show_warning
-
-
-def wants_plain_messages() -> bool:
-    return getattr(get_ipython(), "custom_exceptions", None) is _EXPECTED
-
-
-def close_on_rerun(widget: w.Widget) -> None:
-    """Close the widgets that this cell made when it last ran, or each rerun would leave one in the kernel."""
-    kernel = getattr(get_ipython(), "kernel", None)
-    request = kernel.get_parent() if kernel else {}
-    cell = request.get("metadata", {}).get("cellId")
-    if cell:
-        run, widgets = _widgets_by_cell.get(cell, (None, []))
-        if run != request["header"]["msg_id"]:
-            while widgets:
-                widgets.pop().close()
-        _widgets_by_cell[cell] = request["header"]["msg_id"], [*widgets, widget]
-
-
-def is_ours(error: BaseException) -> bool:
-    """Whether nbkit raised it on purpose, in which case its message says all that there is to say."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    module = frames[-1].f_globals.get("__name__", "") if frames else ""
-    if isinstance(error, TypeError):  # Python's own words serve for a misspelt key among a setting's options
-        return "unexpected keyword argument" in str(error) and module.startswith(("nbkit.", "__main__"))
-    return isinstance(error, DataError | OSError) or (
-        isinstance(error, _EXPECTED) and module.startswith("nbkit.")
-    )
-
-
-def _show_error(shell: Any, kind: type, error: Exception, trace: TracebackType, **_: Any) -> None:
-    if is_ours(error):  # IPython shows what this hook returns in place of the traceback
-        vars(error)["_render_traceback_"] = lambda: [f"{kind.__name__}: {error}"]
-    shell.showtraceback((kind, error, trace))
-
-
-def _show_warning(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
-    if not issubclass(category, DataWarning):
-        _show_other_warning(message, category, *where, **more)
-        return
-    html = f'<div style="{_WARNING_STYLE}">{escape(message)}</div>'
-    display({"text/html": html, "text/plain": f"Warning: {message}"}, raw=True)
-
-
-# The pieces that panels are laid out with, and safe HTML.
-
-
-class Section(w.VBox):
-    """Some controls, over a line for their errors and warnings. Below them, it moves nothing in use."""
-
-    def __init__(self, *children: w.Widget) -> None:
-        self.messages = w.HTML().add_class("nbkit-messages")
-        super().__init__([*children, self.messages])
-
-
-def row(*children: w.Widget) -> Section:
-    """Controls side by side, which wrap rather than clip."""
-    return Section(w.HBox(children, layout={"flex_flow": "row wrap", "align_items": "center"}))
-
-
-def tabs(pages: Mapping[str, w.Widget]) -> w.Tab:
-    return w.Tab(list(pages.values()), titles=list(pages))
-
-
-def path_to(wanted: w.Widget, root: w.Widget) -> list[w.Widget]:
-    """The widgets from `wanted` up to `root`. Empty, if it is not among them."""
-    if root is wanted:
-        return [root]
-    for child in getattr(root, "children", ()):
-        below = path_to(wanted, child)
-        if below:
-            return [*below, root]
-    return []
-
-
-def close_tree(widget: w.Widget) -> None:
-    """Close a widget, its children, and the layout and style widgets that each of them owns."""
-    for part in (*getattr(widget, "children", ()), getattr(widget, "layout", 0), getattr(widget, "style", 0)):
-        if isinstance(part, w.Widget):
-            close_tree(part)
-    widget.close()
-
-
-def note(text: object, level: str = "info") -> str:
-    """`level` is "info", "good", "warning" or "error"."""
-    return f'<div class="nbkit-note nbkit-{level}">{escape(text)}</div>'
-
-
-def findings_html(findings: Iterable[Finding]) -> str:
-    return "".join(note(f"{finding.where}: {finding.text}", finding.level) for finding in findings)
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """A table of cells that are HTML already."""
-    body = "".join("<tr>" + "".join(f"<td>{cell}</td>" for cell in row) + "</tr>" for row in rows)
-    return "<table><tr>" + "".join(f"<th>{cell}</th>" for cell in header) + f"</tr>{body}</table>"
-
-
-# The base of the views that the browser draws itself, from the JavaScript and CSS in static/.
-
+from nbkit.plots.style import escape, to_png
+from nbkit.widgets.jobs import Job as Job
+from nbkit.widgets.notebook import in_terms_of_settings, is_ours, wants_plain_messages
+from nbkit.widgets.notebook import plain_messages as plain_messages
 
 _STATIC = Path(__file__).parent / "static"
-STYLES = "".join(read_text(path) for path in sorted(_STATIC.glob("*.css")))
+_STYLES = "".join(path.read_text("utf-8") for path in sorted(_STATIC.glob("*.css")))
+_IMPORT = re.compile(r'(?<=from ")\./(\w+\.js)(?=")')
 
-
-def script(*names: str) -> str:
-    """One module of common.js and the named files. anywidget loads it from memory, where imports fail."""
-    return "\n".join(read_text(_STATIC / f"{name}.js") for name in ("common", *names))
-
-
-class View(anywidget.AnyWidget):
-    """A subclass sets `_esm = script(...)`. Its script puts users' text on the page only as text nodes."""
-
-    _css = STYLES
+_acting: ContextVar["Panel | None"] = ContextVar("acting", default=None)  # whose action this thread is in
+_panels_by_cell: dict[str, tuple[str, list["Panel"]]] = {}  # with the run of the cell that made them
+_changes_by_place: dict[tuple[str, str], dict[str, tuple[Any, Any]]] = {}  # as opened, and as left
 
 
 class Panel(w.VBox):
     """A box of controls and views.
 
     In live Lab a callback's exception goes to a closed console and the chart goes stale. So a panel opens
-    inside `_opening()` and acts inside `_reporting()`, which show errors and DataWarnings in the panel.
+    inside `_opening()` and acts through `_on`, which show errors and DataWarnings in the panel.
     """
 
     def __init__(self) -> None:
         self.error: Exception | None = None  # of the latest action
-        self._standing = w.HTML()  # warnings from opening the data, which no action outdates
+        self._standing = w.HTML()  # what opening had to say, which no action outdates
         self._told: list[str] = []
         self._body = w.VBox()
         self._whole = Section(self._body)
         self._section = self._whole  # where the latest action was, and its messages are
-        self._busy = False
         self._turn = threading.RLock()  # the kernel may hear two controls on two threads at once
-        self._asked: tuple[Path, Stamp] | None = None  # the file that the next click may replace
-        style = w.HTML(f"<style>{STYLES}</style>", layout={"display": "none"})
+        self._leave_changes: Callable[[], None] = lambda: None
+        self._asked: tuple[Path, Stamp] | None = None
+        style = w.HTML(f"<style>{_STYLES}</style>", layout={"display": "none"})
         super().__init__([style, self._standing, self._whole], layout={"max_width": "1100px"})
         self.add_class("nbkit")
-        close_on_rerun(self)
+        self._cell = _take_over_cell(self)
 
     def __getattr__(self, name: str) -> Any:
         """A panel that could not open has none of its controls or results, and should say why."""
@@ -206,10 +82,9 @@ class Panel(w.VBox):
         """Run `action` when the user changes or clicks a control, but not when another action sets it."""
 
         def react(event: Any) -> None:
-            with self._turn:
-                if not self._busy:
-                    with self._reporting(event if isinstance(event, w.Button) else event["owner"]):
-                        action()
+            if _acting.get() is not self:
+                with self._reporting(event if isinstance(event, w.Button) else event["owner"]):
+                    action()
 
         for control in [controls] if isinstance(controls, w.Widget) else controls:
             if isinstance(control, w.Button):
@@ -217,42 +92,60 @@ class Panel(w.VBox):
             else:
                 control.observe(react, "selected_index" if isinstance(control, w.Tab) else trait)
 
+    def _keep(self, about: object, **items: w.Widget | tuple[object, str]) -> None:
+        """Give `items` what the reader had changed them to when this cell last ran, and so on next time.
+
+        An item is a control, or an object and its attribute. It should hold what the arguments give it: if
+        that is not what they gave last time, the new argument wins. So it does if `about`, which names the
+        data, is another.
+        """
+        places = {name: item if isinstance(item, tuple) else (item, "value") for name, item in items.items()}
+        opened = {name: copy.deepcopy(getattr(*place)) for name, place in places.items()}
+        key, kept = (self._cell, f"{type(self).__name__} {about!r}"), []
+        for name, (was, left) in _changes_by_place.pop(key, {}).items():
+            if name in opened and opened[name] == was != left:
+                with contextlib.suppress(traitlets.TraitError):  # a menu may no longer offer it
+                    setattr(*places[name], left)
+                    kept.append(name.replace("_", " "))
+        if kept:
+            self._standing.value += note(
+                f"Kept as you left it before this cell ran again: {', '.join(kept)}."
+            )
+
+        def leave_changes() -> None:
+            _changes_by_place[key] = {name: (opened[name], getattr(*place)) for name, place in places.items()}
+
+        self._leave_changes = leave_changes
+
     @contextlib.contextmanager
     def _opening(self) -> Iterator[None]:
         with self._reporting() as texts:
             yield
         if self.error is not None and wants_plain_messages():
             raise self.error
-        self._told = list(dict.fromkeys(texts))
-        self._standing.value = "".join(note(text, "warning") for text in self._told)
+        self._told = texts
+        self._standing.value += _warnings_html(texts)
         self._whole.messages.value = error_html(self.error)
 
     @contextlib.contextmanager
     def _reporting(self, control: w.Widget | None = None) -> Iterator[list[str]]:
-        """Messages go under the nearest Section around `control`, in place of the last action's."""
-        asked_before = self._asked
-        self.error, self._busy = None, True
-        with gathered_warnings() as texts:
+        """One action. Its messages go under the nearest Section around `control`, in place of the last's."""
+        with self._turn, gathered_warnings() as texts:
+            self.error, token = None, _acting.set(self)
             try:
                 yield texts
             except Exception as error:
                 self.error = error
             finally:
-                self._busy = False
-        if self._asked is asked_before:  # the user has gone on to something else
-            self._asked = None
-        notes = [note(text, "warning") for text in dict.fromkeys(texts) if text not in self._told]
-        self._tell(control, error_html(self.error) + "".join(notes))
-
-    def _tell(self, control: w.Widget | None, html: str) -> None:
-        around = path_to(control, self) if html and control else []
-        section = next((each for each in around if isinstance(each, Section)), self._whole)
-        if section is not self._section:
-            self._section.messages.value = ""
-        self._section, section.messages.value = section, html
+                _acting.reset(token)
+            html = error_html(self.error) + _warnings_html(text for text in texts if text not in self._told)
+            around = _path_to(control, self) if html else []
+            section = next((each for each in around if isinstance(each, Section)), self._whole)
+            if section is not self._section:
+                self._section.messages.value = ""
+            self._section, section.messages.value = section, html
 
     def _write(self, typed: str, save: Callable[[Path], None], advice: str = "") -> str:
-        """Save to a typed path, and say so in HTML. Replacing a file takes two clicks in a row, each time."""
         if not typed.strip():
             raise ValueError("Give the file a name.")
         path = Path(typed.strip()).expanduser().resolve()
@@ -266,6 +159,7 @@ class Panel(w.VBox):
         return note(f"Saved {path}{advice}", "good")
 
     def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, Any]:
+        """With a picture, for readers who have no kernel."""
         bundle = super()._repr_mimebundle_(**kwargs)
         bundle["text/plain"] = f"{type(self).__name__}: {self.error or 'run this cell to use the controls'}"
         if self.error is None:
@@ -273,106 +167,112 @@ class Panel(w.VBox):
         return bundle
 
 
+def _take_over_cell(panel: Panel) -> str:
+    """Close the panels of the running cell's last run, or each rerun would leave one in the kernel.
+
+    Returns the cell's id, which is empty outside Lab.
+    """
+    kernel = getattr(get_ipython(), "kernel", None)
+    request = kernel.get_parent() if kernel else {}
+    cell = request.get("metadata", {}).get("cellId", "")
+    if cell:
+        run, panels = _panels_by_cell.get(cell, ("", []))
+        while panels and run != request["header"]["msg_id"]:
+            panels[-1]._leave_changes()
+            panels.pop().close()
+        _panels_by_cell[cell] = request["header"]["msg_id"], [*panels, panel]
+    return cell
+
+
+class Section(w.VBox):
+    """Some controls, over a line for their errors and warnings. Below them, it moves nothing in use."""
+
+    def __init__(self, *children: w.Widget) -> None:
+        self.messages = w.HTML().add_class("nbkit-messages")
+        super().__init__([*children, self.messages])
+
+
+def row(*children: w.Widget) -> Section:
+    """Controls side by side, which wrap rather than clip."""
+    return Section(w.HBox(children).add_class("nbkit-row"))
+
+
+def tabs(pages: Mapping[str, w.Widget]) -> w.Tab:
+    return w.Tab(list(pages.values()), titles=list(pages))
+
+
+def close_tree(widget: w.Widget) -> None:
+    """Close a widget, its children, and the layout and style widgets that each of them owns."""
+    for part in (*getattr(widget, "children", ()), getattr(widget, "layout", 0), getattr(widget, "style", 0)):
+        if isinstance(part, w.Widget):
+            close_tree(part)
+    widget.close()
+
+
+def _path_to(wanted: w.Widget | None, root: w.Widget) -> list[w.Widget]:
+    """The widgets from `wanted` up to `root`. Empty, if it is not among them."""
+    if root is wanted:
+        return [root]
+    for child in getattr(root, "children", ()):
+        if below := _path_to(wanted, child):
+            return [*below, root]
+    return []
+
+
+def note(text: object, level: str = "info") -> str:
+    """`level` is "info", "good", "warning" or "error"."""
+    return f'<div class="nbkit-note nbkit-{level}">{escape(text)}</div>'
+
+
+def findings_html(findings: Iterable[Finding]) -> str:
+    return "".join(note(f"{finding.where}: {finding.text}", finding.level) for finding in findings)
+
+
 def error_html(error: Exception | None) -> str:
     """An error that nbkit raised is its message. Any other needs its traceback to be understood."""
     if error is None:
         return ""
-    return note(error if is_ours(error) else "".join(traceback.format_exception(error)), "error")
+    text = in_terms_of_settings(error) if is_ours(error) else "".join(traceback.format_exception(error))
+    return note(text, "error")
 
 
-# Long work in a thread of its own, so that the kernel stays free to hear Stop.
+def _warnings_html(texts: Iterable[str]) -> str:
+    return "".join(note(in_terms_of_settings(text), "warning") for text in dict.fromkeys(texts))
 
 
-_QUIET_SECONDS = 0.5  # longer than the gap between the cells of Run All
-_JOIN_SECONDS = 5  # work that is stuck in the user's code must not hang the notebook too
-_running: set["Job"] = set()
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """A table of cells that are HTML already."""
+    body = "".join("<tr>" + "".join(f"<td>{cell}</td>" for cell in row) + "</tr>" for row in rows)
+    return "<table><tr>" + "".join(f"<th>{cell}</th>" for cell in header) + f"</tr>{body}</table>"
 
 
-class Job:
-    """Calls `work(job)`, which should return soon after `job.stopped` is set. An interrupt sets it too.
+class View(anywidget.AnyWidget):
+    """What the browser draws itself. A subclass sets `_esm = module(name)`, and declares its traits."""
 
-    With `when_idle`, it begins once the notebook has no more cells to run, or someone waits for it.
-    """
+    _css = _STYLES
+    _id = traitlets.Unicode().tag(sync=True)  # by which `initialize`, in common.js, finds the model
 
-    def __init__(self, work: Callable[["Job"], None], name: str, when_idle: bool = False) -> None:
-        self.stopped = threading.Event()
-        self.cells_ran = False  # whether the work has had to share the kernel with a later cell
-        self._work, self._go = work, threading.Event()
-        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
-        _running.add(self)
-        _watch_kernel()
-        self._thread.start()
-        if when_idle:
-            _when_idle(self._go.set)
-        else:
-            self._go.set()
-
-    def stop(self) -> None:
-        self.stopped.set()
-        self._go.set()
-
-    def end(self) -> None:
-        """Stop, and let the thread finish."""
-        self.stop()
-        self._thread.join(_JOIN_SECONDS)
-
-    def wait(self) -> None:
-        self._go.set()
-        try:
-            while self._thread.is_alive():
-                time.sleep(0.02)  # an interrupt inside `join` would mark the thread as ended
-        except KeyboardInterrupt:
-            self.end()
-            raise
-
-    def _run(self) -> None:
-        self._go.wait()
-        self.cells_ran = False
-        try:
-            self._work(self)
-        finally:
-            _running.discard(self)
+    def __init__(self, **traits: Any) -> None:
+        name = uuid.uuid4().hex
+        super().__init__(model_id=name, _id=name, **traits)
 
 
-def _when_idle(action: Callable[[], object]) -> None:
-    """Call `action` in the kernel's main thread once no cell has run for a moment. With no kernel, now."""
-    kernel = getattr(get_ipython(), "kernel", None)
-    if kernel is None:
-        action()
-        return
-
-    def check(cells_before: int | None) -> None:
-        if kernel.shell.execution_count == cells_before:
-            action()
-        else:
-            kernel.io_loop.call_later(_QUIET_SECONDS, check, kernel.shell.execution_count)
-
-    kernel.io_loop.add_callback(check, None)
+def module(name: str) -> str:
+    """static/`name`.js, for a View. It should put users' text on the page only as text nodes."""
+    imports = f'import view from "./{name}.js"; import {{ initialize }} from "./common.js";'
+    return _linked(imports + "export default { ...view, initialize };")
 
 
-@functools.cache
-def _watch_kernel() -> None:
-    """Tell the jobs of cells and interrupts. Left alone, the kernel ignores an interrupt between cells."""
-    shell = get_ipython()
-    if shell is None or not hasattr(shell, "kernel"):
-        return
+def _linked(source: str) -> str:
+    """anywidget loads a module from memory, where it has no neighbours, so imports become data URLs."""
 
-    def stop_all(*_: Any) -> None:
-        for job in list(_running):
-            job.stop()
+    def url(found: re.Match[str]) -> str:
+        imported = _linked((_STATIC / found[1]).read_text("utf-8"))
+        return "data:text/javascript;base64," + base64.b64encode(imported.encode()).decode()
 
-    def before_cell(_: Any) -> None:
-        for job in list(_running):
-            job.cells_ran = True
+    return _IMPORT.sub(url, source)
 
-    def after_cell(result: Any) -> None:
-        if result is not None and isinstance(result.error_in_exec, KeyboardInterrupt):
-            stop_all()
 
-    def between_cells() -> None:
-        if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
-            signal.signal(signal.SIGINT, stop_all)
-
-    shell.events.register("pre_run_cell", before_cell)
-    shell.events.register("post_run_cell", after_cell)
-    _when_idle(between_cells)
+def script(*names: str) -> str:
+    joined = "\n".join((_STATIC / f"{name}.js").read_text("utf-8") for name in ("common", *names))
+    return re.sub(r"(?m)^import .*", "", joined)

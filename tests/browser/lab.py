@@ -57,7 +57,7 @@ class Tab:
         self.page = page
         self.panel = page.locator(".nbkit").first
         self.problems = []
-        page.on("pageerror", lambda error: self.problems.append(str(error)))
+        page.on("pageerror", self._note_page_error)
         page.on("request", self._note_outside_request)
         page.on("websocket", lambda socket: socket.on("framereceived", self._note_kernel_error))
 
@@ -95,6 +95,10 @@ class Tab:
         self.page.set_viewport_size(LAPTOP | {"height": int(self.panel.bounding_box()["height"]) + 400})
         self.panel.screenshot(path=path)
         self.page.set_viewport_size(LAPTOP)
+
+    def _note_page_error(self, error):
+        if "Failed to initialize model" not in str(error):  # anywidget's 2 s, from which views recover
+            self.problems.append(str(error))
 
     def _note_outside_request(self, request):
         if urlsplit(request.url).hostname not in (None, "127.0.0.1"):  # None is a blob or inline data

@@ -5,19 +5,17 @@ import pytest
 
 from nbkit import DataWarning, Prefetcher
 from nbkit.core.errors import gathered_warnings, warn
-from nbkit.core.files import write_text
 from nbkit.core.quantities import parse_number
 from nbkit.widgets.panel import Panel, row
 
 
 class Toy(Panel):
-    def __init__(self, path=""):
+    def __init__(self):
         super().__init__()
-        self.box, self.save, self.crash = w.Text(), w.Button(), w.Button()
-        self.rows = row(self.box), row(self.save, self.crash)
+        self.box, self.other, self.crash = w.Text(), w.Button(), w.Button()
+        self.rows = row(self.box), row(self.other, self.crash)
         with self._opening():
             self._on(self.box, lambda: parse_number(self.box.value, "Box"))
-            self._on(self.save, lambda: self._write(str(path), lambda to: write_text(to, "saved")))
             self._on(self.crash, lambda: {}["image"])
             self._show(*self.rows)
 
@@ -35,7 +33,7 @@ def test_a_message_lies_beside_its_control_until_the_next_action():
 
 def test_a_click_heard_on_another_thread_during_an_action_waits_its_turn():
     toy, slow, done = Toy(), w.Button(), []
-    click = threading.Thread(target=toy.save.click)
+    click = threading.Thread(target=toy.other.click)
 
     def take_long():
         click.start()
@@ -43,23 +41,10 @@ def test_a_click_heard_on_another_thread_during_an_action_waits_its_turn():
         done.append("slow")
 
     toy._on(slow, take_long)
-    toy._on(toy.save, lambda: done.append("click"))
+    toy._on(toy.other, lambda: done.append("click"))
     slow.click()
     click.join()
     assert done == ["slow", "click"]
-
-
-def test_replacing_a_file_takes_two_clicks_in_a_row_each_time(tmp_path):
-    file, toy = tmp_path / "file", Toy(tmp_path / "file")
-    toy.save.click()
-    for between in (lambda: setattr(toy.box, "value", "1"), lambda: file.write_text("mine, again")):
-        file.write_text("mine")
-        toy.save.click()
-        between()
-        toy.save.click()
-        assert file.read_text().startswith("mine") and "Click again" in toy.said()[1]
-        toy.save.click()
-        assert file.read_text() == "saved"
 
 
 def test_gathering_takes_its_own_prefetchers_warnings_and_no_other_threads():

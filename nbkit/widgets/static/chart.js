@@ -1,6 +1,8 @@
 // A matplotlib figure as SVG, under a layer of our own for hover, selection and the rule.
 // Positions are in the figure's points. Nothing here waits for the kernel.
 
+import { clamp, commit, element, makeTooltip, onKeys } from "./common.js";
+
 const REACH = 18; // how near a dot or a line the pointer must be
 const GRIP = 6; // and how near the rule, to take hold of it
 

@@ -1,5 +1,7 @@
 // HTML that the kernel has escaped. A click or Enter on anything with `data-choice` tells the kernel which.
 
+import { commit, onKeys } from "./common.js";
+
 function render({ model, el }) {
   const show = () => (el.innerHTML = model.get("value"));
   const choose = (event) => {

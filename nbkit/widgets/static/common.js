@@ -1,7 +1,7 @@
-// What every view shares. It is put in front of each view's own script.
+// What every view shares.
 
 /** An HTML or SVG element. Children that are strings become text nodes, so they are never markup. */
-function element(tag, attributes = {}, ...children) {
+export function element(tag, attributes = {}, ...children) {
   const node = tag.startsWith("svg:")
     ? document.createElementNS("http://www.w3.org/2000/svg", tag.slice(4))
     : document.createElement(tag);
@@ -10,24 +10,26 @@ function element(tag, attributes = {}, ...children) {
   return node;
 }
 
-function setAttributes(node, attributes) {
+export function setAttributes(node, attributes) {
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
 }
 
-function clamp(value, low, high) {
+export function clamp(value, low, high) {
   return Math.min(Math.max(value, low), high);
 }
 
 /** Send `values` to the kernel as the model's traits. */
-function commit(model, values) {
+export function commit(model, values) {
   for (const [name, value] of Object.entries(values)) model.set(name, value);
   model.save_changes();
 }
 
 /** Let `node` take the focus and handle the keys in `actions`, which Lab would use to move between cells. */
-function onKeys(node, actions) {
-  setAttributes(node, { tabindex: 0, "data-lm-suppress-shortcuts": true });
+export function onKeys(node, actions) {
+  node.tabIndex = 0;
   node.addEventListener("keydown", (event) => {
+    // A stray letter must not cut or convert the cell, but Ctrl+S should still save the notebook.
+    node.toggleAttribute("data-lm-suppress-shortcuts", !event.ctrlKey && !event.metaKey);
     if (!Object.hasOwn(actions, event.key) || event.target.matches("input, select, textarea")) return;
     event.preventDefault();
     event.stopPropagation();
@@ -36,7 +38,7 @@ function onKeys(node, actions) {
 }
 
 /** A tip that follows the pointer, and keeps inside `host`, which must be positioned. */
-function makeTooltip(host) {
+export function makeTooltip(host) {
   const tip = element("div", { class: "nbkit-tip", hidden: "" });
   host.append(tip);
   return {
@@ -53,4 +55,18 @@ function makeTooltip(host) {
       tip.hidden = true;
     },
   };
+}
+
+/**
+ * If a module takes over 2 s to load, as on a busy machine, anywidget drops all of the kernel's messages
+ * from then on. A model that does so is given ipywidgets' own handler, and asks for what it has missed.
+ */
+export function initialize({ model }) {
+  model.widget_manager?.get_model(model.get("_id"))?.then((real) =>
+    real._handle_comm_msg({ content: { data: {} } }).catch(() => {
+      const ipywidgetsModel = Object.getPrototypeOf(real.constructor).prototype;
+      real.comm?.on_msg(ipywidgetsModel._handle_comm_msg.bind(real));
+      real.comm?.send({ method: "request_state" }, real.callbacks());
+    }),
+  );
 }
