@@ -8,7 +8,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,94 +16,17 @@ import tokenizers
 
 from nbkit.core.errors import DataError, import_extra
 from nbkit.core.files import MAX_SETTINGS_BYTES, write_text
+from nbkit.formats.engine import Encoded, Engine
 from nbkit.formats.text import read_json, read_text
 
-# Opening a tokenizer by hub name or path, with transformers only where it makes a difference.
-
-
-ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
-GENERIC_CLASS = "PreTrainedTokenizerFast"
-_PLAIN_SETTINGS = {*ROLES, "tokenizer_class", "chat_template"}
+_ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
+_GENERIC_CLASS = "PreTrainedTokenizerFast"
+_PLAIN_SETTINGS = {*_ROLES, "tokenizer_class", "chat_template"}
 _SENTENCEPIECE_NEEDS = {
     "transformers": "transformers",
     "sentencepiece": "sentencepiece",
     "protobuf": "google.protobuf",
 }
-
-
-def load(name: str) -> tuple[Any, dict[str, Any]]:
-    """A tokenizer object, and its tokenizer_config.json if it is a bare one."""
-    path = Path(name).expanduser()
-    if not path.exists() and (name.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)):
-        raise DataError(
-            "there is no such tokenizer. Give a hub name, a folder or a tokenizer.json.", place=name
-        )
-    if path.is_file() and path.suffix == ".model":  # sentencepiece's, which needs the settings beside it
-        path = path.parent
-    file = path if path.is_file() else path / "tokenizer.json"
-    config = _read_config(file.parent)
-    # transformers rebuilds a model's tokenizer from its class and settings, and the ids can then differ
-    # from the bare file's. Its import takes seconds, so do without only where that cannot happen.
-    plain = config.get("tokenizer_class") == GENERIC_CLASS and config.keys() <= _PLAIN_SETTINGS
-    bare_file_will_do = path.is_file() or (plain and file.is_file())
-    try:
-        if not bare_file_will_do and _is_installed("transformers"):
-            from transformers import AutoTokenizer
-
-            where = path if path.exists() else name
-            return AutoTokenizer.from_pretrained(where, trust_remote_code=False), {}
-        if not path.exists():
-            file = _download(name)
-            config = _read_config(file.parent)
-        return tokenizers.Tokenizer.from_str(read_text(file)), config
-    except DataError:
-        raise
-    except Exception as error:  # both libraries raise all kinds, a bare Exception included
-        raise DataError(_why_not_loaded(path, file, str(error)), place=name) from error
-
-
-def _why_not_loaded(path: Path, file: Path, error: str) -> str:
-    is_sentencepiece = any(path.glob("*.model")) if path.is_dir() else "sentencepiece" in error.lower()
-    missing = [package for package, module in _SENTENCEPIECE_NEEDS.items() if not _is_installed(module)]
-    if is_sentencepiece and missing and not file.is_file():
-        command = f"pip install {' '.join(missing)}"
-        return f"has a sentencepiece model and no tokenizer.json. To read it, run `{command}`."
-    first_line = error.partition("\n")[0]
-    return (
-        f"cannot be loaded as a tokenizer ({first_line}). "
-        "Give a hub name that can be reached, a folder from save_pretrained, or a tokenizer.json."
-    )
-
-
-def _is_installed(module: str) -> bool:
-    try:
-        return importlib.util.find_spec(module) is not None
-    except ModuleNotFoundError:  # the package above it
-        return False
-
-
-def _read_config(folder: Path) -> dict[str, Any]:
-    settings, template = folder / "tokenizer_config.json", folder / "chat_template.jinja"
-    config = read_json(settings, MAX_SETTINGS_BYTES) if settings.is_file() else {}
-    if not isinstance(config, dict):
-        raise DataError("not a JSON object. Save the tokenizer again.", place=settings)
-    templates = {"default": read_text(template)} if template.is_file() else {}
-    others = sorted(folder.glob("additional_chat_templates/*.jinja"))
-    templates |= {file.stem: read_text(file) for file in others}
-    if templates:  # files win over the config, as in transformers
-        config["chat_template"] = templates if others else templates["default"]
-    return config
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import hf_hub_download  # comes with tokenizers
-
-    file = Path(hf_hub_download(name, "tokenizer.json"))
-    with contextlib.suppress(OSError):  # not every model has one
-        hf_hub_download(name, "tokenizer_config.json")
-    return file
-
-
 END_OF_TEXT = "<|endoftext|>"
 _USUAL_EOS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 _PROBE = "A probe: 12345 + naïve_Words\n\n\t  don't 日本語 🙂"
@@ -112,8 +35,6 @@ _PROBE = "A probe: 12345 + naïve_Words\n\n\t  don't 日本語 🙂"
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTES = {chr(byte): byte for byte in _VISIBLE}
 _BYTES |= {chr(256 + n): byte for n, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))}
-
-_IMPORTED_IN = os.getpid()
 
 
 class Tokenizer:
@@ -124,29 +45,35 @@ class Tokenizer:
 
     def __init__(self, source: Any) -> None:
         self.name: str  # for messages and metadata
-        self._fast: Any  # a tokenizers.Tokenizer; None for those that transformers implements in Python
+        self._backend: Any  # a tokenizers.Tokenizer; None for those that transformers implements in Python
         self._full: Any = None  # a transformers tokenizer, where there is one
         self._config: dict[str, Any] = {}
+        self._engines: dict[bool, Engine] = {}  # by whether special tokens stay text
+        self._expected = 0
         if isinstance(source, Tokenizer):
             vars(self).update(vars(source))
             return
         if isinstance(source, str | os.PathLike):
             self.name = os.fspath(source)
-            source, self._config = load(self.name)
+            source, self._config = _load(self.name)
         else:
             self.name = getattr(source, "name_or_path", "") or type(source).__name__
         if isinstance(source, tokenizers.Tokenizer):
-            self._fast = _private_view(source, source.encode_special_tokens)
+            self._backend, self._splits_special = _private_view(source), source.encode_special_tokens
         elif hasattr(source, "apply_chat_template") and hasattr(source, "get_vocab"):
             backend = getattr(source, "backend_tokenizer", None)
             self._full = source
-            self._fast = _private_view(backend, source.split_special_tokens) if backend else None
+            self._backend = _private_view(backend) if backend else None
+            self._splits_special = bool(backend) and source.split_special_tokens
             self._config = source.special_tokens_map | {"chat_template": source.chat_template}
         else:
             raise ValueError(
                 "tokenizer must be a transformers or tokenizers object, a hub name, a folder or a "
                 f"tokenizer.json, not {type(source).__name__}"
             )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_engines": {}}
 
     @classmethod
     def train(cls, texts: Iterable[str], vocab_size: int, markers: Sequence[str] = ()) -> Self:
@@ -166,30 +93,57 @@ class Tokenizer:
 
     def save(self, folder: Path, **config: str) -> None:
         """Write a folder that this class and AutoTokenizer both open, with the same ids."""
-        if self._fast is None:
+        if self._backend is None:
             self._full.save_pretrained(folder)
             return
-        config = {"tokenizer_class": GENERIC_CLASS, **self.named_tokens, **config}
+        config = {"tokenizer_class": _GENERIC_CLASS, **self.named_tokens, **config}
         if self.chat_template:
             config.setdefault("chat_template", self.chat_template)
         write_text(folder / "tokenizer_config.json", json.dumps(config, indent=2) + "\n")
-        write_text(folder / "tokenizer.json", self._fast.to_str() + "\n")
+        write_text(folder / "tokenizer.json", self._backend.to_str() + "\n")
+
+    def expect(self, chars: int) -> None:
+        """Say how much text is to come, so that a large job has the fast engine from its first batch."""
+        self._expected = chars
 
     def encode(self, texts: Sequence[str], *, add_special_tokens: bool = False) -> list[list[int]]:
-        if self._fast is None:
-            return [self._full.encode(t, add_special_tokens=add_special_tokens, verbose=False) for t in texts]
-        if _is_forked():
-            return [self._fast.encode(text, add_special_tokens=add_special_tokens).ids for text in texts]
-        return [e.ids for e in self._fast.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]
+        lists = self.encode_flat(texts).lists()
+        return [[*self.frame[0], *ids, *self.frame[1]] for ids in lists] if add_special_tokens else lists
+
+    def encode_flat(self, texts: Sequence[str], *, as_text: bool = False) -> Encoded:
+        """With `as_text`, text that spells a special token gets ordinary ids. No BOS or EOS is added."""
+        if self._backend is None:
+            options = {"split_special_tokens": True} if as_text else {}
+            encode = partial(self._full.encode, add_special_tokens=False, verbose=False, **options)
+            return Encoded.of([encode(text) for text in texts])
+        as_text = as_text or self._splits_special
+        if as_text not in self._engines:
+            self._engines[as_text] = Engine(self.view(as_text=True) if as_text else self._backend)
+        engine = self._engines[as_text]
+        engine.expected = self._expected
+        return engine.encode(texts)
+
+    def view(self, as_text: bool = False) -> tokenizers.Tokenizer:
+        """A `tokenizers` object with the same ids, whose settings the caller may change."""
+        if self._backend is None:
+            raise ValueError(f"{self.name} cannot say where its tokens lie in a text. Use a fast tokenizer.")
+        view = _private_view(self._backend)
+        view.encode_special_tokens = as_text
+        return view
+
+    @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The ids that the tokenizer puts before and after a plain text, such as BOS."""
+        [bare] = self.encode(["a"])
+        framed = self._backend.encode("a").ids if self._backend else self._full.encode("a")
+        start = framed.index(bare[0]) if bare else 0
+        return framed[:start], framed[start + len(bare) :]
 
     def encode_with_offsets(self, texts: Sequence[str]) -> list[tuple[list[int], list[tuple[int, int]]]]:
         """Each text's ids, as `encode` gives them, and the characters that each token stands for."""
-        if self._fast is None:
+        if self._backend is None:
             raise ValueError(f"{self.name} cannot say where its tokens lie in a text. Use a fast tokenizer.")
-        if _is_forked():
-            encodings = [self._untrimmed.encode(text, add_special_tokens=False) for text in texts]
-        else:
-            encodings = self._untrimmed.encode_batch(texts, add_special_tokens=False)
+        encodings = [self._untrimmed.encode(text, add_special_tokens=False) for text in texts]
         greedy = {token for token, added in self._added.items() if added.lstrip or added.rstrip}
         results = []
         for text, encoding in zip(texts, encodings, strict=True):
@@ -206,7 +160,7 @@ class Tokenizer:
         parts = []
         for known, run in itertools.groupby(map(int, ids), self._spellings.__contains__):
             if known:
-                parts.append((self._fast or self._full).decode(list(run), skip_special_tokens=False))
+                parts.append((self._backend or self._full).decode(list(run), skip_special_tokens=False))
             else:
                 parts.extend(f"<id {token}>" for token in run)
         return "".join(parts)
@@ -277,33 +231,33 @@ class Tokenizer:
     def checksum(self) -> str:
         """For caches. Stricter than `fingerprint`, but a new release of tokenizers may change it."""
         with contextlib.suppress(Exception):  # one written in Python, even in part, cannot be serialised
-            return hashlib.sha256(
-                f"{self._fast.to_str()}{self._fast.encode_special_tokens}".encode()
-            ).hexdigest()
+            return hashlib.sha256(f"{self._backend.to_str()}{self._splits_special}".encode()).hexdigest()
         return self.fingerprint
 
     @cached_property
     def _untrimmed(self) -> Any:
         """A post-processor may trim offsets, which leaves a token of spaces with no characters."""
-        view = _private_view(self._fast, self._fast.encode_special_tokens)
+        view = self.view()
         view.post_processor = None
         return view
 
     @cached_property
     def _spellings(self) -> dict[int, str]:
-        return {token: spelling for spelling, token in (self._fast or self._full).get_vocab().items()}
+        return {token: spelling for spelling, token in (self._backend or self._full).get_vocab().items()}
 
     @cached_property
     def _added(self) -> dict[int, Any]:
-        return self._fast.get_added_tokens_decoder() if self._fast else self._full.added_tokens_decoder
+        return self._backend.get_added_tokens_decoder() if self._backend else self._full.added_tokens_decoder
 
     @cached_property
     def _byte_level(self) -> bool:
-        return self._fast is not None and "ByteLevel" in repr((self._fast.decoder, self._fast.pre_tokenizer))
+        return self._backend is not None and "ByteLevel" in repr(
+            (self._backend.decoder, self._backend.pre_tokenizer)
+        )
 
     @cached_property
     def named_tokens(self) -> dict[str, str]:
-        named = {role: self._config[role] for role in ROLES if self._config.get(role)}
+        named = {role: self._config[role] for role in _ROLES if self._config.get(role)}
         named = {
             role: token["content"] if isinstance(token, dict) else token for role, token in named.items()
         }
@@ -315,15 +269,10 @@ class Tokenizer:
         token = self.named_tokens.get(role)
         if token is None:
             return None
-        return self._fast.token_to_id(token) if self._fast else self._full.convert_tokens_to_ids(token)
+        return self._backend.token_to_id(token) if self._backend else self._full.convert_tokens_to_ids(token)
 
 
-def _is_forked() -> bool:
-    """A batch runs on a pool of threads, and after a fork would wait for ever for the parent's."""
-    return os.getpid() != _IMPORTED_IN
-
-
-def _private_view(backend: Any, split_special_tokens: bool) -> Any:
+def _private_view(backend: Any) -> Any:
     """The same tokenizer without the padding and truncation that each transformers call leaves set on it.
 
     It shares the vocabulary, since a full copy takes as long as encoding thousands of prompts.
@@ -339,5 +288,77 @@ def _private_view(backend: Any, split_special_tokens: bool) -> Any:
         view = tokenizers.Tokenizer.from_str(backend.to_str())
         view.no_padding()
         view.no_truncation()
-    view.encode_special_tokens = split_special_tokens
     return view
+
+
+def _load(name: str) -> tuple[Any, dict[str, Any]]:
+    """A tokenizer object, and its tokenizer_config.json if it is a bare one."""
+    path = Path(name).expanduser()
+    if not path.exists() and (name.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)):
+        raise DataError(
+            "there is no such tokenizer. Give a hub name, a folder or a tokenizer.json.", place=name
+        )
+    if path.is_file() and path.suffix == ".model":  # sentencepiece's, which needs the settings beside it
+        path = path.parent
+    file = path if path.is_file() else path / "tokenizer.json"
+    config = _read_config(file.parent)
+    # transformers rebuilds a model's tokenizer from its class and settings, and the ids can then differ
+    # from the bare file's. Its import takes seconds, so do without only where that cannot happen.
+    plain = config.get("tokenizer_class") == _GENERIC_CLASS and config.keys() <= _PLAIN_SETTINGS
+    bare_file_will_do = path.is_file() or (plain and file.is_file())
+    try:
+        if not bare_file_will_do and _is_installed("transformers"):
+            from transformers import AutoTokenizer
+
+            where = path if path.exists() else name
+            return AutoTokenizer.from_pretrained(where, trust_remote_code=False), {}
+        if not path.exists():
+            file = _download(name)
+            config = _read_config(file.parent)
+        return tokenizers.Tokenizer.from_str(read_text(file)), config
+    except DataError:
+        raise
+    except Exception as error:  # both libraries raise all kinds, a bare Exception included
+        raise DataError(_why_not_loaded(path, file, str(error)), place=name) from error
+
+
+def _why_not_loaded(path: Path, file: Path, error: str) -> str:
+    is_sentencepiece = any(path.glob("*.model")) if path.is_dir() else "sentencepiece" in error.lower()
+    missing = [package for package, module in _SENTENCEPIECE_NEEDS.items() if not _is_installed(module)]
+    if is_sentencepiece and missing and not file.is_file():
+        command = f"pip install {' '.join(missing)}"
+        return f"has a sentencepiece model and no tokenizer.json. To read it, run `{command}`."
+    first_line = error.partition("\n")[0]
+    return (
+        f"cannot be loaded as a tokenizer ({first_line}). "
+        "Give a hub name that can be reached, a folder from save_pretrained, or a tokenizer.json."
+    )
+
+
+def _is_installed(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:  # the package above it
+        return False
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    settings, template = folder / "tokenizer_config.json", folder / "chat_template.jinja"
+    config = read_json(settings, MAX_SETTINGS_BYTES) if settings.is_file() else {}
+    if not isinstance(config, dict):
+        raise DataError("not a JSON object. Save the tokenizer again.", place=settings)
+    templates = {"default": read_text(template)} if template.is_file() else {}
+    others = sorted(folder.glob("additional_chat_templates/*.jinja"))
+    templates |= {file.stem: read_text(file) for file in others}
+    if templates:  # files win over the config, as in transformers
+        config["chat_template"] = templates if others else templates["default"]
+    return config
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import hf_hub_download  # comes with tokenizers
+
+    file = Path(hf_hub_download(name, "tokenizer.json"))
+    with contextlib.suppress(OSError):  # not every model has one
+        hf_hub_download(name, "tokenizer_config.json")
+    return file

@@ -1,0 +1,143 @@
+import multiprocessing
+import pickle
+import random
+import sysconfig
+from pathlib import Path
+
+import fastokens
+import pytest
+import tokenizers
+from tokenizers import Regex, normalizers, pre_tokenizers
+
+from nbkit import SAMPLES, DataWarning
+from nbkit.formats import engine
+from nbkit.formats.tokenizer import Tokenizer
+
+SMALL = str(SAMPLES / "tok/tokenizer/tokenizer.json")
+CODE = Path(sysconfig.get_path("stdlib"), "argparse.py").read_text("utf-8")
+PROSE = (SAMPLES / "prompts/plain.jsonl").read_text("utf-8")
+ODD = [" ", "  ", "\n", "\r\n", "\t", "\0", "\4", "\x85", "\xa0", "\u180e", "\u2028", "e\u0301", "ſ"]
+ODD += ["'s", "'LL", "1", "12345", "½", "٣", "日本語", "👩‍👩‍👧", "<|", "a", "The"]
+NEWER_SPLIT = (  # the kind of pattern that Qwen and Llama 3 have
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def random_texts(specials, count=400):
+    rng = random.Random(24)
+
+    def piece():
+        source, start = rng.choice([CODE, PROSE]), rng.randrange(50_000)
+        anything = chr(rng.choice([rng.randrange(0xD800), rng.randrange(0xE000, 0x20000)]))
+        return rng.choice(
+            [source[start : start + 80], anything, *rng.choices(ODD, k=2), rng.choice(specials)]
+        )
+
+    return ["".join(piece() for _ in range(rng.randrange(12))) for _ in range(count)]
+
+
+def ids_of(theirs, texts):
+    return [each.ids for each in theirs.encode_batch(texts, add_special_tokens=False)]
+
+
+class Spy:
+    """fastokens, with a count of its uses. From call `wrong_from` on it encodes other texts."""
+
+    loads = calls = 0
+    wrong_from = float("inf")
+
+    def __init__(self, real):
+        self.real = real
+
+    def from_json_str(self, definition):
+        self.loads += 1
+        self.loaded = self.real.from_json_str(definition)
+        return self
+
+    def encode_batch_flat(self, texts, **options):
+        self.calls += 1
+        texts = [text.upper() for text in texts] if self.calls >= self.wrong_from else texts
+        return self.loaded.encode_batch_flat(texts, **options)
+
+
+@pytest.fixture
+def spy(monkeypatch):
+    monkeypatch.setattr(fastokens, "Tokenizer", Spy(fastokens.Tokenizer))
+    return fastokens.Tokenizer
+
+
+def compare(theirs, spy, monkeypatch, is_accepted=True):
+    monkeypatch.setattr(engine, "_FIRST_SAMPLES", 0)  # or a difference would be hidden by the fallback
+    specials = [token.content for token in theirs.get_added_tokens_decoder().values()]
+    texts, ours = [*random_texts(specials), CODE + PROSE], Tokenizer(theirs)
+    ours.expect(10**9)
+    for as_text in (False, True):
+        theirs.encode_special_tokens = as_text
+        assert ours.encode_flat(texts, as_text=as_text).lists() == ids_of(theirs, texts)
+    assert bool(spy.calls) == is_accepted
+
+
+@pytest.mark.parametrize("is_newer", [False, True])
+def test_the_ids_are_those_of_tokenizers(spy, monkeypatch, is_newer):
+    theirs = tokenizers.Tokenizer.from_file(SMALL)
+    if is_newer:
+        theirs.normalizer = normalizers.NFC()
+        split = pre_tokenizers.Split(Regex(NEWER_SPLIT), "isolated")
+        theirs.pre_tokenizer = pre_tokenizers.Sequence(
+            [split, pre_tokenizers.ByteLevel(False, use_regex=False)]
+        )
+    compare(theirs, spy, monkeypatch)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    "name",
+    [
+        "openai-community/gpt2",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "FacebookAI/roberta-base",
+        "google-t5/t5-small",
+    ],
+)
+def test_the_ids_are_those_of_tokenizers_on_real_vocabularies(spy, monkeypatch, from_hub, name):
+    theirs = from_hub(tokenizers.Tokenizer, name)
+    assert Tokenizer(theirs).encode(["a b", ""], add_special_tokens=True) == [
+        theirs.encode(text).ids for text in ("a b", "")
+    ]
+    compare(theirs, spy, monkeypatch, is_accepted="t5" not in name)
+
+
+def test_only_a_job_that_is_large_enough_loads_the_fast_engine(spy):
+    ours = Tokenizer(SMALL)
+    ours.encode([CODE[:10_000]])
+    assert spy.loads == 0
+    for _ in range(10):
+        ours.encode([CODE[:10_000]])
+    assert spy.loads == 1
+
+
+def test_an_engine_that_differs_is_given_up(spy, monkeypatch):
+    texts = CODE.split("\n\n")
+    wanted = ids_of(tokenizers.Tokenizer.from_file(SMALL), texts)
+    spy.wrong_from = 1
+    assert Tokenizer(SMALL).encode(texts) == wanted and spy.calls == 1
+
+    monkeypatch.setattr(engine, "_SAMPLE_EVERY", 10_000)
+    ours, spy.wrong_from = Tokenizer(SMALL), 4
+    assert ours.encode(texts) == wanted
+    with pytest.warns(DataWarning, match="fastokens gave"):
+        assert ours.encode(texts) == wanted
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+def test_a_tokenizer_in_use_survives_pickling_and_a_fork():
+    ours, texts = Tokenizer(SMALL), CODE.split("\n\n")
+    wanted = ours.encode(texts)
+    assert pickle.loads(pickle.dumps(ours)).encode(texts) == wanted
+    child = multiprocessing.get_context("fork").Process(target=lambda: exit(ours.encode(texts) != wanted))
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
