@@ -1,6 +1,8 @@
 """Each shard format written from its published layout, with none of nbkit's code."""
 
+import gzip
 import struct
+from functools import partial
 
 import numpy as np
 
@@ -57,6 +59,33 @@ def litgpt(folder, documents):
     tokens = joined(documents, "<u2")
     (folder / "0.bin").write_bytes(b"LITPKDS" + struct.pack("<QBQ", 1, 8, tokens.size) + tokens.tobytes())
     return tokens
+
+
+def olmo(folder, documents):
+    """Dolma's columns follow each document's start and end: its id, its file and its row."""
+    tokens = raw(folder, documents, "<u4", "token_ids_part_0.npy")
+    ends = np.cumsum([len(each) + 1 for each in documents]).tolist()
+    lines = [
+        f'{end - len(each) - 1},{end},"#{n}, é",a.gz,{n}\r\n'
+        for n, (each, end) in enumerate(zip(documents, ends, strict=True))
+    ]
+    (folder / "token_ids_part_0.csv.gz").write_bytes(gzip.compress("".join(lines).encode()))
+    return tokens
+
+
+EVERY_FORMAT = {
+    "raw": raw,
+    "wide raw": partial(raw, dtype="<u4"),
+    "numpy": numpy,
+    "big-endian numpy": partial(numpy, dtype=">i4"),
+    "llm.c": llmc,
+    "wide llm.c": partial(llmc, dtype="<u4"),
+    "megatron": megatron,
+    "megatron with no EOS": partial(megatron, dtype="<i4", eod=False),
+    "datatrove": datatrove,
+    "lit-gpt": litgpt,
+    "olmo": olmo,
+}
 
 
 def with_offsets(documents, config=b""):

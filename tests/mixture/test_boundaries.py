@@ -1,3 +1,4 @@
+import gzip
 import json
 import shutil
 
@@ -5,9 +6,8 @@ import numpy as np
 import pytest
 import tokenizers
 
-from nbkit import Corpus, DataError, DataWarning, MixtureLoader, tokenize
-from nbkit.analysis.tokens.stats import source_stats
-from nbkit.mixture.corpus import get_source
+from nbkit import Corpus, DataError, MixtureLoader, tokenize
+from nbkit.mixture import source as source_module
 from tests.mixture import formats
 from tests.mixture.formats import EOS, random_documents
 from tests.prompts.helpers import TOKENIZER, jsonl, reference
@@ -33,10 +33,7 @@ def test_an_index_wins_where_eos_disagrees_with_it(tmp_path, case):
     else:
         documents = [[], *documents[:5], [], *documents[5:], []]
     formats.indexed(tmp_path / "0", documents)
-    with pytest.warns(DataWarning, match="come from the index"):
-        assert served_documents(tmp_path, eos_id=EOS) == [each for each in documents if each]
-    corpus = Corpus(paths={"a": tmp_path}, eos_id=EOS, delimiter="index")
-    assert source_stats(corpus, "a").documents == 40
+    assert served_documents(tmp_path, eos_id=EOS) == [each for each in documents if each]
 
 
 def test_eos_is_kept_where_it_nearly_always_agrees_with_the_index(tmp_path):
@@ -46,10 +43,9 @@ def test_eos_is_kept_where_it_nearly_always_agrees_with_the_index(tmp_path):
     assert len(served_documents(tmp_path, eos_id=EOS)) == 41
 
 
-def test_shards_that_start_and_end_inside_documents_get_a_warning(tmp_path):
+def test_eos_ends_the_documents_of_a_shard_that_starts_and_ends_inside_one(tmp_path):
     np.save(tmp_path / "0.npy", np.array([100, 101, EOS, 102, 103, EOS, 104, 105], "<u2"))
-    with pytest.warns(DataWarning, match="a guess that EOS ends each document"):
-        Corpus(paths={"a": tmp_path}, eos_id=EOS)
+    assert served_documents(tmp_path, eos_id=EOS) == [[100, 101, EOS], [102, 103, EOS], [104, 105]]
     documents = served_documents(tmp_path, eos_id=EOS, delimiter="before")
     assert documents == [[100, 101], [EOS, 102, 103], [EOS, 104, 105]]
 
@@ -77,18 +73,12 @@ def test_a_chat_is_one_document_with_no_doubled_eos_even_among_texts_and_once_mo
         served_documents(moved, eos_id=own.eos_token_id)
 
 
-def test_texts_and_chats_with_no_eos_inside_are_still_told_apart_by_eos(tmp_path):
-    own = reference()
+def test_chats_with_no_eos_inside_are_told_apart_by_eos(tmp_path):
     (template := tmp_path / "plain.jinja").write_text("{% for m in messages %}{{ m.content }}\n{% endfor %}")
-    sources = {
-        "chats": jsonl(tmp_path / "a.jsonl", [{"messages": chat(number)} for number in range(5)]),
-        "texts": jsonl(tmp_path / "b.jsonl", [{"text": f"One.{own.eos_token}Two.{own.eos_token}"}]),
-    }
-    with pytest.warns(DataWarning, match="spell out a special token"):
-        tokenize(sources, tmp_path, tokenizer=TOKENIZER, val_fraction=0, chat_template=template)
-    corpus = Corpus(tmp_path)
-    assert [get_source(corpus, name).delimiter for name in sources] == ["after", "after"]
-    assert [source_stats(corpus, name).documents for name in sources] == [5, 3]
+    chats = jsonl(tmp_path / "a.jsonl", [{"messages": chat(number)} for number in range(5)])
+    tokenize({"a": chats}, tmp_path, tokenizer=TOKENIZER, val_fraction=0, chat_template=template)
+    source = Corpus(tmp_path).source("a")
+    assert (source.delimiter, len(source.edges(source.shards[0]))) == ("after", 6)
 
 
 def test_a_large_vocabularys_index_says_int32(tmp_path):
@@ -97,3 +87,56 @@ def test_a_large_vocabularys_index_says_int32(tmp_path):
     wide = tokenizers.Tokenizer.from_str(json.dumps(definition))
     tokenize({"a": jsonl(tmp_path / "a.jsonl", [{"text": "?"}])}, tmp_path, tokenizer=wide, val_fraction=0)
     assert formats.read_megatron(tmp_path / "tok/train/a/00000") == [[70_000, Corpus(tmp_path).eos_id]]
+
+
+@pytest.mark.parametrize("name", formats.EVERY_FORMAT)
+def test_the_edges_of_any_stretch_are_those_of_the_documents_written(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(source_module, "_CHUNK_TOKENS", 50)
+    documents = random_documents(2)
+    tokens = formats.EVERY_FORMAT[name](tmp_path, documents)
+    marks = (tokens.size - sum(map(len, documents))) // len(documents)
+    edges = np.cumsum([0, *(len(each) + marks for each in documents)]).tolist()
+    source = Corpus(paths={"a": tmp_path}, eos_id=EOS).source("a")
+    [shard] = source.shards
+    assert source.edges(shard).tolist() == edges
+    rng = np.random.default_rng(0)
+    for _ in range(60):
+        start, stop = sorted(
+            rng.choice([0, 1, *edges[1:4], *rng.integers(0, edges[-1], 4), edges[-1]], 2).tolist()
+        )
+        wanted = [edge for edge in edges if start <= edge <= stop]
+        assert source.edges(shard, start, stop).tolist() == wanted
+        assert source.edges(shard, start, stop, tokens[start:stop]).tolist() == wanted
+
+
+def test_olmos_list_keeps_the_turns_of_a_chat_together(tmp_path):
+    chats = [[*each, EOS, 100, 101, EOS] for each in random_documents(1, count=1500)]
+    formats.olmo(tmp_path, [each[:-1] for each in chats])
+    assert served_documents(tmp_path, eos_id=EOS) == chats
+
+
+def test_chats_with_masks_come_from_the_index_however_few_have_two_turns(tmp_path):
+    chats = [[*each, EOS] for each in random_documents(1)]
+    chats[3].insert(1, EOS)
+    formats.indexed(tmp_path / "0", chats)
+    np.ones(sum(map(len, chats)), bool).tofile(tmp_path / "0.loss_mask")
+    source = Corpus(paths={"a": tmp_path}, eos_id=EOS).source("a")
+    assert np.diff(source.edges(source.shards[0])).tolist() == list(map(len, chats))
+
+
+@pytest.mark.parametrize(
+    ("content", "problem"),
+    [
+        (gzip.compress(b"0,3\n3,900\n"), "run from 0 to 900"),
+        (gzip.compress(b"0,3\n"), "run from 0 to 3"),
+        (gzip.compress(b"name,size\n"), "not a list of each document's start"),
+        (gzip.compress(b"0,3\n3,6\n")[:-9], "not a list of each document's start"),
+        (b"0,3\n3,6\n", "not a list of each document's start"),
+    ],
+    ids=["too long", "too short", "another table", "cut", "not compressed"],
+)
+def test_a_list_that_is_not_of_its_shard_is_refused(tmp_path, content, problem):
+    formats.olmo(tmp_path, [[100, 101], [102, 103]])
+    (tmp_path / "token_ids_part_0.csv.gz").write_bytes(content)
+    with pytest.raises(DataError, match=rf"token_ids_part_0\.csv\.gz: .*{problem}"):
+        served_documents(tmp_path, eos_id=EOS, delimiter="index")

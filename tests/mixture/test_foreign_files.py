@@ -33,13 +33,11 @@ def test_lit_gpts_header_and_big_endian_arrays_are_read(tmp_path, write):
     assert served(tmp_path) == TOKENS[1:].tolist()
 
 
-def test_headerless_int64_is_read_with_a_warning(tmp_path):
+def test_headerless_int64_is_read_and_never_as_narrower_ids(tmp_path):
     formats.raw(tmp_path, DOCUMENTS, "<i8")
-    with pytest.warns(DataWarning, match="look like int64, so are read so"):
-        assert served(tmp_path) == TOKENS[1:].tolist()
-    assert served(tmp_path, dtype="int64") == TOKENS[1:].tolist()
-    with pytest.warns(DataWarning, match="uint32, as declared, but the tokens look like int64"):
-        open_source(tmp_path, dtype="uint32", delimiter="after")
+    assert served(tmp_path) == served(tmp_path, dtype="int64") == TOKENS[1:].tolist()
+    with pytest.raises(DataError, match=r"declared as uint32, but .* holds int64"):
+        open_source(tmp_path, dtype="uint32")
 
 
 @pytest.mark.parametrize("dtype", [None, "uint16"])
@@ -72,10 +70,6 @@ def test_an_unknown_format_is_refused_by_its_ids(tmp_path, content):
     (folder / "odd.bin").write_bytes(content)
     with pytest.raises(DataError, match=r"odd\.bin: .*compressed data or floats"):
         open_source(folder)
-    formats.raw(folder, DOCUMENTS)
-    with pytest.raises(DataError, match=r"odd\.bin: .*past those of the source's other files"):
-        open_source(folder, dtype="uint16")
-    (folder / "0.bin").unlink()
     (tmp_path / "tok/meta.json").write_text(
         json.dumps({"eos_id": EOS, "dtype": "uint16", "vocab_size": 50_257})
     )
@@ -89,8 +83,7 @@ def test_holes_and_a_few_stray_ids_still_open(tmp_path):
     damaged[:3000], damaged[3000:-1:100] = 0, 2**31 + 12345
     damaged.tofile(folder / "1.bin")
     (tmp_path / "tok/meta.json").write_text(json.dumps({"eos_id": EOS, "vocab_size": 30_000}))
-    with pytest.warns(DataWarning, match="look like uint32"):
-        assert Corpus(tmp_path).sizes == {"a": TOKENS.size}
+    assert Corpus(tmp_path).sizes == {"a": TOKENS.size}
     np.zeros(9000, "<u4").tofile(folder / "0.bin")
     assert Corpus(tmp_path, dtype="uint32").sizes == {"a": TOKENS.size + 9000}
 
@@ -111,17 +104,46 @@ def test_shards_that_cannot_be_read_in_place_are_named(tmp_path, name):
         open_source(tmp_path)
     formats.raw(tmp_path, DOCUMENTS)
     (tmp_path / "0.bin.zst").write_bytes(NOISE)
-    with pytest.warns(DataWarning, match=rf"left out: [^,]*{name}$"):
+    with pytest.raises(DataError, match=rf"in place: [^,]*{name}\. Unpack"):
         open_source(tmp_path)
+    assert open_source(tmp_path / "*.bin").sizes == {"a": TOKENS.size}
 
 
-@pytest.mark.parametrize("names", [("train.bin", "val.bin"), ("web_train_000001.bin", "web_val_000000.bin")])
-def test_held_out_shards_among_the_others_are_named(tmp_path, names):
+@pytest.mark.parametrize(
+    "names", [("train.bin", "val.bin"), ("web_train_01.bin", "web_val_00.bin"), ("0.bin", "test/0.bin")]
+)
+def test_held_out_shards_are_left_out_unless_they_are_named(tmp_path, names):
+    (tmp_path / "test").mkdir()
     for name in names:
         formats.raw(tmp_path, DOCUMENTS, name=name)
-    with pytest.warns(DataWarning, match=f"held out.*{names[1]}"):
-        assert open_source(tmp_path).sizes == {"a": 2 * TOKENS.size}
-    assert open_source(tmp_path / "*train*").sizes == {"a": TOKENS.size}
+    files = [str(tmp_path / name) for name in names]
+    for pattern in (tmp_path, tmp_path / "**/*.bin"):
+        with pytest.warns(DataWarning, match=f"Left out.*{names[1]}"):
+            assert [shard.path for shard in open_source(pattern).shards("a")] == files[:1]
+    assert [shard.path for shard in open_source(files).shards("a")] == files
+
+
+def test_a_val_split_never_takes_the_training_files(tmp_path):
+    for name in ("web/train.bin", "web/val.bin", "val/web/0.bin", "plain/0.bin"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        formats.raw(tmp_path, DOCUMENTS, name=name)
+    for path in ("web", "web/train.bin", "plain", "plain/*.bin"):
+        with pytest.raises(DataError, match=r"\{split\}"):
+            open_source(tmp_path / path, split="val")
+    for path in ("web/{split}.bin", "web/val.bin", "val/web", "val/web/*.bin"):
+        assert open_source(tmp_path / path, split="val").sizes == {"a": TOKENS.size}
+
+
+def test_a_shard_of_higher_ids_than_its_sibling_opens(tmp_path):
+    formats.raw(tmp_path, DOCUMENTS)
+    formats.raw(tmp_path, [(TOKENS + 30_000)[:-1]], name="1.bin")
+    assert open_source(tmp_path).sizes == {"a": 2 * TOKENS.size}
+
+
+def test_a_file_in_the_working_folder_hides_no_source(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("math").write_text("notes")
+    assert Corpus(sources=["math"]).sizes["math"] == Corpus().sizes["math"]
 
 
 @pytest.mark.parametrize("url", ["s3://bucket/web", "hf://datasets/me/web/*.bin", Path("gs://bucket/web")])

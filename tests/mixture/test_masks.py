@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from nbkit import Corpus, DataError, DataWarning
+from nbkit import Corpus, DataError
 
 STORED = Path(__file__).parents[1] / "fixtures/v2/loss_masks"  # never remake it
 TOKENS = np.array([700, 800, 900, 0] * 50, "<u4")
@@ -45,8 +45,8 @@ def test_a_damaged_or_lost_mask_is_refused_by_name(olmo, damage, problem):
 
 def test_a_mask_with_no_shard_is_named(olmo):
     (olmo / "token_ids_part_0001.npy").unlink()
-    with pytest.warns(DataWarning, match="left out.*: labels_mask_part_0001.npy"):
-        assert len(shards(olmo)) == 1
+    with pytest.raises(DataError, match=r"like these loss masks: labels_mask_part_0001\.npy"):
+        shards(olmo)
 
 
 def test_masks_of_format_1_open():

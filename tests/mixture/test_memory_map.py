@@ -3,11 +3,12 @@ import sys
 import numpy as np
 import pytest
 
-from nbkit.mixture.shards import MappedShards, Shard
+from nbkit.mixture.maps import MappedShards
+from nbkit.mixture.shards import Shard
 
 
 @pytest.mark.parametrize("dtypes", [["<u2"], ["u1"], [">u4"], ["<u2", "<i8", ">i4"]])
-def test_joined_pieces_are_the_slices_end_to_end(tmp_path, dtypes):
+def test_scattered_pieces_are_the_slices_and_leave_the_gaps_alone(tmp_path, dtypes):
     rng, size = np.random.default_rng(0), 4096  # whole pages, so that nothing can be read past the end
     contents = [rng.integers(0, 256, size).astype(dtype) for dtype in dtypes]
     shards = []
@@ -20,7 +21,10 @@ def test_joined_pieces_are_the_slices_end_to_end(tmp_path, dtypes):
     expected = [
         contents[n][at : at + length] for n, at, length in zip(numbers, offsets, lengths, strict=True)
     ]
-    assert np.array_equal(MappedShards(shards, 1).join(numbers, offsets, lengths), np.concatenate(expected))
+    mapped = MappedShards(shards)
+    out = np.zeros(lengths.sum() + lengths.size, mapped.dtype)
+    mapped.scatter(numbers, offsets, lengths, out, (lengths + 1).cumsum() - lengths - 1)
+    assert out.tolist() == [token for piece in expected for token in (*piece.tolist(), 0)]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the files would not be sparse")
@@ -37,5 +41,5 @@ def test_long_windows_far_apart(tmp_path, dtypes):
         shards.append(Shard(str(path), "raw", dtype, size // dtype.itemsize))
     # Whichever way the maps lie, a window at the start of one is far from that at the end of the other.
     last = [shard.tokens - length for shard in shards]
-    [rows] = MappedShards(shards, length).gather(np.array([0, 1, 0, 1]), np.array([0, 0, *last]), 4)
+    rows = MappedShards(shards).gather(np.array([0, 1, 0, 1]), np.array([0, 0, *last]), length)
     assert np.array_equal(rows[:2], windows) and not rows[2:].any()

@@ -6,7 +6,7 @@ import tokenizers
 
 from nbkit import SAMPLES, Corpus
 from nbkit.formats.tokenizer import Tokenizer
-from nbkit.mixture import corpus as search
+from nbkit.mixture import search
 from tests.mixture import formats
 from tests.mixture.formats import EOS, source_folder
 
@@ -86,6 +86,20 @@ def test_a_text_is_found_whatever_stands_beside_it(tmp_path, make):
             assert corpus.find(typed, tokenizer=tokenizer)["offset"].tolist() == wanted
 
 
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "t5-small", "bert-base-uncased", None])
+def test_a_text_is_found_as_whole_words(tmp_path, monkeypatch, from_hub, name):
+    monkeypatch.setattr(search, "_CHUNK_TOKENS", 7)
+    text = "so;'tis so,'tis 100 or 100000, 2100 or 31415100; x'tisane (100) x100 1,100.5 retold told toldst"
+    tokenizer = Tokenizer(from_hub(tokenizers.Tokenizer, name) if name else SAMPLES / "tok/tokenizer")
+    [(ids, spans)] = tokenizer.encode_with_offsets([text])
+    np.array([*ids, 0], "<u2").tofile(source_folder(tmp_path, "a") / "0.bin")
+    for query in ("'tis", "100", "told"):
+        before = r"\b" if query[0].isalnum() else ""
+        starts = [match.start() for match in re.finditer(rf"{before}{query}\b", text)]
+        wanted = [next(at for at, (_, stop) in enumerate(spans) if stop > start) for start in starts]
+        assert Corpus(tmp_path, eos_id=0).find(query, tokenizer=tokenizer)["offset"].tolist() == wanted
+
+
 def test_a_wrong_query_is_refused(tmp_path):
     formats.raw(source_folder(tmp_path, "a"), [[100]])
     with pytest.raises(ValueError, match="Pass tokenizer="):
@@ -98,8 +112,7 @@ def test_a_wrong_query_is_refused(tmp_path):
 
 
 def test_real_shards_of_every_format(real_data):
-    with pytest.warns(UserWarning):
-        corpus = Corpus(real_data / "shards", eos_id=50256)
+    corpus = Corpus(real_data / "shards", eos_id=50256)
     assert len(corpus.sizes) > 5
     for source in corpus.sizes:
         ids = corpus.read(source, 1, 4).tolist()

@@ -1,6 +1,8 @@
+import contextlib
 import hashlib
 import json
 import os
+import shutil
 import struct
 import subprocess
 import sys
@@ -11,9 +13,6 @@ import numpy as np
 import pytest
 
 from nbkit import Corpus, DataError, DataWarning, MixtureLoader
-from nbkit.analysis.tokens.stats import source_stats
-from nbkit.mixture.corpus import get_source
-from nbkit.runtime.device import CPU, deliver, resolve_device, stage
 from tests.mixture import formats
 from tests.mixture.formats import EOS, random_documents, source_folder, write_corpus
 
@@ -28,8 +27,7 @@ def load(mixture, data_dir=None, T=16, **options):
     return MixtureLoader("train", mixture, T, 64, data_dir=data_dir, **options)
 
 
-@pytest.mark.parametrize("device_path", [False, True])
-def test_every_format_in_one_mixture_gives_its_tokens_and_its_documents(tmp_path, device_path):
+def test_every_format_in_one_mixture_gives_its_tokens_and_its_documents(tmp_path):
     writers = NARROW | {"no_eod": NO_EOD} | {f"wide_{name}": write for name, write in WIDE.items()}
     tokens, numbers = {}, {}
     for seed, (name, write) in enumerate(writers.items()):
@@ -38,16 +36,9 @@ def test_every_format_in_one_mixture_gives_its_tokens_and_its_documents(tmp_path
         numbers[name] = np.repeat(
             range(len(documents)), [len(each) + (name != "no_eod") for each in documents]
         )
-    with pytest.warns(DataWarning) as caught:
-        loader = load(dict.fromkeys(writers, 1), tmp_path, sampling="exact")
-    assert len(caught) == 2
-    assert "come from the index" in str(caught[0].message)
-    assert "(wide_raw, wide_olmo): no width is declared" in str(caught[1].message)
+    loader = load(dict.fromkeys(writers, 1), tmp_path, sampling="exact")
     for step in range(8):
         inp, tgt, doc = loader.batch(step)
-        if device_path:
-            compact = next(loader._reader.batches(0, range(step, step + 1)))
-            inp, tgt, doc = deliver(stage(compact, resolve_device("meta")), CPU)
         for row, (name, _, start) in enumerate(loader.locate(step).itertuples(index=False)):
             assert inp[row].tolist() == tokens[name][start : start + 16].tolist()
             assert tgt[row].tolist() == tokens[name][start + 1 : start + 17].tolist()
@@ -55,40 +46,40 @@ def test_every_format_in_one_mixture_gives_its_tokens_and_its_documents(tmp_path
 
 
 def test_a_folders_own_shards_come_before_those_of_its_subfolders(tmp_path):
-    names = ["b.bin", "z.bin", "a/zz.bin", "a/z/0.bin", "a-b/0.bin"]
+    names = ["C.bin", "b.bin", "z.bin", "a/zz.bin", "a/z/0.bin", "a-b/0.bin"]
     folder = source_folder(tmp_path, "web")
     for name in [*names, ".hidden/0.bin", "._b.bin"]:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         np.array([500, 501, EOS], "<u2").tofile(folder / name)
-    (folder / "loop").symlink_to(folder)
+    with contextlib.suppress(OSError):  # Windows lets few users make links
+        (folder / "loop").symlink_to(folder)
     shards = Corpus(tmp_path, eos_id=EOS, dtype="uint16").shards("web")
     assert [shard.path for shard in shards] == [str(folder / name) for name in names]
 
 
 def test_real_shards_match_their_published_values(real_data):
     expected = json.loads((real_data / "shards/expected.json").read_text())
-    with pytest.warns(DataWarning):
-        corpus = Corpus(real_data / "shards", eos_id=50256)
+    corpus = Corpus(real_data / "shards", eos_id=50256)
     assert corpus.sizes == {name: facts["tokens"] for name, facts in expected.items()}
     for name, facts in expected.items():
         tokens = corpus.read(name, 0, facts["tokens"])
         assert hashlib.sha256(tokens.astype("<i8")).hexdigest() == facts["sha256_int64"]
-        assert get_source(corpus, name).delimiter == facts["delimiter"].split()[0]
-        assert source_stats(corpus, name).documents == facts["documents"]
+        source = corpus.source(name)
+        assert source.delimiter == facts["delimiter"].split()[0]
+        assert len(source.edges(source.shards[0])) - 1 == facts["documents"]
 
 
-def test_a_raw_shard_that_starts_with_eos_is_read_so_with_a_warning(tmp_path):
+def test_a_raw_shard_that_starts_with_eos_is_read_so(tmp_path):
     formats.joined([[100, 101], [102], [103, 104]], "<u2", before=True).tofile(tmp_path / "0.bin")
-    with pytest.warns(DataWarning, match="taken to start each document"):
-        assert load({tmp_path: 1}, T=7).next().doc[0].tolist() == [0, 0, 0, 1, 1, 2, 2]
+    assert load({tmp_path: 1}, T=7).next().doc[0].tolist() == [0, 0, 0, 1, 1, 2, 2]
     assert load({tmp_path: 1}, T=7, delimiter="after").next().doc[0].tolist() == [0, 1, 1, 1, 2, 2, 3]
 
 
-def test_doubts_about_eos_and_width_are_warnings(tmp_path):
+def test_a_wrong_eos_or_width_is_named(tmp_path):
     formats.raw(tmp_path, random_documents(0), "<u4")
     with pytest.warns(DataWarning, match="EOS id 9 occurs nowhere"):
         load({tmp_path: 1}, eos_id=9, dtype="uint32")
-    with pytest.warns(DataWarning, match="as declared, but the tokens look like uint32"):
+    with pytest.raises(DataError, match=r"declared as uint16, but .* holds uint32"):
         load({tmp_path: 1}, dtype="uint16", delimiter="after")
     with pytest.raises(DataError, match="eos_id is required"):
         load({tmp_path: 1}, eos_id=None)
@@ -126,7 +117,7 @@ def test_a_shard_cut_short_is_named(tmp_path, name, cut):
     NARROW[name](tmp_path, random_documents(0))
     shard = next(path for path in tmp_path.iterdir() if path.suffix in (".bin", ".npy", ".ds"))
     os.truncate(shard, shard.stat().st_size - (cut if name != "raw" else 2 * cut - 1))
-    with pytest.raises(DataError, match=f"{shard.name}: .* bytes"):
+    with pytest.raises(DataError, match=f"{shard.name}: .*(bytes|cut short)"):
         load({tmp_path: 1})
 
 
@@ -138,7 +129,7 @@ def test_files_that_are_not_tokens_are_refused(tmp_path):
         index.seek(18)
         index.write(struct.pack("<Q", 2**60))
     for name, message in {
-        "objects.npy": "holds object",
+        "objects.npy": "not an array of numbers",
         "eval.bin": "evaluation",
         "0.bin": "header claims",
     }.items():
@@ -151,6 +142,42 @@ def test_a_shard_that_changes_after_opening_is_an_error(tmp_path):
     os.truncate(tmp_path / "tok/train/a/0.bin", 100)
     with pytest.raises(DataError, match="size has changed"):
         loader.next()
+
+
+@pytest.mark.parametrize("ending", [".bin", ".loss_mask", ".idx"])
+def test_a_file_that_is_replaced_is_refused_and_one_that_is_touched_or_copied_is_not(tmp_path, ending):
+    def write(folder, documents):
+        folder.mkdir()
+        formats.indexed(folder / "0", documents)
+        (np.concatenate(documents) % 2 == 0).tofile(folder / "0.loss_mask")
+        return folder / f"0{ending}"
+
+    def contents():
+        source.release()
+        return shard.read(0, 9).tolist(), shard.mask.read(0, 9).tolist(), source.edges(shard).tolist()
+
+    documents = random_documents(0, count=9000)
+    path, other = write(tmp_path / "a", documents), write(tmp_path / "b", documents[::-1])
+    source = Corpus(paths={"a": path.parent}, eos_id=EOS).source("a")
+    [shard] = source.shards
+    wanted, copy = contents(), shutil.copy(path, tmp_path / "copy")
+    os.utime(path, (0, 0))
+    assert contents() == wanted
+    os.replace(other, path)
+    with pytest.raises(DataError, match=rf"0\{ending}: it has changed since it was opened"):
+        contents()
+    os.replace(copy, path)
+    assert contents() == wanted
+
+
+def test_a_source_that_is_half_published_is_refused(tmp_path):
+    write_corpus(tmp_path, {"a": [50], "b": [50]})
+    (tmp_path / "tok/.sources").mkdir()
+    (tmp_path / "tok/.sources/a.unfinished").touch()
+    for options in ({"data_dir": tmp_path}, {"paths": {"web": tmp_path / "tok/train/a/*.bin"}}):
+        with pytest.raises(DataError, match="run the same command again"):
+            Corpus(**options)
+    assert Corpus(tmp_path, sources=["b"]).sizes == {"b": 50}
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs a limit on descriptors")
@@ -184,7 +211,8 @@ def test_damaged_files_give_a_result_or_a_data_error(tmp_path):
             try:
                 with load({folder: 1}, T=8) as loader:
                     outcomes.add(loader.next().doc.shape)
-                source_stats(loader._corpus, str(folder))
+                source = Corpus(paths={"a": folder}, eos_id=EOS).source("a")
+                assert (np.diff(source.edges(source.shards[0])) > 0).all()
             except DataError:
                 outcomes.add("refused")
     assert outcomes == {(64, 8), "refused"}
