@@ -41,6 +41,7 @@ from .puzzles.tasks import load_tasks as load_tasks
 from .runtime.losses import SourceLosses as SourceLosses
 from .runtime.prefetch import Prefetcher as Prefetcher
 from .runtime.trainer import feed_trainer as feed_trainer
+from .tokenizing.clean import clean as clean
 from .tokenizing.pipeline import tokenize as tokenize
 
 __version__: str

@@ -243,9 +243,7 @@ class Corpus:
                 distinct = set(map(tuple, spans.tolist()))
                 texts = {span: self._text(shard, *span, most, known) for span in distinct}
                 added["text"][rows] = [texts[start, stop] for start, stop in spans.tolist()]
-        return table.assign(
-            **{name: pd.Series(added[name], table.index, kinds[name]).array for name in kinds}
-        )
+        return table.assign(**{name: pd.Series(added[name], table.index, kinds[name]) for name in kinds})
 
     def by_shard(self, places: "pd.DataFrame") -> Iterator[tuple[Source, Shard, np.ndarray, np.ndarray]]:
         """For each shard in `places`: its source, itself, the numbers of its rows, and their offsets."""

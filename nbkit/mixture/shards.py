@@ -280,7 +280,8 @@ def _headerless_dtype(file: BinaryIO, declared: np.dtype | None, vocab_size: int
         raise DataError(f"not raw tokens: it is {verdict}", place=file.name)
     apparent = _apparent_dtype(sample)
     dtype = apparent if declared is None else declared
-    if 1 < dtype.itemsize < apparent.itemsize and len(sample) >= 256:
+    ids = np.frombuffer(sample, f"<u{dtype.itemsize}")  # unsigned, so that a negative id is a very large one
+    if 1 < dtype.itemsize < apparent.itemsize and np.count_nonzero(ids >= 32) > max(ids.size / 8, 32):
         raise DataError(
             f"declared as {dtype.name}, but nearly every second value is tiny, so it holds {apparent.name}. "
             f'Give dtype="{apparent.name}", or save the tokens with np.save, which records their type.',
@@ -292,7 +293,6 @@ def _headerless_dtype(file: BinaryIO, declared: np.dtype | None, vocab_size: int
             "The file was cut short, or has another width: copy it again, or give `dtype`.",
             place=file.name,
         )
-    ids = np.frombuffer(sample, f"<u{dtype.itemsize}")  # unsigned, so that a negative id is a very large one
     stray = np.count_nonzero(ids >= (vocab_size or _MOST_IDS))
     if stray > max(ids.size / 10, 16):  # a few are left for `check` to find
         known = f"the vocabulary of {vocab_size:,}" if vocab_size else "any vocabulary"

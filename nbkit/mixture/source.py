@@ -188,8 +188,8 @@ def _detect_delimiter(source: Source, shards: list[Shard], written: set[Any], re
         return "index"
     if not holds_eos(shards, eos_id):
         return "index" if source.indexed else "after"
-    if written == {"after"}:
-        return "after"
+    if written in ({"after"}, {"before"}):
+        return str(*written)
     if source.indexed and not _eos_agrees_with_index(shards, eos_id):
         return "index"
     opens = shards[0].read(0, 1)[0] == eos_id
@@ -199,16 +199,15 @@ def _detect_delimiter(source: Source, shards: list[Shard], written: set[Any], re
     return recorded or ("before" if opens and not closes and holds_eos(shards, eos_id, skip=1) else "after")
 
 
-def holds_eos(shards: list[Shard], eos_id: int, skip: int = 0) -> bool:
-    """Whether it is among about the first million tokens, less the first `skip` of each shard."""
-    left = _CHUNK_TOKENS
+def holds_eos(shards: list[Shard], eos_id: int, skip: int = 0, most: int = _CHUNK_TOKENS) -> bool:
+    """Whether it is among about the first `most` tokens, less the first `skip` of each shard."""
     for shard in shards:
         for start in range(skip, shard.tokens, _PROBE_TOKENS):
             piece = shard.read(start, min(start + _PROBE_TOKENS, shard.tokens))
             if eos_id in piece:
                 return True
-            left -= piece.size
-            if left <= 0:
+            most -= piece.size
+            if most <= 0:
                 return False
     return False
 

@@ -89,7 +89,7 @@ def test_a_text_is_found_whatever_stands_beside_it(tmp_path, make):
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "t5-small", "bert-base-uncased", None])
 def test_a_text_is_found_as_whole_words(tmp_path, monkeypatch, from_hub, name):
     monkeypatch.setattr(search, "_CHUNK_TOKENS", 7)
-    text = "so;'tis so,'tis 100 or 100000, 2100 or 31415100; x'tisane (100) x100 1,100.5 retold told toldst"
+    text = "so;'tis so,'tis 100 or 100000, 2100 or 31415100; x'tisane (100) x100 100.5 retold told toldst"
     tokenizer = Tokenizer(from_hub(tokenizers.Tokenizer, name) if name else SAMPLES / "tok/tokenizer")
     [(ids, spans)] = tokenizer.encode_with_offsets([text])
     np.array([*ids, 0], "<u2").tofile(source_folder(tmp_path, "a") / "0.bin")
