@@ -31,7 +31,11 @@ _IMPORT = re.compile(r'(?<=from ")\./(\w+\.js)(?=")')
 
 _acting: ContextVar["Panel | None"] = ContextVar("acting", default=None)  # whose action this thread is in
 _panels_by_cell: dict[str, tuple[str, list["Panel"]]] = {}  # with the run of the cell that made them
-_changes_by_place: dict[tuple[str, str], dict[str, tuple[Any, Any]]] = {}  # as opened, and as left
+_changes_by_place: dict[tuple[str, str], dict[str, tuple[Any, Any]]] = {}  # as asked for, and as left
+
+
+class Default(int):
+    """An argument's default, told from the same number passed, so that a file's setting can win over it."""
 
 
 class Panel(w.VBox):
@@ -92,20 +96,21 @@ class Panel(w.VBox):
             else:
                 control.observe(react, "selected_index" if isinstance(control, w.Tab) else trait)
 
-    def _keep(self, about: object, **items: w.Widget | tuple[object, str]) -> None:
+    def _keep(self, about: object, **items: w.Widget | tuple[Any, ...]) -> None:
         """Give `items` what the reader had changed them to when this cell last ran, and so on next time.
 
-        An item is a control, or an object and its attribute. It should hold what the arguments give it: if
-        that is not what they gave last time, the new argument wins. So it does if `about`, which names the
-        data, is another.
+        `about` names the data, and must be the same. An item is a control, or (object, attribute). If it
+        opens with another value than last time, its argument has changed, and wins. Where the value depends
+        on more than one argument, a third element gives the one that counts.
         """
         places = {name: item if isinstance(item, tuple) else (item, "value") for name, item in items.items()}
-        opened = {name: copy.deepcopy(getattr(*place)) for name, place in places.items()}
+        opened = {name: copy.deepcopy(getattr(place[0], place[1])) for name, place in places.items()}
+        asked = {name: repr(place[2:]) if place[2:] else opened[name] for name, place in places.items()}
         key, kept = (self._cell, f"{type(self).__name__} {about!r}"), []
-        for name, (was, left) in _changes_by_place.pop(key, {}).items():
-            if name in opened and opened[name] == was != left:
-                with contextlib.suppress(traitlets.TraitError):  # a menu may no longer offer it
-                    setattr(*places[name], left)
+        for name, (was_asked, left) in _changes_by_place.pop(key, {}).items():
+            if name in asked and asked[name] == was_asked and opened[name] != left:
+                with contextlib.suppress(ValueError, traitlets.TraitError):  # it may no longer be possible
+                    setattr(places[name][0], places[name][1], left)
                     kept.append(name.replace("_", " "))
         if kept:
             self._standing.value += note(
@@ -113,7 +118,10 @@ class Panel(w.VBox):
             )
 
         def leave_changes() -> None:
-            _changes_by_place[key] = {name: (opened[name], getattr(*place)) for name, place in places.items()}
+            left = {name: getattr(place[0], place[1]) for name, place in places.items()}
+            _changes_by_place[key] = {
+                name: (asked[name], left[name]) for name in left if left[name] != opened[name]
+            }
 
         self._leave_changes = leave_changes
 
@@ -190,6 +198,17 @@ class Section(w.VBox):
     def __init__(self, *children: w.Widget) -> None:
         self.messages = w.HTML().add_class("nbkit-messages")
         super().__init__([*children, self.messages])
+
+    @contextlib.contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Show this block's error and warnings here, apart from those of the action that it is part of."""
+        failure = None
+        with gathered_warnings() as texts:
+            try:
+                yield
+            except Exception as error:
+                failure = error
+        self.messages.value = error_html(failure) + _warnings_html(texts)
 
 
 def row(*children: w.Widget) -> Section:
