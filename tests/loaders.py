@@ -9,7 +9,7 @@ from nbkit import SAMPLES
 
 
 def mixture(rank=0, ranks=1, **options):
-    options = {"device": "cpu", "sampling": "exact"} | options
+    options = {"device": "cpu"} | options
     return nbkit.MixtureLoader("train", "stable", 32, 8 // ranks, rank=rank, world_size=ranks, **options)
 
 

@@ -18,14 +18,14 @@ with_epochs = pytest.mark.parametrize("make", [puzzles, prompts])
 
 def watch(loader, made):
     """Call `made(epoch, position)` as the thread finishes each batch."""
-    batches = loader._cursor.batches
+    batches = loader._stream.batches
 
     def watched(epoch, positions):
         for position, batch in zip(positions, batches(epoch, positions), strict=True):
             made(epoch, position)
             yield batch
 
-    loader._cursor.batches = watched
+    loader._stream.batches = watched
 
 
 @with_epochs

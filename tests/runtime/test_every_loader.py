@@ -1,6 +1,7 @@
 import _thread
 import gc
 import json
+import os
 import pickle
 import threading
 
@@ -14,6 +15,7 @@ import nbkit
 from tests.loaders import EPOCH, LOADERS, assert_same, endless, mixture, prompts, puzzles, take
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital", "ignore:This DataLoader will create")
+forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork here")
 
 
 @pytest.fixture(params=LOADERS)
@@ -29,18 +31,19 @@ def unbroken(make):
 
 def resources():
     gc.collect()
-    return threading.active_count(), psutil.Process().num_fds()
+    process = psutil.Process()
+    return threading.active_count(), process.num_fds() if os.name == "posix" else 0
 
 
 def before_each_batch(loader, action):
-    batches = loader._cursor.batches
+    batches = loader._stream.batches
 
     def watched(epoch, positions):
         for position, batch in zip(positions, batches(epoch, positions), strict=False):
             action(position)
             yield batch
 
-    loader._cursor.batches = watched
+    loader._stream.batches = watched
 
 
 @pytest.mark.skipif(torch.xpu.is_available(), reason="there is an XPU")
@@ -162,6 +165,23 @@ def test_a_state_from_other_settings_says_what_changed(make):
                 saved.load_state_dict(state | damage)
 
 
+def test_a_setting_that_was_not_chosen_comes_from_the_state(make):
+    with make(seed=5) as saved, make() as resumed:
+        take(saved, 2)
+        resumed.load_state_dict(saved.state_dict())
+        with make(seed=5) as unbroken:
+            assert_same(take(endless(resumed), 7), take(endless(unbroken), 9)[2:])
+
+
+def test_a_refused_state_leaves_the_loader_as_it_was(make, unbroken):
+    with make(seed=5) as saved, make() as loader:
+        state = saved.state_dict()
+        state["fingerprint"]["a later setting"] = 1
+        with pytest.raises(nbkit.DataError, match="a later setting"):
+            loader.load_state_dict(state)
+        assert_same(take(endless(loader), 7), unbroken[:7])
+
+
 def test_a_pickled_loader_goes_on_as_the_original_would(make):
     with make() as loader:
         take(endless(loader), 2)
@@ -170,7 +190,9 @@ def test_a_pickled_loader_goes_on_as_the_original_would(make):
             assert_same(take(endless(copy), 7), take(endless(loader), 7))
 
 
-@pytest.mark.parametrize(("workers", "method"), [(0, None), (1, "fork"), (2, "fork"), (2, "spawn")])
+@pytest.mark.parametrize(
+    ("workers", "method"), [(0, None), *(pytest.param(n, "fork", marks=forks) for n in (1, 2)), (2, "spawn")]
+)
 def test_a_dataloader_gives_the_same_stream_epoch_after_epoch(make, unbroken, workers, method):
     with make() as loader:
         wrapped = DataLoader(loader, batch_size=None, num_workers=workers, multiprocessing_context=method)
@@ -183,15 +205,16 @@ def test_epochs_advance_whoever_draws_them(make, unbroken):
         kept = DataLoader(loader, batch_size=None, num_workers=1, persistent_workers=True)
         got = take(kept, 99) + take(DataLoader(loader, batch_size=None, num_workers=2), 99) + take(kept, 99)
         assert_same(got, unbroken)
-        with pytest.warns(nbkit.DataWarning, match="only between epochs"):
-            assert loader.state_dict()["epoch"] == 3
+        with pytest.raises(ValueError, match="StatefulDataLoader"):
+            loader.state_dict()
 
 
-def test_restarting_workers_on_an_endless_stream_is_not_silent():
+@forks
+def test_restarting_workers_on_an_endless_stream_is_refused():
     with mixture() as loader:
         wrapped = DataLoader(loader, batch_size=None, num_workers=1, multiprocessing_context="fork")
         take(wrapped, 1)
-        with pytest.raises(nbkit.DataWarning, match="repeats or skips"):  # the workers inherit our filter
+        with pytest.raises(ValueError, match="repeat or skip"):
             take(wrapped, 1)
 
 
@@ -209,6 +232,7 @@ def test_a_stateful_dataloader_resumes(make, unbroken, workers, consumed):
         assert_same(take(endless(resumed), 7), unbroken[consumed : consumed + 7])
 
 
+@forks
 def test_only_workers_need_shared_memory(make, unbroken, monkeypatch):
     def refuse(tensor):
         raise RuntimeError("unable to open shared memory object: Read-only file system (30)")

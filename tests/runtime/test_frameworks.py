@@ -13,8 +13,8 @@ from tests.loaders import LOADERS, mixture, prompts
 
 
 @pytest.mark.parametrize("make", LOADERS)
-def test_a_dataloader_that_would_stack_batches_is_warned_of(make):
-    with make() as loader, pytest.warns(nbkit.DataWarning, match="batch_size=1 stacks"):
+def test_a_dataloader_that_would_stack_batches_is_refused(make):
+    with make() as loader, pytest.raises(ValueError, match="batch_size=1 would stack"):
         iter(DataLoader(loader))
 
 
@@ -35,20 +35,29 @@ def start_a_group(monkeypatch):
 
 DETECTING = [
     lambda: nbkit.MixtureLoader("train", "stable", 32, 8, device="cpu"),
-    lambda: nbkit.PuzzleDataset([nbkit.SAMPLES / "puzzles/arrays"], rank=None, num_replicas=None),
+    lambda: nbkit.PuzzleDataset([nbkit.SAMPLES / "puzzles/arrays"]),
     lambda: nbkit.PromptLoader(prompts().dataset, 8, device="cpu"),
 ]
 
 
 @pytest.mark.parametrize("make", DETECTING, ids=["mixture", "puzzles", "prompts"])
 @pytest.mark.parametrize("use", [iter, pickle.dumps], ids=["here", "in a spawned worker"])
-def test_a_loader_made_before_the_process_group_says_so_once(make, use, monkeypatch):
+def test_a_loader_made_before_the_process_group_is_refused(make, use, monkeypatch):
     with make() as loader:
         next(iter(loader))
         start_a_group(monkeypatch)
-        with pytest.warns(nbkit.DataWarning, match="all 2 ranks draw the same batches"):
+        with pytest.raises(ValueError, match="all 2 ranks would draw the same batches"):
             use(loader)
-        next(iter(loader))
+
+
+@pytest.mark.parametrize("make", DETECTING, ids=["mixture", "puzzles", "prompts"])
+def test_under_torchrun_a_loader_knows_its_rank_before_the_process_group(make, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(ValueError, match="after init_process_group"):
+        make()
+    monkeypatch.setenv("RANK", "1")
+    with make() as loader:
+        assert (loader.rank, loader.world_size) == (1, 2)
 
 
 @pytest.mark.parametrize("make", LOADERS)

@@ -4,14 +4,15 @@ import itertools
 import subprocess
 import sys
 from pathlib import Path
+from types import MappingProxyType
 
 import numpy as np
 import pytest
 
 import nbkit.runtime
 from nbkit import Prefetcher
-from nbkit.runtime.cursor import Cursor
 from nbkit.runtime.device import Compact
+from nbkit.runtime.loader import Loader, Stream
 
 RUNTIME = str(Path(nbkit.runtime.__file__).parent)
 
@@ -35,8 +36,30 @@ def interrupted_next(batches, line):
         sys.settrace(before)
 
 
-def numbered(epoch, positions):
-    return (Compact((np.array(3 * epoch + position),), int, int) for position in positions)
+class Numbers(Stream):
+    settings = MappingProxyType({})
+
+    def length(self, epoch):
+        return 3
+
+    def batches(self, epoch, positions):
+        return (Compact((np.array(3 * epoch + position),), int, int) for position in positions)
+
+    def fingerprint(self):
+        return {}
+
+
+class Counter(Loader):
+    KIND, NEWEST_FORMAT = "numbers", 1
+
+    def __init__(self, depth):
+        super().__init__({}, rank=0, world_size=1, prefetch=depth, device="cpu")
+
+    def _open(self, settings):
+        return Numbers()
+
+    def _saved_settings(self, state):
+        return {}
 
 
 # Python reports an interrupt that lands in a finalizer, and goes on.
@@ -45,21 +68,21 @@ def numbered(epoch, positions):
 @pytest.mark.parametrize("consumed", [0, 1, 2, 3])
 def test_an_interrupt_at_any_line_loses_no_batch_and_leaves_the_state_in_step(depth, consumed):
     for line in itertools.count():
-        cursor, resumed = (Cursor(numbered, 3, prefetch=depth, device="cpu") for _ in range(2))
-        batches = iter(cursor)
+        loader, resumed = Counter(depth), Counter(depth)
+        batches = iter(loader)
         got = list(itertools.islice(batches, consumed))
         if consumed == 3:
-            batches = iter(cursor)
+            batches = iter(loader)
         try:
             interrupted_next(batches, line)
             break
         except KeyboardInterrupt:
-            resumed.load(cursor.state("test", {}), "test", {})
+            resumed.load_state_dict(loader.state_dict())
         assert next(iter(resumed)) == consumed, line
-        got += [*batches, *cursor]
+        got += [*batches, *loader]
         assert got == list(range(9 if consumed == 3 else 6)), line
-        cursor.close()
-    cursor.close()
+        loader.close()
+    loader.close()
     assert line > 20
 
 

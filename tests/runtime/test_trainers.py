@@ -10,12 +10,13 @@ import torch
 
 import nbkit
 from tests.loaders import assert_same
+from tests.runtime.models import llama, plain_losses
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(sys.platform != "linux", reason="forks, and names Linux's loopback interface"),
 ]
-LIBRARIES = ["trainer", "lightning", "accelerate"]
+LIBRARIES = ["trainer", "sft", "lightning", "accelerate"]
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +24,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trainers")
     on_cpu = {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     on_cpu["ACCELERATE_TORCH_DEVICE"] = "cpu"  # or Trainer gives torch.load "cpu:0", which that refuses
-    environment = os.environ | on_cpu | {"HF_HUB_OFFLINE": "1"}
+    environment = os.environ | on_cpu | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(Path(__file__).parents[2])}
     script = Path(__file__).with_name("trainer_job.py")
     subprocess.run([sys.executable, script], cwd=folder, env=environment, check=True)
     return folder
@@ -66,6 +67,16 @@ def test_a_recipe_resumes_at_its_checkpoint_and_ends_with_the_unbroken_weights(r
         assert not last["weights"]["lm_head.weight"].equal(first["weights"]["lm_head.weight"])
 
 
+@pytest.mark.parametrize(("library", "prefix"), [("trainer", "eval"), ("lightning", "val")])
+def test_a_recipe_logs_each_sources_loss_over_the_whole_validation_split(ranks, library, prefix):
+    model = llama()
+    model.load_state_dict(ranks[0][library]["unbroken"]["weights"])
+    wanted = plain_losses(model, nbkit.MIXTURES["stable"], prefix)
+    for rank in ranks:
+        logged = rank[library]["unbroken"]["logged"]
+        assert {name: logged[name] for name in wanted} == pytest.approx(wanted, abs=1e-4)
+
+
 def test_a_trainer_resumes_with_a_larger_batch_only_when_that_is_allowed(ranks):
     for rank in ranks:
         refused, allowed = rank["changed"]["refused"], rank["changed"]["allowed"]
@@ -75,13 +86,13 @@ def test_a_trainer_resumes_with_a_larger_batch_only_when_that_is_allowed(ranks):
     assert_same(rows, torch.cat(stream(4 * len(ranks))[16:22]))
 
 
-SHARDED_TWICE = ("warnings", "fetches ahead"), ("error", "only 1 batch in 2")
+SHARDED_TWICE = ("error", "fetches ahead"), ("error", "only 1 batch in 2")
 WRONG_WAYS = {  # what is said on one rank, and on two
-    "lightning, no length": [("warnings", "would skip a batch")] * 2,
+    "lightning, no length": [("error", "would skip a batch")] * 2,
     "lightning, limited": [None, None],
     "lightning, validation": [None, None],
-    "lightning, DataLoader": [("warnings", "start the stream again")] * 2,
-    "lightning, made early": [None, ("warnings", "all 2 ranks draw the same batches")],
+    "lightning, DataLoader": [("error", "start the stream again")] * 2,
+    "lightning, made early": [None, ("error", "all 2 ranks would draw the same batches")],
     "prepare, loader": [None, None],
     "prepare, DataLoader": SHARDED_TWICE,
     "prepare, spawned workers": SHARDED_TWICE,
@@ -90,6 +101,8 @@ WRONG_WAYS = {  # what is said on one rank, and on two
     "train_dataset, collator": SHARDED_TWICE,
     "feed, tuples": [("error", 'output="transformers"')] * 2,
     "feed, three epochs": [("error", "up to batch 12, but the stream ends at steps=4")] * 2,
+    "feed, tensor parallel": [None, ("error", "rank=args.process_index // 2 and world_size=1")],
+    "feed, data-parallel rank": [None, None],
     "feed, foreign checkpoint": [("error", "saved without feed_trainer")] * 2,
 }
 

@@ -17,24 +17,19 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DataLoaderConfiguration
 from torch.utils.data import DataLoader
-from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+from transformers import AutoTokenizer, Trainer, TrainingArguments
 
 import nbkit
-from nbkit.runtime.cursor import Pass
+from nbkit.runtime.loader import Loader
+from tests.runtime.models import llama
 
 PAGE = (Path(__file__).parents[2] / "docs/training.md").read_text("utf-8")
 BLOCKS = re.findall(r"^```py\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)
-RECIPES = dict(zip(["trainer", "lightning", "accelerate"], BLOCKS, strict=True))
+RECIPES = dict(zip(["trainer", "sft", "lightning", "accelerate"], BLOCKS, strict=True))
 
 
 class Stop(Exception):
     pass
-
-
-def llama(**options):
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-    return LlamaForCausalLM(LlamaConfig(vocab_size=1024, **sizes, **options))
 
 
 def loader(**options):
@@ -65,24 +60,32 @@ def complaints():
 def run(recipe, ranks, checkpoint=None, stop_after=None):
     """The batches that the model saw, the steps that the loader gave, and the weights at the end."""
     model, seen, drawn = llama(), [], []
-    next_on = Pass.next_on
+    take = Loader._take
 
     def see(module, args, batch):
+        if not module.training:
+            return
         if len(seen) == stop_after:
             raise Stop
         seen.append(batch["input_ids"].clone())
 
-    def draw(iteration, device):
-        batch = next_on(iteration, device)
+    def draw(*arguments):
+        batch = take(*arguments)
         drawn.append(batch["input_ids"].clone())
         return batch
 
     model.register_forward_pre_hook(see, with_kwargs=True)
     names = {"nbkit": nbkit, "torch": torch, "model": model, "checkpoint": checkpoint, "devices": ranks}
-    with complaints() as said, mock.patch.object(Pass, "next_on", draw):
+    names["tokenizer"] = AutoTokenizer.from_pretrained(nbkit.SAMPLES / "tok/tokenizer")
+    with complaints() as said, mock.patch.object(Loader, "_take", draw):
         exec(recipe, names)
     barrier()
-    return said | {"seen": seen, "drawn": drawn, "weights": model.state_dict()}
+    trainer = names.get("trainer")
+    if isinstance(trainer, Trainer):
+        logged = {name: value for entry in trainer.state.log_history for name, value in entry.items()}
+    else:
+        logged = {name: float(value) for name, value in getattr(trainer, "logged_metrics", {}).items()}
+    return said | {"seen": seen, "drawn": drawn, "weights": model.state_dict(), "logged": logged}
 
 
 def newest(name):
@@ -103,7 +106,7 @@ def stop_and_resume(name, ranks):
 def changed_trainer(ranks):
     """Resume a finished run for two more steps, with a larger batch."""
     longer = RECIPES["trainer"].replace("max_steps=8", "max_steps=10").replace("B=4", "B=6")
-    allowed = longer.replace("trainer, loader)", "trainer, loader, allow_changes=True)")
+    allowed = longer.replace("eval_loader=val", "eval_loader=val, allow_changes=True")
     checkpoint = newest("trainer")
     return {"refused": run(longer, ranks, checkpoint), "allowed": run(allowed, ranks, checkpoint)}
 
@@ -150,6 +153,10 @@ def wrong_ways(ranks, early):
         barrier()
         feed(loader(), "wrong/checkpoint-2", max_steps=4)
 
+    def feed_tensor_parallel(**place):
+        with mock.patch.object(Trainer, "get_tp_size", lambda _: ranks):
+            nbkit.feed_trainer(make_trainer(), loader(**place))
+
     # One rank would go on to spawn its worker, which imports everything again.
     spawning = {"num_workers": 1, "multiprocessing_context": "spawn"} if ranks > 1 else {}
     ways = {
@@ -170,6 +177,8 @@ def wrong_ways(ranks, early):
         ).train(),
         "feed, tuples": lambda: feed(loader(output="tuple")),
         "feed, three epochs": lambda: feed(loader(steps=4), max_steps=-1),
+        "feed, tensor parallel": feed_tensor_parallel,
+        "feed, data-parallel rank": lambda: feed_tensor_parallel(rank=0, world_size=1),
         "feed, foreign checkpoint": resume_without_a_place,
     }
     results = {}
