@@ -248,9 +248,9 @@ class Sweep:
         axes: dict[str, Sequence[Any]] = {
             "repeat": range(check_int("repeats", repeats)),  # outermost, so drift falls on all settings alike
             "device": [resolve_device(device) for device in devices],
-            "batch_size": [check_int("a batch size", size) for size in batch_sizes],
-            "length": [check_int("a length", length) for length in lengths],
-            "depth": [check_int("a depth", depth, least=0) for depth in depths],
+            "batch_size": [check_int("batch_sizes", size) for size in batch_sizes],
+            "length": [check_int("lengths", length) for length in lengths],
+            "depth": [check_int("depths", depth, least=0) for depth in depths],
         }
         for name, given in axes.items():
             if not given:
@@ -349,15 +349,15 @@ class Workload:
         self._shared = not isinstance(source, str) and isinstance(source, Iterable)
         if isinstance(source, str):
             make: dict[str, Any] = {"mixture": _mixture, "puzzles": _puzzles, "prompts": _prompts}
-            self._make = partial(make[check_choice("the loader", source, LOADERS)], path, options)
+            self._make = partial(make[check_choice("source", source, LOADERS)], path, options)
         elif path is not None or options:
-            raise ValueError("a path and options are for 'mixture', 'puzzles' or 'prompts'")
+            raise ValueError("`path` and `options` are for 'mixture', 'puzzles' or 'prompts'")
         elif isinstance(source, Iterable):
             self._make = lambda: source
         elif callable(source):
             self._make = source
         else:
-            raise ValueError(f"the source must be an iterable, a function or a loader's name, not {source!r}")
+            raise ValueError(f"source must be an iterable, a function or a loader's name, not {source!r}")
         taken = inspect.signature(self._make).parameters
         self.settings = {"batch_size", "length", "depth", "device"} & taken.keys()
 
@@ -442,6 +442,6 @@ def _prompts(
         path = SAMPLES / "prompts/plain.jsonl"
         options = {"tokenizer": SAMPLES / "tok/tokenizer"} | options
     if "tokenizer" not in options:
-        raise ValueError("prompts need a tokenizer: a hub name, a folder or a tokenizer.json")
+        raise ValueError("Prompts need a `tokenizer`: a hub name, a folder or a tokenizer.json.")
     dataset = RLJSONLDataset(path, max_seq_length=length, **options)
     return PromptLoader(dataset, batch_size, prefetch=depth, device=device)

@@ -3,7 +3,7 @@
 from nbkit.widgets.chart import Chart
 from nbkit.widgets.matches import show_matches as show_matches
 from nbkit.widgets.mixture_tuner import MixtureTuner
-from nbkit.widgets.panel import plain_messages as plain_messages
+from nbkit.widgets.notebook import plain_messages as plain_messages
 from nbkit.widgets.prediction_viewer import PredictionViewer
 from nbkit.widgets.prompt_explorer import PromptExplorer
 from nbkit.widgets.puzzle_inspector import PuzzleInspector

@@ -26,7 +26,8 @@ from nbkit.plots.style import new_figure
 from nbkit.plots.throughput import name_run, plot_throughput
 from nbkit.runtime.device import accelerators
 from nbkit.widgets.chart import Chart
-from nbkit.widgets.panel import Job, Panel, error_html, findings_html, note, row
+from nbkit.widgets.jobs import Job
+from nbkit.widgets.panel import Panel, error_html, findings_html, note, row
 
 _STALE = "The settings have changed since this sweep began. What follows is for the earlier ones."
 
@@ -43,6 +44,9 @@ class ThroughputLab(Panel):
         steps: The steps a run at first. None is 50, or as few as 8 where the step is long.
         start: Begin a sweep with no click, once the notebook has run its other cells or `wait` is called.
         **options: Further arguments of a loader given by name, such as `mixture` or `tokenizer`.
+
+    Example:
+        ThroughputLab("mixture", "data", step_ms=250, start=True)
     """
 
     def __init__(
@@ -72,6 +76,8 @@ class ThroughputLab(Panel):
                 lengths = [512 if self._is_named and source == "prompts" else 2048]
             self._build_lists(depths, batch_sizes, lengths)
             self._build_step(check_step_ms(step_ms), step_kind, steps, repeats)
+            names = "depths", "batch_sizes", "lengths", "devices", "step_ms", "step_kind", "steps", "repeats"
+            self._keep(self._is_named and (source, path), **{name: getattr(self, name) for name in names})
             sweep = self._plan()
             if start and self._is_named:  # a wrong path should stop the notebook at this cell
                 with self._workload.open([], **sweep.settings[0]) as batches:
