@@ -1,59 +1,57 @@
-"""A batch of tokens: three tensors that unpack, and what comes with them.
+"""From rows of tokens to the batch that a training loop gets.
 
-DataLoader and its kin rebuild a batch as `type(batch)(*tensors)`, which keeps only its class and its
-tensors. So the rows' sources, the step and any stored mask ride on the `doc` tensor. They last for as long
-as that very tensor does, and cannot be mistaken for those of rows that were sliced, joined or reordered.
+A batch travels compact: its tokens as narrow as they are stored, its documents as runs, and its loss mask as
+bytes. It is widened only when it has arrived.
 """
 
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from nbkit.mixture.shards import document_runs
 from nbkit.runtime.device import Compact, Device, map_tensors
 
-# What a batch's class knows of its loss mask, for when none is stored. `doc` cannot say whether a row's last
-# target opens a new document, but a pair of ids can: the one that closes a document and the one that opens
-# it, or -1. None leaves that target hidden, and "stored" says that only a stored mask will do.
-Marks = tuple[int, int] | Literal["stored"] | None
-
-# Source, step and stored mask. Plain values, so that `torch.load` takes a saved `doc` with weights_only.
-_Riders = tuple[torch.Tensor, int, torch.Tensor | None]
+OUTPUTS = ("tuple", "dict", "transformers")
+IGNORED = -100  # the target that torch's cross entropy passes over
 
 
-class _Tensors(NamedTuple):
+@dataclass(eq=False)
+class TokenBatch:
+    """B rows of T tokens, which unpack as `inp, tgt, doc`. Each is an int64 tensor [B, T].
+
+        inp, tgt, doc = batch = loader.next()
+        loss = cross_entropy(model(inp, batch.position_ids)[batch.loss_mask], tgt[batch.loss_mask])
+
+    Args:
+        inp: The model's input.
+        tgt: The token that follows each input. Where there are loss masks, packing or padding, it is -100
+            wherever `loss_mask` is false.
+        doc: The document of each input token, counted from 0 in each row. An EOS token belongs to the
+            document that it ends or starts, and padding is a document of its own.
+        source: int64 [B], each row's place in the loader's `sources`.
+        step: Which batch of its stream or pass this is, from 0.
+        trains_last: bool [B], the last column of `loss_mask`, which `doc` cannot tell. None is all false.
+    """
+
     inp: torch.Tensor
     tgt: torch.Tensor
     doc: torch.Tensor
+    source: torch.Tensor | None = None
+    step: int | None = None
+    trains_last: torch.Tensor | None = None
 
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        return iter((self.inp, self.tgt, self.doc))
 
-class TokenBatch(_Tensors):
-    """B rows of T tokens, which unpack as `inp, tgt, doc`. Each is an int64 tensor [B, T].
+    def __len__(self) -> int:
+        return 3
 
-    Args:
-        inp: The model's input: a window of T + 1 tokens, less its last.
-        tgt: The tokens to predict: the same window, less its first.
-        doc: The document of each input token, counted from 0 in each row. An EOS token belongs to the
-            document that it ends or starts.
-    """
-
-    __slots__ = ()
-    _marks: Marks = None
-
-    @property
-    def source(self) -> torch.Tensor:
-        """int64 [B], each row's place in the loader's `sources`."""
-        return self._required("source")[0]
-
-    @property
-    def step(self) -> int:
-        """Which batch of its stream or pass this is, from 0."""
-        return self._required("step")[1]
+    def __getitem__(self, index: Any) -> Any:
+        return tuple(self)[index]
 
     @property
     def position_ids(self) -> torch.Tensor:
@@ -73,204 +71,155 @@ class TokenBatch(_Tensors):
 
     @property
     def loss_mask(self) -> torch.Tensor:
-        """bool [B, T], False where the target belongs to the next document, or is not trained on."""
-        riders = self._required("loss_mask") if self._marks == "stored" else self._riders()
-        if riders is not None and riders[2] is not None:
-            return riders[2].clone()  # the caller may change it in place
+        """bool [B, T], false where the target belongs to the next document, or is not trained on."""
         mask = ~self._starts().roll(-1, dims=1)
-        if isinstance(self._marks, tuple):
-            closing, opening = self._marks
-            mask[:, -1] = (self.inp[:, -1] != closing) & (self.tgt[:, -1] != opening)
-        return mask
+        if self.trains_last is not None:
+            mask[:, -1] = self.trains_last
+        return mask & (self.tgt != IGNORED)
 
     def to(self, device: Device, non_blocking: bool = False) -> "TokenBatch":
-        """The batch on another device, with all that comes with it. Lightning and accelerate call this.
+        """The batch on another device. Lightning and accelerate call this.
 
         Args:
             device: Where it goes.
             non_blocking: As for `torch.Tensor.to`.
         """
-        return map_tensors(self, lambda tensor: tensor.to(device, non_blocking=non_blocking))
+        return _map_batch(self, lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> "TokenBatch":
-        """The batch in pinned memory, with all that comes with it. DataLoader calls this."""
-        return map_tensors(self, lambda tensor: tensor.pin_memory())
-
-    def _riders(self) -> _Riders | None:
-        return getattr(self.doc, "_nbkit", None)
-
-    def _required(self, name: str) -> _Riders:
-        riders = self._riders()
-        if riders is None:
-            raise ValueError(  # not AttributeError, which getattr and hasattr would swallow
-                f"This TokenBatch has no {name}, since it was built from other tensors than its loader's. "
-                "Move a batch with batch.to(device), or pass output='dict' to the loader."
-            )
-        return riders
+        """The batch in pinned memory. DataLoader calls this."""
+        return _map_batch(self, lambda tensor: tensor.pin_memory())
 
     def _starts(self) -> torch.Tensor:
         return self.doc.diff(dim=1, prepend=self.doc[:, :1] - 1) != 0
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        riders = self._riders()
-        if riders is None:
-            return _restore, (self._marks, *self)
-        source, step, mask = riders
-        # A worker sends each tensor through a file of its own, which is slow for a few numbers.
-        return _restore, (self._marks, *self, source.tolist() if source.is_cpu else source, step, mask)
-
-
-@functools.cache
-def batch_type(marks: Marks) -> type[TokenBatch]:
-    return type("TokenBatch", (TokenBatch,), {"__slots__": (), "__module__": __name__, "_marks": marks})
-
-
-def new_batch(
-    kind: type[TokenBatch],
-    inp: torch.Tensor,
-    tgt: torch.Tensor,
-    doc: torch.Tensor,
-    source: torch.Tensor,
-    step: int,
-    mask: torch.Tensor | None,
-) -> TokenBatch:
-    doc._nbkit = (source, step, mask)  # type: ignore[attr-defined]
-    return tuple.__new__(kind, (inp, tgt, doc))
-
 
 @map_tensors.register
 def _map_batch(batch: TokenBatch, change: Callable[[torch.Tensor], torch.Tensor]) -> TokenBatch:
-    """The batch with `change`, which must keep the rows as they are, applied to each of its tensors."""
-    inp, tgt, doc = map(change, batch)
-    riders = batch._riders()
-    if riders is None:
-        return type(batch)(inp, tgt, doc)
-    source, step, mask = riders
-    return new_batch(type(batch), inp, tgt, doc, change(source), step, None if mask is None else change(mask))
-
-
-# Pickled batches name this function and its module, so neither may be renamed.
-def _restore(
-    marks: Marks, inp: torch.Tensor, tgt: torch.Tensor, doc: torch.Tensor, *riders: Any
-) -> TokenBatch:
-    if not riders:
-        return batch_type(marks)(inp, tgt, doc)
-    source, step, mask = riders
-    return new_batch(batch_type(marks), inp, tgt, doc, torch.as_tensor(source, device=doc.device), step, mask)
-
-
-# From rows of tokens to compact batches, and from those to each `output`, on the CPU or on a device.
-#
-# Windows, packed rows and the full pass all end here. A compact batch is the rows' narrow tokens, their
-# documents as runs of (id, length), their sources, and a loss mask if the tokens alone cannot give it.
-
-
-_IGNORED = -100  # the label that torch's cross entropy passes over
+    names = ("inp", "tgt", "doc", "source", "trains_last")
+    return replace(batch, **map_tensors({name: getattr(batch, name) for name in names}, change))
 
 
 class Rows(NamedTuple):
     """A whole number of batches."""
 
     tokens: np.ndarray  # [n, T + 1], contiguous
-    starts: np.ndarray  # from `blank_flags(n, T + 1)`, true at each document's first token; it is overwritten
-    trained: np.ndarray | None  # bool [n, T + 1], true where a token is trained on as a target; None is all
+    starts: np.ndarray  # from `blank_flags(n, T + 1)`, true at each document's first token
+    trained: np.ndarray | None  # bool [n, T + 1]. None is plain windows, whose targets are all left in `tgt`
     source: np.ndarray  # int64 [n]
 
 
-def collate(
-    rows: Rows, steps: Iterable[int], B: int, output: str, marks: Marks = "stored"
-) -> Iterator[Compact]:
-    """A batch for every B rows, each with the next of `steps`.
+def blank_flags(rows: int, width: int) -> np.ndarray:
+    """An array for `_document_runs` to read eight flags at a time. The rows past `rows` are filler."""
+    flags = np.empty((-(-rows // 8) * 8, width), bool)
+    flags[rows:] = False
+    return flags
 
-    `marks` is only for plain windows, whose loss mask can be had from their tokens.
-    """
+
+def collate(rows: Rows, steps: Iterable[int], B: int, output: str) -> Iterator[Compact]:
+    """A batch for every B rows, each with the next of `steps`. This overwrites `rows.starts`."""
     tokens, starts, trained, source = rows
-    masks = None
-    if not _tell_the_mask(marks):
-        masks = ~starts[: len(tokens), 1:]
-        if trained is not None:
-            masks &= trained[:, 1:]
-    runs, first_runs = document_runs(starts, len(tokens))
-    signed = tokens.view(f"i{tokens.itemsize}")
-    form = _Form(batch_type(marks), tokens.dtype, OUTPUTS[output])
-    parts = zip(range(0, len(tokens), B), itertools.pairwise(first_runs[::B].tolist()), steps, strict=False)
+    count = len(tokens)
+    masks = ~starts[:count, -1] if trained is None else trained[:, 1:] > starts[:count, 1:]
+    runs, first_runs = _document_runs(starts, count)
+    signed = tokens.view(f"i{tokens.itemsize}")  # since some devices' unsigned kernels are partial
+    parts = zip(range(0, count, B), itertools.pairwise(first_runs[::B].tolist()), steps, strict=False)
     for first, (low, high), step in parts:
         part = slice(first, first + B)
-        arrays: tuple[np.ndarray, ...] = (signed[part], runs[low:high], source[part])
-        if masks is not None:
-            arrays += (masks[part],)
-        yield Compact(arrays, partial(_expand_on_cpu, form, step), partial(_expand_on_device, form, step))
+        arrays = (signed[part], runs[low:high], source[part], masks[part])
+        on_cpu = partial(_widen_on_cpu, tokens.dtype, step)
+        on_device = partial(_widen_on_device, tokens.dtype, step)
+        if output == "tuple":
+            yield Compact(arrays, on_cpu, on_device)
+        elif output == "dict":
+            yield Compact(arrays, partial(_as_dict, on_cpu), partial(_as_dict, on_device))
+        else:  # what is made here on the host need not be waited for on the device
+            lengths = runs[low:high, 0]
+            edges, longest = np.append(0, lengths.cumsum()).astype(np.int32), int(lengths.max())
+            finish = partial(_for_transformers, longest)
+            yield Compact((edges, *arrays), partial(finish, on_cpu), partial(finish, on_device))
 
 
-def _tell_the_mask(marks: Marks) -> bool:
-    """Whether EOS lies on the same side of every document, and every token is trained on."""
-    return isinstance(marks, tuple) and -1 in marks
+def _document_runs(starts: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The inputs' documents as [n, 2] of (length, id), and each row's first run, with n at the end."""
+    width = starts.shape[1]
+    starts[:count, 0] = True
+    starts[:count, -1] = False  # a row's last token is only ever a target
+    # Few flags are set, so look first for the 8-byte words that hold any.
+    words = starts.ravel().view(np.uint64)
+    [busy] = (words != 0).nonzero()
+    [found] = words[busy].view(bool).nonzero()
+    edges = 8 * busy[found >> 3] + (found & 7)
+    rows = edges // width
+    edges -= rows  # as places in the inputs, whose rows are one token shorter
+    firsts = rows.searchsorted(np.arange(count + 1))
+    # Lengths come first: up to torch 2.9, MPS crashes on repeats that lie at an offset in their storage.
+    runs = np.empty((edges.size, 2), np.int64)
+    runs[:-1, 0] = edges[1:] - edges[:-1]
+    runs[-1, 0] = count * (width - 1) - edges[-1]
+    runs[:, 1] = np.arange(edges.size) - firsts[rows]
+    return runs, firsts
 
 
-def _as_dict(batch: TokenBatch) -> dict[str, Any]:
-    names = ("inp", "tgt", "doc", "position_ids", "loss_mask", "source", "step")
-    return {name: getattr(batch, name) for name in names}
-
-
-def _for_transformers(batch: TokenBatch) -> dict[str, Any]:
-    """A model that ignores `shift_labels` shifts `labels` itself, and so never sees a row's last target."""
-    targets = batch.tgt.where(batch.loss_mask, _IGNORED)
-    labels = torch.nn.functional.pad(targets[:, :-1], (1, 0), value=_IGNORED)
-    return {
-        "input_ids": batch.inp,
-        "labels": labels,
-        "shift_labels": targets,
-        # These keep documents apart only if the model has neither a cache nor an attention mask.
-        "position_ids": batch.position_ids,
-        "use_cache": False,
-    }
-
-
-OUTPUTS = {"tuple": None, "dict": _as_dict, "transformers": _for_transformers}
-
-
-class _Form(NamedTuple):
-    kind: type[TokenBatch]
-    dtype: np.dtype  # of the tokens, which travel as signed integers since unsigned kernels are partial
-    convert: Callable[[TokenBatch], Any] | None
-
-
-def _expand_on_cpu(
-    form: _Form,
-    step: int,
-    tokens: np.ndarray,
-    runs: np.ndarray,
-    source: np.ndarray,
-    mask: np.ndarray | None = None,
-) -> Any:
-    kind, dtype, convert = form
-    B, T = tokens.shape[0], tokens.shape[1] - 1
-    # Inputs and targets are the rows seen twice, a token apart. Widening both in one call gives up the
-    # GIL once, and leaves one block, which malloc keeps for the next batch.
-    twice = np.ndarray((2, B, T), dtype, tokens, 0, (dtype.itemsize, *tokens.strides))
-    wide = twice.astype(np.int64, "C")
-    inp, tgt = torch.from_numpy(wide[0]), torch.from_numpy(wide[1])
-    doc = torch.from_numpy(runs[:, 0].repeat(runs[:, 1]).reshape(B, T))
-    stored = None if mask is None else torch.from_numpy(mask)
-    batch = new_batch(kind, inp, tgt, doc, torch.from_numpy(source), step, stored)
-    return convert(batch) if convert else batch
-
-
-def _expand_on_device(
-    form: _Form,
+def _widen_on_device(
+    dtype: np.dtype,
     step: int,
     tokens: torch.Tensor,
     runs: torch.Tensor,
     source: torch.Tensor,
-    mask: torch.Tensor | None = None,
-) -> Any:
-    kind, dtype, convert = form
+    mask: torch.Tensor,
+) -> TokenBatch:
+    """`mask` is the loss mask or, for plain windows, its last column."""
     wide = tokens.long()
     if dtype.kind == "u" and dtype.itemsize < 8:
         wide &= (1 << 8 * dtype.itemsize) - 1
     inp = wide[:, :-1].clone(memory_format=torch.contiguous_format)
     tgt = wide[:, 1:].clone(memory_format=torch.contiguous_format)
+    if mask.ndim == 2:
+        tgt, mask = tgt.where(mask, IGNORED), mask[:, -1]
     # Given the output's size, torch need not wait for the device to learn it.
-    doc = runs[:, 0].repeat_interleave(runs[:, 1], output_size=inp.numel()).view(inp.shape)
-    batch = new_batch(kind, inp, tgt, doc, source, step, mask)
-    return convert(batch) if convert else batch
+    doc = runs[:, 1].repeat_interleave(runs[:, 0], output_size=inp.numel()).view(inp.shape)
+    return TokenBatch(inp, tgt, doc, source, step, mask)
+
+
+def _widen_on_cpu(
+    dtype: np.dtype, step: int, tokens: np.ndarray, runs: np.ndarray, source: np.ndarray, mask: np.ndarray
+) -> TokenBatch:
+    """The same in NumPy, which on a CPU is three times as fast."""
+    B, T = tokens.shape[0], tokens.shape[1] - 1
+    # Inputs and targets are the rows seen twice, a token apart. Widening both in one call gives up the
+    # GIL once, and leaves one block, which malloc keeps for the next batch.
+    wide = np.ndarray((2, B, T), dtype, tokens, 0, (dtype.itemsize, *tokens.strides)).astype(np.int64, "C")
+    if mask.ndim == 2:
+        np.copyto(wide[1], IGNORED, where=~mask)
+        mask = mask[:, -1].copy()
+    doc = runs[:, 1].repeat(runs[:, 0]).reshape(B, T)
+    tensor = torch.from_numpy
+    return TokenBatch(tensor(wide[0]), tensor(wide[1]), tensor(doc), tensor(source), step, tensor(mask))
+
+
+def _as_dict(widen: Callable[..., TokenBatch], *arrays: Any) -> dict[str, Any]:
+    batch, names = widen(*arrays), ("inp", "tgt", "doc", "position_ids", "loss_mask", "source", "step")
+    return {name: getattr(batch, name) for name in names}
+
+
+def _for_transformers(
+    longest: int, widen: Callable[..., TokenBatch], edges: Any, *arrays: Any
+) -> dict[str, Any]:
+    batch, edges = widen(*arrays), torch.as_tensor(edges)
+    targets = batch.tgt.where(batch.loss_mask, IGNORED)
+    return {
+        "input_ids": batch.inp,
+        # A model that ignores `shift_labels` shifts these itself, and so never sees a row's last target.
+        "labels": torch.nn.functional.pad(targets[:, :-1], (1, 0), value=IGNORED),
+        "shift_labels": targets,
+        # Positions keep documents apart only if the model has neither a cache nor an attention mask.
+        "position_ids": batch.position_ids,
+        "use_cache": False,
+        # Flash attention heeds positions only when B is 1, and otherwise needs these.
+        "cu_seq_lens_q": edges,
+        "cu_seq_lens_k": edges,
+        "max_length_q": longest,
+        "max_length_k": longest,
+        "source_ids": batch.source,  # a model passes over this, but its loss has an argument named `source`
+    }

@@ -1,298 +1,182 @@
 """Batches from a weighted mixture of token shards.
 
-Global row r is a pure function of the data, the mixture, the seed and r (see `sampler`). Step s of a rank
-holds the B rows from (s * world_size + rank) * B on. So any step costs the same to reach, and the global
-batch does not depend on how many ranks share it. This module delivers one rank's batches of a `Stream`.
+Global row r is a pure function of the data, the mixture, the seed and r. Step s of a rank holds the B rows
+from (s * world_size + rank) * B on. So any step costs the same to reach, and the global batch does not
+depend on how many ranks share it. `sampler` gives each row's source, `reader` its tokens, and `batch` the
+tensors.
 """
 
+import copy
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 from numpy.typing import DTypeLike
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import get_worker_info
 
-from nbkit.core.errors import check_choice, check_int, counted, some, warn
-from nbkit.core.files import StrPath
-from nbkit.core.order import permute
-from nbkit.mixture.batch import OUTPUTS, TokenBatch
+from nbkit.core.errors import DataError, check_choice, check_int, counted, some, warn
+from nbkit.core.files import SAMPLES, StrPath
+from nbkit.core.order import derive_key
+from nbkit.mixture.batch import OUTPUTS
 from nbkit.mixture.corpus import Corpus
-from nbkit.mixture.packing import shuffle_by_blocks
-from nbkit.mixture.reader import BatchReader, FullPass, PackedReader
-from nbkit.mixture.sampler import MAX_ROWS, Sampler, Schedule, labels_in, lay_out
-from nbkit.mixture.sources import OpenedSource, Sources
-from nbkit.mixture.spec import Mixture, MixtureLike, load_mixture
+from nbkit.mixture.packing import Layout, keeps_chats_whole
+from nbkit.mixture.reader import Places, Reader
+from nbkit.mixture.sampler import Sampler, Schedule, labels_in, lay_out
+from nbkit.mixture.source import Source
+from nbkit.mixture.spec import CHOICES, Mixture, MixtureLike, Phase, load_mixture
 from nbkit.mixture.state import (
     STATE_FORMAT,
     Origin,
     Saved,
     SavedSource,
-    go_on,
     list_changes,
     read_state,
     record,
+    resume_with_changes,
     write_state,
 )
-from nbkit.runtime.cursor import Cursor, Pass
-from nbkit.runtime.device import Device, resolve_device
+from nbkit.runtime.device import Compact, Device, resolve_device
+from nbkit.runtime.frameworks import check_transformers
+from nbkit.runtime.loader import ENDLESS, Loader, Settings, Stream
 from nbkit.runtime.prefetch import Prefetcher
-from nbkit.runtime.ranks import resolve_rank
-from nbkit.runtime.state import check_state
-
-# What a mixture's stream is on every rank: its sources, its schedule, and the rows that each step holds.
-
-
-class Stream:
-    """`settings` is its states' fingerprint. `detects_delimiters` lets a state's delimiters overrule."""
-
-    def __init__(
-        self, sources: Sources, mixture: Mixture, settings: dict[str, Any], detects_delimiters: bool
-    ) -> None:
-        self.settings, self._sources, self._detects_delimiters = settings, sources, detects_delimiters
-        self._T, self._global_batch = settings["T"], settings["B * world_size"]
-        self._mixture = sources.open(mixture)
-        self._plan = lay_out(self._mixture, sources.labels, self._T)
-        self._schedule = Schedule(exact=settings["sampling"] == "exact")
-        self._schedule.add(self._plan)
-        self._origin = Origin()
-        # Both are by label. Every source so far has a record, and those that are not retired are open.
-        self._records: dict[str, SavedSource] = {}
-        self._drawn: dict[str, OpenedSource] = {}
-        self._take_up(self._mixture)
-
-    @property
-    def names(self) -> list[str]:
-        return [source.name for source in self._records.values()]
-
-    @property
-    def drawn(self) -> dict[int, OpenedSource]:
-        """The sources that rows are drawn from, by their place in `names`."""
-        return {place: source for place, source in self.opened.items() if source.shards}
-
-    @property
-    def opened(self) -> dict[int, OpenedSource]:
-        """Those, and the ones that hold no window."""
-        sources = self._sources.windowless | self._drawn
-        return {place: sources[label] for place, label in enumerate(self._records) if label in sources}
-
-    def sampler(self) -> Sampler:
-        """It follows the schedule, but not a loaded state or an added source."""
-        shift = self._origin.row - self._origin.step * self._global_batch
-        shuffle = shuffle_by_blocks if "packing" in self.settings else permute
-        sources = list(self._drawn.values())
-        return Sampler(sources, self._schedule, self._T, self.settings["seed"], shift, shuffle)
-
-    def row_of(self, step: int) -> int:
-        """The first global row of a step. It refuses one that the stream has no record of."""
-        row = self._origin.row_of(step, self._global_batch)
-        if row >= MAX_ROWS:
-            raise ValueError(f"step {step:,} is past the last row that can be drawn, {MAX_ROWS - 1:,}")
-        self._schedule.at(row)
-        return row
-
-    def weights(self, step: int) -> dict[str, float]:
-        weights = self._weights_at(self.row_of(step))
-        return {self._records[label].name: weight for label, weight in weights.items()}
-
-    def set_weights(self, mixture: Mixture, step: int) -> bool:
-        """Replace the schedule from `step` on. Returns whether that added a source."""
-        mixture, row = self._sources.open(mixture), self.row_of(step)
-        dropped = len(self._schedule.spans) - self._schedule.begun(row)
-        if dropped:
-            phases = counted(dropped, "phase")
-            warn(f"set_weights replaces {phases} that had not begun. Pass phases to keep them.")
-        self._schedule.add(lay_out(mixture, self._sources.labels, self._T, row, self._weights_at(row)))
-        return self._take_up(mixture)
-
-    def state(self, step: int) -> dict[str, Any]:
-        saved = Saved(self.settings, list(self._records.values()), self._plan, self._schedule, self._origin)
-        return write_state(saved, step)
-
-    def load(self, state: Mapping[str, Any], allow_changes: bool) -> None:
-        """Go on from a state, or raise and stay as it was."""
-        saved = read_state(state)
-        found = self._find(saved.sources)
-        now = saved._replace(
-            settings=self.settings, sources=list(map(record, found.values())), plan=self._plan
-        )
-        plan_at_old_T = lay_out(self._mixture, self._sources.labels, saved.settings["T"])
-        changes = list_changes(saved, now._replace(plan=plan_at_old_T), allow_changes)
-        if changes:
-            saved, warning = go_on(saved, now, state["position"], plan_at_old_T == saved.plan, changes)
-            warn(warning)
-        drawn = {
-            each.label: replace(found[each.label], restarts=each.restarts)
-            for each in saved.sources
-            if not each.retired
-        }
-        self._warn_of_delimiters(drawn)
-        self._schedule, self._origin, self._drawn = saved.schedule, saved.origin, drawn
-        self._records = {each.label: each for each in saved.sources}
-        self._records |= {label: record(source) for label, source in drawn.items()}  # a path may have moved
-        self._record_windowless()
-
-    def _weights_at(self, row: int) -> Mapping[str, float]:
-        span, _ = self._schedule.at(row)
-        return span.shares.at(row)
-
-    def _take_up(self, mixture: Mixture) -> bool:
-        """Draw from these sources too. Returns whether any is new, or back from retirement."""
-        sources = [self._sources.by_name[name] for name in mixture.sources]
-        added = [source for source in sources if source.label not in self._drawn]
-        for source in added:
-            if source.label in self._records:
-                source = replace(source, restarts=self._records[source.label].restarts)
-            self._drawn[source.label], self._records[source.label] = source, record(source)
-        self._record_windowless()
-        return bool(added)
-
-    def _record_windowless(self) -> None:
-        for label, source in self._sources.windowless.items():
-            self._records.setdefault(label, record(source))
-
-    def _find(self, saved: list[SavedSource]) -> dict[str, OpenedSource]:
-        """The sources of the mixture and of a state. Labels match them up, since a path may have moved."""
-        own, opened = labels_in(self._plan), self._sources.by_label
-        wanted = [each for each in saved if each.label in own or not each.retired]
-        self._sources.reopen({each.name: each.path for each in wanted if each.label not in opened})
-        opened = self._sources.by_label
-        found = {label: opened[label] for label in own}
-        for each in wanted:
-            source = opened.get(each.label)
-            if source is None:
-                continue
-            # Detection may differ between releases, and the stream must not. Other data is detected anew.
-            is_possible = each.delimiter != "index" or all(shard.index_path for shard in source.shards)
-            if self._detects_delimiters and is_possible and source.digest == each.digest:
-                source = replace(source, delimiter=each.delimiter)
-            found[each.label] = replace(source, restarts=each.restarts)
-        return found
-
-    def _warn_of_delimiters(self, drawn: Mapping[str, OpenedSource]) -> None:
-        detected = self._sources.by_label
-        overruled = [
-            f"{source.name} ({source.delimiter!r}, not {detected[label].delimiter!r})"
-            for label, source in drawn.items()
-            if source.delimiter != detected[label].delimiter
-        ]
-        if overruled:
-            warn(f"The stream goes on with the state's delimiter, not the one detected: {some(overruled)}")
-
 
 if TYPE_CHECKING:
     import pandas as pd
 
+_SAMPLE_TOKENS = 10_000_000  # what a loader gives that was never told where its data is
+_PLACED_ROWS = 1 << 15
 
-class MixtureLoader(IterableDataset):
+
+class MixtureLoader(Loader["MixtureStream"]):
     """A stream of `TokenBatch`es of B rows of T tokens, endless unless `steps` is given.
+
+        loader = MixtureLoader("train", {"web": 0.7, "code": 0.3}, T=2048, B=8, data_dir="data")
+        loader = MixtureLoader("train", "mixture.yaml")  # as the tuner saved it
+        inp, tgt, doc = loader.next()
+
+    A setting that is None comes from the mixture file, or else from a loaded state, or else is its default.
 
     Args:
         split: The folder in `<data_dir>/tok` to read, such as "train" or "val".
         mixture: The weights by source, in one phase or several: a name in `nbkit.MIXTURES`, a dict, or a
-            JSON or YAML file. A source is a folder's name, a path or a glob. Weights are normalised over
-            the sources that are found, and a warning names the others.
+            JSON or YAML file. A source is a folder's name, a path or a glob.
         T: Tokens in a row.
-        B: Rows in each rank's batch.
-        seed: Decides the stream. Give every rank the same one.
+        B: Rows in each rank's batch. A file's `global_batch` is shared out over the ranks.
+        seed: Decides the stream, and is 0 by default. Give every rank the same one.
         prefetch: How many batches a thread makes ahead. 0 uses no thread.
-        data_dir: The folder that holds `tok/<split>/<source>/`. None is `$NBKIT_DATA`, or else nbkit's
-            samples.
+        data_dir: The folder that holds `tok/<split>/<source>/`, or a `Corpus` that has opened it. The
+            default is `$NBKIT_DATA`, or else nbkit's samples, for the first 10M tokens.
         stream: False uses no thread, whatever `prefetch` is.
         eos_id: The token that marks documents. It is required where there is no `tok/meta.json`.
-        dtype: The type of the tokens in shards that do not record it, such as "uint16". None takes it
-            from `tok/meta.json`, or else from the look of the bytes.
+        dtype: The type of the tokens in shards that do not record it, such as "uint16".
         delimiter: "after" or "before" says on which side of a document its EOS lies, and "index" reads
-            documents from a Megatron or datatrove index. None detects it.
-        sampling: "random" draws each row afresh. "exact" keeps every source within 2 rows of its share,
-            or 4 over many phases, and sees each window of a source once before any twice.
+            documents from the shards' index. By default it is detected.
+        sampling: "exact", the default, keeps every source within 2 rows of its share, or 4 over many phases,
+            and gives each row of a source once before any twice. "random" draws each window afresh.
         rank: This process's number among those that share the stream. None detects it.
         world_size: How many processes share the stream. None detects it.
         device: Where batches are delivered. "auto" is the accelerator if there is one, or else the CPU.
-        packing: "windows" cuts rows wherever they end. "documents" keeps documents whole, with no padding,
-            and needs exact sampling.
+        packing: By default a source with loss masks gives whole chats, padded, and any other gives windows,
+            which end wherever a row does. "documents" keeps those others' documents whole too, with no
+            padding. "windows" gives windows of every source, as random sampling does.
         output: "tuple" gives `TokenBatch`es, "dict" plain dicts of the same, and "transformers" what
             `model(**batch)` takes.
         steps: The step at which the stream ends, and the loader's length, also after a resume or a seek.
-        strict: True makes a missing source an error.
+            It counts batches, so multiply optimizer steps by the gradient accumulation.
+        strict: Whether a missing source is an error, or the others share its weight. By default it is an
+            error unless only a preset names it.
+        overlong: What to do about a chat of more than T tokens: "drop", "truncate" or "error". By default it
+            is dropped, but more than a tenth of a source is an error.
+        allow_changes: The default for `load_state_dict`, since frameworks call that with the state alone.
     """
+
+    KIND, NEWEST_FORMAT = "mixture", STATE_FORMAT
+    DEFAULTS = {"seed": 0, "sampling": "exact"}  # noqa: RUF012
 
     def __init__(
         self,
         split: str,
         mixture: MixtureLike,
-        T: int,
-        B: int,
-        seed: int = 0,
+        T: int | None = None,
+        B: int | None = None,
+        seed: int | None = None,
         prefetch: int = 4,
-        data_dir: StrPath | None = None,
+        data_dir: StrPath | Corpus | None = None,
         stream: bool = True,
         *,
         eos_id: int | None = None,
         dtype: DTypeLike | None = None,
         delimiter: str | None = None,
-        sampling: str = "random",
+        sampling: str | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         device: Device = "auto",
-        packing: str = "windows",
+        packing: str | None = None,
         output: str = "tuple",
         steps: int | None = None,
-        strict: bool = False,
+        strict: bool | None = None,
+        overlong: str | None = None,
+        allow_changes: bool = False,
     ) -> None:
-        self.T, self.B, self.seed = check_int("T", T), check_int("B", B), check_int("seed", seed, least=0)
-        self.sampling = check_choice("sampling", sampling, ("random", "exact"))
-        self.packing = check_choice("packing", packing, ("windows", "documents"))
-        if self.packing == "documents" and self.sampling != "exact":
-            raise ValueError('packing="documents" needs sampling="exact".')
         self.output = check_choice("output", output, OUTPUTS)
+        if output == "transformers":
+            check_transformers("4.53.1", "lets the documents of a row see one another")
         self.steps = None if steps is None else check_int("steps", steps, least=0)
-        self.rank, self.world_size = resolve_rank(rank, world_size)
-        self.device = resolve_device(device)
-        self._depth = check_int("prefetch", prefetch, least=0) if stream else 0
-        mixture = load_mixture(mixture)
-        settings: dict[str, Any] = {"eos_id": eos_id, "dtype": dtype, "delimiter": delimiter}
-        self._corpus = Corpus(data_dir, split, **settings, paths=mixture.paths, sources=mixture.sources)
-        sources = Sources(self._corpus, self.T, strict)
-        self._stream = Stream(sources, mixture, self._settings(), detects_delimiters=delimiter is None)
-        self._reader = self._make_reader()
-        self._cursor = Cursor(
-            self._reader.batches,
-            None,
-            prefetch=self._depth,
-            device=self.device,
-            world_size=self.world_size,
-            detected=rank is None and world_size is None,
+        self.allow_changes = allow_changes
+        self._split, self._mixture = split, load_mixture(mixture)
+        arguments: dict[str, Any] = {"T": T, "B": B, "global_batch": None, "seed": seed, "sampling": sampling}
+        arguments |= {"packing": packing, "overlong": overlong, "strict": strict, "data_dir": data_dir}
+        super().__init__(
+            arguments | {"eos_id": eos_id, "dtype": dtype, "delimiter": delimiter},
+            self._mixture.settings,
+            rank=rank,
+            world_size=world_size,
+            prefetch=prefetch if stream else 0,
+            device=device,
         )
-        self._pass: Pass | None = None
+        self.T, self.B = self._stream.T, self._stream.B
+        if self.steps is not None:
+            self.check_length(self.steps)
+
+    @property
+    def seed(self) -> int:
+        return self._stream.settings["seed"]
+
+    @property
+    def sampling(self) -> str:
+        return self._stream.settings["sampling"]
+
+    @property
+    def packing(self) -> str:
+        """That of the sources with no loss masks."""
+        return self._stream.settings["packing"] or "windows"
 
     @property
     def step(self) -> int:
         """The step that the next batch will be."""
-        return self._cursor.place.position
+        return self._place.position
 
     @property
     def sources(self) -> list[str]:
         """The names that a batch's `source` indexes. `set_weights` only appends, and a resume keeps them."""
-        return self._stream.names
+        return [source.name for source in self._stream.saved.sources]
 
-    def next(self, device: Device | None = None) -> TokenBatch:
+    def next(self, device: Device | None = None) -> Any:
         """The next batch, on `device` if one is given and otherwise on the loader's own."""
-        if self.steps is not None and self._has_ended(self.steps):
-            raise StopIteration(f"the stream ends at steps={self.steps}")
-        self._pass = self._pass or iter(self._cursor)
-        # Not next(): Python acts on an interrupt as a builtin returns, which would lose the batch.
-        return self._pass.__next__() if device is None else self._pass.next_on(resolve_device(device))
+        if not self._place.begun:
+            self._check_setup()
+            self._next_place()
+        return self._take(self._place, None if device is None else resolve_device(device))
 
-    def __next__(self) -> TokenBatch:
+    def __next__(self) -> Any:
         return self.next()
 
-    def __iter__(self) -> Iterator[TokenBatch]:
-        self._cursor.check_caller()
-        if get_worker_info():  # each worker takes its share of the steps
-            self._pass = iter(self._cursor)
-        elif self.steps and self.step >= self.steps:
+    def __iter__(self) -> Iterator[Any]:
+        if self.steps and self.step >= self.steps and not get_worker_info():
             warn(f"The stream has ended at steps={self.steps} and has no second epoch. Raise `steps`.")
-        return iter(self.next, None)
+        return super().__iter__()
 
     def __len__(self) -> int:
         if self.steps is None:
@@ -304,60 +188,65 @@ class MixtureLoader(IterableDataset):
 
     def seek(self, step: int) -> None:
         """Make `step` the next batch, as if all before it had been taken. Call it on every rank."""
-        self._cursor.check_no_workers("seek", "Seek before they start")
-        self._cursor.seek(0, self._only(step).start)
+        self._check_no_workers("seek", "Seek before they start")
+        self._seek(0, self._only(step).start)
 
     def describe(self) -> dict[str, float]:
         """The weights in force for the next batch, over the sources that were found."""
-        return self._stream.weights(self.step)
+        names = {source.label: source.name for source in self._stream.saved.sources}
+        return {names[label]: weight for label, weight in self._stream.weights(self.step).items()}
 
-    def batch(self, step: int) -> TokenBatch:
-        """The batch at any `step`, counted from 0, on the CPU. The stream does not move."""
-        return next(self._reader.batches(0, self._only(step))).expand()
+    def batch(self, step: int, *, all_ranks: bool = False) -> Any:
+        """The batch at any `step`, from 0, on the CPU. `all_ranks` gives the global batch. Nothing moves."""
+        stream, steps = self._stream, self._only(step)
+        places = stream.places(steps, all_ranks)
+        return next(stream.reader.batches(places, steps, len(places.shards), stream.packed)).expand()
 
-    def locate(self, step: int, *, pieces: bool = False) -> "pd.DataFrame":
-        """Where each row of the batch at `step` starts: its source, file, and offset in tokens.
+    def locate(self, step: int, *, pieces: bool = False, all_ranks: bool = False) -> "pd.DataFrame":
+        """Where each row of the batch at `step` starts: its `source`, `file`, and `offset` in tokens.
 
-        `pieces` gives a line for each piece of a row's inputs, with its row and its number of tokens.
-        A window is one piece.
+        Args:
+            step: Any step, from 0.
+            pieces: Give a line for each piece of a row's inputs, with its `row` and its number of `tokens`.
+                A piece is a window, a chat, or a packed document or part of one. Padding is none.
+            all_ranks: Give the rows of the global batch, of which each rank has B in turn.
         """
-        import pandas as pd
+        import pandas as pd  # a training job imports this module, and must not pay for pandas
 
-        sampler = self._reader.sampler
-        rows, shards, offsets, lengths = self._reader.pieces(self._only(step))
-        sources = [sampler.owners[shard].name for shard in shards]
-        files = [sampler.shards[shard].path for shard in shards]
+        stream, reader = self._stream, self._stream.reader
+        rows, shards, offsets, lengths = reader.pieces(
+            stream.places(self._only(step), all_ranks), stream.packed
+        )
+        lengths[np.diff(rows, append=-1) != 0] -= np.bincount(rows, lengths) > self.T  # the last is no input
+        sources = [reader.layouts[owner].source.name for owner in reader.owners[shards]]
+        files = [reader.shards[shard].path for shard in shards]
         columns = {"row": rows, "source": sources, "file": files, "offset": offsets, "tokens": lengths}
         table = pd.DataFrame(columns)
         if pieces:
             return table
         return table.drop_duplicates("row", ignore_index=True).drop(columns=["row", "tokens"])
 
-    def fixed_batches(self, n: int, seed: int = 1234) -> dict[str, list[TokenBatch]]:
-        """`n` CPU batches of each source alone, for evaluation.
+    def fixed_batches(self, n: int, seed: int = 1234) -> dict[str, list[Any]]:
+        """`n` CPU batches of each source alone, for a quick evaluation: of whole chats, or else of windows.
 
         `seed` chooses their rows. The weights, the rank and the loader's own seed do not move them.
-        They are windows, whatever the `packing`.
         """
-        self._cursor.check_open()
-        rows = check_int("n", n, least=0) * self.B
-        seed = check_int("seed", seed, least=0)
-        batches = {}
-        for source in self._stream.drawn.values():
-            windows = self._reader.sampler.locate_fixed(source.label, rows, seed)
-            batches[source.name] = [compact.expand() for compact in self._reader.read(*windows)]
-        return batches
+        self._check_open()
+        reader, n, seed = self._stream.reader, check_int("n", n, least=0), check_int("seed", seed, least=0)
+        return {
+            layout.source.name: [compact.expand() for compact in reader.fixed(source, n, self.B, seed)]
+            for source, layout in enumerate(reader.layouts)
+            if layout.rows
+        }
 
-    def eval_batches(self) -> Iterator[TokenBatch]:
-        """One pass over every source, shared out over the ranks. The stream does not move.
+    def eval_batches(self) -> "EvalBatches":
+        """A full pass over every source, shared out over the ranks. The stream does not move.
 
-        Every token but a shard's first is a target once. `loss_mask` hides padding, and every rank gets the
-        same number of batches.
+        It has a length, the same on every rank, and each loop over it is the whole pass again. It holds
+        every chat once, and of any other source every token but a shard's first is a target once.
         """
-        self._cursor.check_open()
-        shape = (self.T, self.B, self.rank, self.world_size)
-        batches = FullPass(self._stream.opened, self._corpus.eos_id, *shape, self.output)
-        return iter(Prefetcher(batches, self._depth, self.device))
+        self._check_open()
+        return EvalBatches(self)
 
     def set_weights(self, weights: MixtureLike) -> None:
         """Replace the rest of the schedule, from the very next batch. Call it on every rank at one step.
@@ -365,77 +254,307 @@ class MixtureLoader(IterableDataset):
         `weights` takes whatever the loader's `mixture` does. Its phases count their tokens from here,
         and the first may ramp from the weights in force.
         """
-        self._cursor.check_no_workers("set_weights", "Use phases")
+        self._check_no_workers("set_weights", "Use phases")
         mixture = load_mixture(weights, in_mid_run=True)
-        self._cursor.discard_prefetched()
-        if self._stream.set_weights(mixture, self.step):
-            self._renew_reader()
+        self._stop_prefetching()
+        self._stream.set_weights(mixture, self.step)
 
-    def state_dict(self) -> dict[str, Any]:
-        """Where the stream stands, as plain JSON values to save with a checkpoint."""
-        head = self._cursor.state("mixture", self._stream.settings, format=STATE_FORMAT)
-        return head | self._stream.state(self.step)
+    def load_state_dict(self, state: Mapping[str, Any], allow_changes: bool | None = None) -> None:
+        """Go on from `state`, which `state_dict` returned, with no replay.
 
-    def load_state_dict(self, state: Mapping[str, Any], allow_changes: bool = False) -> None:
-        """Continue from `state`, which `state_dict` returned, with no replay.
-
-        The data and settings must be the same, except that B * world_size may be shared out differently.
-        With `allow_changes`, T, B * world_size, the phases and the sources may differ, and a warning says
-        how. The seed, the sampling, the packing and the EOS id never may.
+        A setting that you did not choose is taken from the state. The data and the others must be as they
+        were, but B * world_size may be shared out differently. With `allow_changes`, T, B * world_size, the
+        phases and the sources may differ, and a warning says how. The seed, the sampling, the packing and
+        the EOS id never may.
         """
-        self._cursor.check_open()
-        check_state(state, "mixture", newest=STATE_FORMAT)
-        self._stream.load(state, allow_changes)
-        self._cursor.seek(state["epoch"], state["position"])
-        self._renew_reader()
+        allowed = self.allow_changes if allow_changes is None else allow_changes
+        self._follow(self._stream_for(state).resumed(state, allowed))
+        self._seek(0, state["position"])
 
-    def close(self) -> None:
-        """Stop the thread and let go of the shards. A `with` block does this at its end."""
-        self._cursor.close()
-        self._reader.unmap()
+    def check_length(self, steps: int) -> None:
+        """Warn if a run of so many `steps` would end before the mixture's last phase begins."""
+        saved, global_batch = self._stream.saved, self.B * self.world_size
+        last = saved.schedule.spans[-1].row
+        needed = saved.origin.step + (last - saved.origin.row) // global_batch
+        if 0 < steps <= needed:
+            warn(
+                f"The run ends after {counted(steps, 'batch', 'batches')}, but the mixture's last phase "
+                f"begins only in batch {needed + 1:,}. A batch is {global_batch * self.T:,} tokens over all "
+                "ranks, and `steps` counts batches: multiply optimizer steps by the accumulation."
+            )
 
-    def __enter__(self) -> Self:
-        return self
+    def _open(self, settings: Settings) -> "MixtureStream":
+        ranks = (self.rank, self.world_size)
+        return MixtureStream(self._split, self._mixture, settings, *ranks, self.output, self.steps)
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_pass": None}
-
-    def _has_ended(self, steps: int) -> bool:
-        worker = get_worker_info()
-        return self.step + (worker.id if worker else 0) >= steps
+    def _saved_settings(self, state: Mapping[str, Any]) -> Settings:
+        saved = read_state(state).settings
+        return {name: saved.get(name) for name in ("seed", "sampling", "packing")}
 
     def _only(self, step: int) -> range:
-        self._cursor.check_open()
-        step = check_int("step", step, least=0)
-        self._stream.row_of(step)
+        self._check_open()
+        self._stream.weights(check_int("step", step, least=0))  # refuses a step that it has no record of
         return range(step, step + 1)
 
-    def _settings(self) -> dict[str, Any]:
-        """The fingerprint. Saved states hold these keys, as worded."""
-        settings = {
-            "T": self.T,
-            "B * world_size": self.B * self.world_size,
-            "seed": self.seed,
-            "sampling": self.sampling,
-            "eos_id": self._corpus.eos_id,
-        }
-        return settings if self.packing == "windows" else settings | {"packing": self.packing}
 
-    def _make_reader(self) -> BatchReader:
-        reader = PackedReader if self.packing == "documents" else BatchReader
-        return reader(
-            self._stream.sampler(),
-            self._corpus.eos_id,
-            self.B,
-            self.rank,
-            self.world_size,
-            names=self.sources,
-            output=self.output,
+class EvalBatches:
+    """What `MixtureLoader.eval_batches` gives. A batch's `source` indexes `sources`."""
+
+    def __init__(self, loader: MixtureLoader) -> None:
+        self.sources, self._reader = loader.sources, loader._stream.reader
+        self._B, self._rank, self._world_size = loader.B, loader.rank, loader.world_size
+        self._prefetch, self._device = loader.prefetch, loader.device
+        self._steps = self._reader.steps_in_pass(self._B, self._world_size)
+
+    def __len__(self) -> int:
+        return self._steps
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = self._reader.full_pass(self._B, self._rank, self._world_size)
+        return Prefetcher(batches, self._prefetch, self._device)
+
+
+class MixtureStream(Stream):
+    """A mixture's sources and schedule, and the rows that each step of one rank holds."""
+
+    has_epochs = False
+
+    def __init__(
+        self,
+        split: str,
+        mixture: Mixture,
+        settings: Settings,
+        rank: int,
+        world_size: int,
+        output: str,
+        steps: int | None,
+    ) -> None:
+        self.settings, self._rank, self._world_size = settings, rank, world_size
+        self._output, self._steps = output, ENDLESS if steps is None else steps
+        self.T, self.B = _shape(settings, world_size)
+        self._seed, self.packed = check_int("seed", settings["seed"], 0), settings["packing"] == "documents"
+        for name in ("sampling", "packing", "overlong"):
+            if settings[name] is not None:
+                check_choice(name, settings[name], CHOICES[name])
+        if self.packed and settings["sampling"] != "exact":
+            raise ValueError('packing="documents" needs sampling="exact".')
+        corpus = self._corpus = _corpus(split, mixture, settings)
+        self._sample_steps = ENDLESS
+        if corpus.data_dir == SAMPLES and not (settings["data_dir"] or os.environ.get("NBKIT_DATA")):
+            self._sample_steps = -(-_SAMPLE_TOKENS // (self.T * self.B * world_size))
+
+        self._layouts: dict[str, Layout] = {}  # by label
+        self._paths: dict[str, Any] = {}
+        self._mixture, found = self._open(mixture)
+        # Saved states hold these keys, as worded.
+        fingerprint: dict[str, Any] = {"T": self.T, "B * world_size": self.B * world_size, "seed": self._seed}
+        fingerprint |= {"sampling": settings["sampling"], "eos_id": corpus.eos_id}
+        fingerprint |= {"packing": "documents"} if self.packed else {}
+        plan, schedule = (
+            lay_out(self._mixture, self._labels(), self.T),
+            Schedule(settings["sampling"] == "exact"),
+        )
+        schedule.add(plan)
+        self.saved = Saved(fingerprint, [], plan, schedule, Origin())
+        self._take_up(found)
+
+    def length(self, epoch: int) -> int:
+        return self._steps
+
+    def batches(self, epoch: int, positions: range) -> Iterator[Compact]:
+        steps = range(positions.start, min(positions.stop, self._sample_steps), positions.step)
+        done, most = 0, max(_PLACED_ROWS // self.B, 1)
+        # Few steps are placed at first, so the first batch after a seek comes at once.
+        while placed := steps[done : done + min(done + 1, most)]:
+            yield from self.reader.batches(self.places(placed), placed, self.B, self.packed)
+            done += len(placed)
+        if positions[done:]:
+            raise DataError(
+                "No data was named, so these batches came from nbkit's samples, which serve only a first try "
+                f"of {_SAMPLE_TOKENS:,} tokens. Pass data_dir= the folder that holds your `tok`, or "
+                "data_dir=nbkit.SAMPLES to go on with the samples."
+            )
+
+    def places(self, steps: range, all_ranks: bool = False) -> Places:
+        global_batch = self.B * self._world_size
+        own = np.arange(global_batch) if all_ranks else self._rank * self.B + np.arange(self.B)
+        firsts = self.saved.row_of(steps.start) + steps.step * global_batch * np.arange(len(steps))
+        sources, counts = self._sampler.draw((firsts[:, None] + own).ravel())
+        if self.saved.schedule.exact:
+            return self.reader.shuffled(sources, counts, self._keys, self.packed)
+        return self.reader.random(sources, counts, derive_key(self._seed, "window"))
+
+    def weights(self, step: int) -> Mapping[str, float]:
+        """By label."""
+        row = self.saved.row_of(step)
+        return self.saved.schedule.at(row)[0].shares.at(row)
+
+    def set_weights(self, mixture: Mixture, step: int) -> None:
+        (mixture, found), row, schedule = self._open(mixture), self.saved.row_of(step), self.saved.schedule
+        if dropped := len(schedule.spans) - schedule.begun(row):
+            warn(f"set_weights replaces {counted(dropped, 'phase')} yet to begin. Pass phases to keep them.")
+        schedule.add(lay_out(mixture, self._labels(), self.T, row, self.weights(step)))
+        self._take_up(found)
+
+    def fingerprint(self) -> dict[str, Any]:
+        return dict(self.saved.settings)
+
+    def state(self, position: int) -> dict[str, Any]:
+        return write_state(self.saved, position)
+
+    def resumed(self, state: Mapping[str, Any], allow_changes: bool = False) -> Self:
+        then, own = read_state(state), labels_in(self.saved.plan)
+        before = {each.label: each for each in then.sources if each.label in own or not each.retired}
+        stream = copy.copy(self)
+        stream._layouts = dict(self._layouts)
+        # Labels match the sources up, since a path may have moved. set_weights may have added some.
+        if others := [each for each in before.values() if each.label not in self._layouts]:
+            paths = {each.name: each.path for each in others if each.path}
+            self._corpus.add(Mixture([Phase("", None, {each.name: 1.0 for each in others})], paths))
+            stream._paths = paths | self._paths
+        for source in self._corpus.sources.values():
+            if source.label in before:
+                stream._layouts[source.label] = stream._as_it_was(source, before[source.label])
+        restarts = {label: each.restarts for label, each in before.items()}
+        labels = [label for label in dict.fromkeys([*own, *before]) if label in stream._layouts]
+        found = {label: stream._record(label, restarts.get(label, 0)) for label in labels}
+        sources = [each for each in found.values() if each.label in own or not each.retired]
+        now = then._replace(settings=self.saved.settings, sources=sources, plan=self.saved.plan)
+        plan_at_old_T = lay_out(self._mixture, self._labels(), then.settings["T"])
+        if changes := list_changes(then, now._replace(plan=plan_at_old_T), allow_changes):
+            then, warning = resume_with_changes(
+                then, now, state["position"], plan_at_old_T == then.plan, changes
+            )
+            warn(warning)
+        moved = [
+            each if each.retired else found[each.label]._replace(restarts=each.restarts)
+            for each in then.sources
+        ]
+        stream.saved = then._replace(sources=moved)
+        stream._take_up([label for label, layout in stream._layouts.items() if not layout.rows], renew=True)
+        return stream
+
+    def close(self) -> None:
+        self.reader.release()
+
+    def _open(self, mixture: Mixture) -> tuple[Mixture, list[str]]:
+        """Open a mixture's sources. Returns it over those that can be drawn from, and all their labels."""
+        corpus, strict, T = self._corpus, self.settings["strict"], self.T
+        self._paths = mixture.paths | self._paths
+        mixture = corpus.add(mixture)
+        sources = [corpus.sources[name] for name in mixture.sources if name in corpus.sources]
+        new = {source.label: self._lay_out(source) for source in sources if source.label not in self._layouts}
+        layouts = self._layouts | new
+        short = {shard.path: shard.tokens for layout in new.values() for shard in layout.short}
+        too_short = f"{counted(len(short), 'shard')} with fewer than T + 1 = {T + 1} tokens"
+        # A full pass reads a source that is shorter than a row, so in a held-out split that is not missing.
+        for_a_pass = corpus.split != "train" and strict is not False
+        usable = [
+            source.name
+            for source in sources
+            if layouts[source.label].rows or (for_a_pass and source.name not in mixture.optional)
+        ]
+        where = corpus.data_dir / "tok" / corpus.split if corpus.data_dir else "the paths given"
+        try:
+            mixture = mixture.over(usable, where, corpus.folders, strict)
+        except DataError as error:
+            if len(usable) == len(sources):
+                raise
+            longest = max(
+                shard.tokens for each in sources if each.name not in usable for shard in each.shards
+            )
+            problem = (
+                f"{error.problem} Skipped {too_short}. A T below {longest:,} would bring in the longest."
+            )
+            raise DataError(problem, place=error.place) from None
+        if short and corpus.split == "train":
+            warn(f"Skipped {too_short}, which only eval_batches reads: {some(short)}")
+        if notes := [note for layout in new.values() if (note := _left_out(layout))]:
+            warn(f"Some chats are not trained on whole. {some(notes)}.")
+        self._layouts = layouts
+        labels = [source.label for source in sources]
+        return mixture, sorted(labels, key=lambda label: not layouts[label].rows)
+
+    def _lay_out(self, source: Source) -> Layout:
+        whole = keeps_chats_whole(self.settings["packing"], self.settings["sampling"])
+        return Layout(source, self.T, whole, self.settings["overlong"])
+
+    def _as_it_was(self, source: Source, then: SavedSource) -> Layout:
+        """Detection and defaults may differ between releases, and a stream must not."""
+        was_cut = then.mask_digest and then.chats is None
+        whole = keeps_chats_whole(self.settings["packing"], self.settings["sampling"]) and not was_cut
+        overlong = self.settings["overlong"] or (
+            "truncate" if then.truncated else "drop" if then.chats else None
+        )
+        layout = Layout(source, self.T, whole, overlong)
+        may_differ = not self.settings["delimiter"] and (then.delimiter != "index" or source.indexed)
+        if source.delimiter != then.delimiter and may_differ and record(layout, None).digest == then.digest:
+            return Layout(replace(source, delimiter=then.delimiter), self.T, whole, overlong)
+        return layout
+
+    def _labels(self) -> dict[str, str]:
+        return {layout.source.name: label for label, layout in self._layouts.items()}
+
+    def _record(self, label: str, restarts: int) -> SavedSource:
+        layout = self._layouts[label]
+        return record(layout, self._paths.get(layout.source.name))._replace(restarts=restarts)
+
+    def _take_up(self, labels: list[str], renew: bool = False) -> None:
+        """Read these sources too. One that was retired has its old number again."""
+        records = {each.label: each for each in self.saved.sources}
+        for label in labels:
+            old = records.get(label)
+            if old is None or (old.retired and self._layouts[label].rows):
+                records[label], renew = self._record(label, old.restarts if old else 0), True
+        if not renew:
+            return
+        self.saved = self.saved._replace(sources=list(records.values()))
+        # A source that is shorter than a row counts as retired, but a full pass reads it.
+        read = {
+            number: each
+            for number, each in enumerate(records.values())
+            if each.label in self._layouts and not (each.retired and self._layouts[each.label].rows)
+        }
+        self.reader = Reader({n: self._layouts[each.label] for n, each in read.items()}, self.T, self._output)
+        self._sampler = Sampler([each.label for each in read.values()], self.saved.schedule, self._seed)
+        self._keys = np.array(
+            [derive_key(self._seed, "windows", each.order) for each in read.values()], np.uint64
         )
 
-    def _renew_reader(self) -> None:
-        self._reader = self._make_reader()
-        self._cursor.batches = self._reader.batches
+
+def _shape(settings: Settings, world_size: int) -> tuple[int, int]:
+    """T and B."""
+    T, B, global_batch = settings["T"], settings["B"], settings["global_batch"]
+    if B is None and global_batch is not None:
+        B, spare = divmod(global_batch, world_size)
+        if spare:
+            raise ValueError(
+                f"The mixture's global_batch of {global_batch} cannot be shared evenly among {world_size} "
+                "ranks. Use a number of ranks that divides it, or pass B= for another global batch."
+            )
+    if T is None or B is None:
+        raise ValueError(
+            "Pass T= and B=, the tokens in a row and the rows in a batch. Only a mixture file with `T` and "
+            "`global_batch` under `loader`, as the tuner saves it, can do without."
+        )
+    return check_int("T", T), check_int("B", B)
+
+
+def _corpus(split: str, mixture: Mixture, settings: Settings) -> Corpus:
+    data = settings["data_dir"]
+    if not isinstance(data, Corpus):
+        of_shards = {name: settings[name] for name in ("eos_id", "dtype", "delimiter")}
+        return Corpus(data, split, **of_shards, paths=mixture.paths, sources=mixture.sources)
+    if data.split != split:
+        raise ValueError(f"The Corpus given as data_dir has opened the split {data.split!r}, not {split!r}.")
+    return data
+
+
+def _left_out(layout: Layout) -> str | None:
+    chats = layout.chats
+    if chats is None or not (chats.overlong or chats.untrained):
+        return None
+    fate = "are cut short" if chats.truncate else "are left out"
+    notes = [f"{chats.overlong:,} longer than T={layout.T} {fate}"] * bool(chats.overlong)
+    notes += [f"{chats.untrained:,} with no target are left out"] * bool(chats.untrained)
+    return f"Of {chats.total:,} in {layout.source.name!r}, {' and '.join(notes)}"

@@ -1,172 +1,287 @@
-"""From step numbers to compact batches.
+"""From step numbers to compact batches, in four moves.
 
-NumPy's cost for a call rivals its cost for a small batch. So rows are located thousands at a time, and
-read and split into documents a few batches at a time.
+1. The sampler gives each row's source, and a shuffle gives its `Place` there.
+2. Each place stands for some `Pieces` of shards: one window, or what `packing` put in that row.
+3. The pieces are copied out of the shards, and their documents and loss masks are marked, which makes `Rows`.
+4. `collate` cuts those into batches.
+
+NumPy's cost for a call rivals its cost for a small batch. So rows are placed thousands at a time, and read a
+few batches at a time.
 """
 
 import functools
-import itertools
 from array import array
-from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-from nbkit.mixture.batch import Marks, Rows, collate
-from nbkit.mixture.packing import BLOCK_ROWS, GROUP_ROWS, Plan, piece_dtype, plan_block
-from nbkit.mixture.sampler import Sampler
-from nbkit.mixture.shards import (
-    DocumentIndex,
-    MappedShards,
-    blank_flags,
-    common_dtype,
-    mask_of,
-    opening_flags,
-)
-from nbkit.mixture.sources import OpenedSource
+from nbkit.core.errors import DataError
+from nbkit.core.order import derive_key, permute, random_below, random_bits
+from nbkit.mixture.batch import Rows, blank_flags, collate
+from nbkit.mixture.maps import MappedShards
+from nbkit.mixture.packing import BLOCK_ROWS, Layout, RecentPlans, piece_dtype, plan_block, shuffle_by_blocks
 from nbkit.runtime.device import Compact
 
-_LOCATE_ROWS = 1 << 15
 _READ_TOKENS = 1 << 20  # stays in the processor's cache
-_MOST_MAPS = 1 << 14  # Linux allows a process 65,530
+_READ_PACKED_TOKENS = 1 << 18  # a seek waits for the read in progress, and planning may make that slow
+
+
+class Places(NamedTuple):
+    """Where some rows are. A packed row has the place of the window that it stands in for."""
+
+    shards: np.ndarray  # for a row of chats, the first of its source
+    offsets: np.ndarray  # in tokens; for a row of chats, its number
+    keys: np.ndarray  # of the epoch's shuffle
 
 
 class Pieces(NamedTuple):
-    """The stretches of shards that some rows' inputs are made of, in order."""
+    """The stretches of shards that some rows are made of, in order. Padding fills each row up to T + 1."""
 
-    rows: np.ndarray  # which row each lies in
+    rows: np.ndarray
     shards: np.ndarray
-    offsets: np.ndarray  # in tokens
+    offsets: np.ndarray
     lengths: np.ndarray
 
 
-class BatchReader:
-    """Reads one rank's batches from the windows that the sampler chooses.
+class _Ruler:
+    """Things that lie in shards, such as tokens or rows, numbered from 0 in each source."""
 
-    `names` is the loader's `sources`, which a batch's `source` indexes.
+    def __init__(self, counts: Iterable[np.ndarray]) -> None:
+        counts = list(counts)
+        self.counts = np.concatenate(counts)  # by shard
+        self.sizes = np.array([each.sum() for each in counts])  # by source
+        self.earlier = np.concatenate([each.cumsum() - each for each in counts])  # by shard, in its source
+        self._shard_ends, self._source_starts = self.counts.cumsum(), self.sizes.cumsum() - self.sizes
+
+    def find(self, sources: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The shard of each, and its number there."""
+        shards = self._shard_ends.searchsorted(self._source_starts[sources] + numbers, side="right")
+        return shards, numbers - self.earlier[shards]
+
+
+class Reader:
+    """Reads rows from `layouts`, which are under the numbers that a batch's `source` gives.
+
+    In here a source is its place in `layouts`, and a shard its place among all of theirs.
     """
 
-    def __init__(
-        self,
-        sampler: Sampler,
-        eos_id: int,
-        B: int,
-        rank: int,
-        world_size: int,
-        names: Sequence[str],
-        output: str,
-    ) -> None:
-        self.sampler = sampler
-        self._read_rows = max(_READ_TOKENS // (B * sampler.T), 1) * B
-        self._eos_id, self._B, self._rank, self._world_size = eos_id, B, rank, world_size
-        self._output = output
-        numbers = {name: number for number, name in enumerate(names)}
-        self._sources = np.array([numbers[source.name] for source in sampler.owners], np.int64)
-        self._masked = np.array([shard.mask_path is not None for shard in sampler.shards])
-        self._mapped: MappedShards | None = None
-        self._mapped_masks: MappedShards | None = None
-        self._indexes: dict[int, DocumentIndex] = {}  # by shard number, mapped when first read
-        delimiters = np.array([source.delimiter for source in sampler.owners])
-        self._before, self._indexed = delimiters == "before", delimiters == "index"
-        closing = eos_id if "after" in delimiters else -1
-        opening = eos_id if "before" in delimiters else -1
-        self._all_after = bool((delimiters == "after").all())
-        self._marks: Marks = (closing, opening)
-        if self._masked.any():
-            self._marks = "stored"
-        elif self._indexed.any():
-            self._marks = None
+    def __init__(self, layouts: Mapping[int, Layout], T: int, output: str) -> None:
+        self.layouts, self.T, self._output = list(layouts.values()), T, output
+        self.shards = [shard for layout in self.layouts for shard in layout.shards]
+        self.owners = np.arange(len(layouts)).repeat([len(layout.shards) for layout in self.layouts])
+        self._numbers = np.array(list(layouts), np.int64)[self.owners]
+        self._sizes = np.array([shard.tokens for shard in self.shards])
 
-    def locate(self, steps: range) -> tuple[np.ndarray, np.ndarray]:
-        """Shard numbers and offsets of this rank's windows in these steps."""
-        first_rows = np.array([(step * self._world_size + self._rank) * self._B for step in steps])
-        return self.sampler.locate((first_rows[:, None] + np.arange(self._B)).ravel())
+        def by_shard(values: Iterable[object]) -> np.ndarray:
+            return np.array(list(values))[self.owners]
 
-    def pieces(self, steps: range) -> Pieces:
-        """What this rank's rows in these steps are made of. A window is one piece."""
-        shards, offsets = self.locate(steps)
-        return Pieces(np.arange(len(shards)), shards, offsets, np.full(len(shards), self.sampler.T))
+        self._has_chats = by_shard(layout.chats is not None for layout in self.layouts)
+        self._masked = by_shard(layout.source.masked for layout in self.layouts)
+        self._eos_first = by_shard(layout.source.delimiter == "before" for layout in self.layouts)
+        self._indexed = by_shard(layout.source.delimiter == "index" for layout in self.layouts)
+        self._eos_last = not (self._eos_first | self._indexed | self._has_chats).any()
+        self._rows = _Ruler(layout.rows_by_shard(T) for layout in self.layouts)
+        self._tokens = _Ruler(layout.tokens_by_shard() for layout in self.layouts)
+        self.release()
 
-    def batches(self, epoch: int, steps: range) -> Iterator[Compact]:
-        _keep_freed_memory()
-        done, most = 0, max(_LOCATE_ROWS // self._B, 1)
-        # Few steps are located at first, so the first batch after a seek comes at once.
-        while steps[done:]:
-            located = steps[done : done + min(done + 1, most)]
-            yield from self._read_steps(located)
-            done += len(located)
+    def release(self) -> None:
+        """Let go of the maps and the plans. They are made again when next needed."""
+        self._maps = MappedShards(self.shards)
+        self._mask_maps = MappedShards([shard.mask or shard for shard in self.shards])
+        self._plans = [RecentPlans(len(self.layouts)) for _ in self.layouts]
+        for layout in self.layouts:
+            layout.source.release()
 
-    def read(
-        self, shards: np.ndarray, offsets: np.ndarray, steps: Iterable[int] | None = None
+    def shuffled(self, sources: np.ndarray, earlier: np.ndarray, keys: np.ndarray, packed: bool) -> Places:
+        """The rows that follow so many `earlier` ones in their sources' orders. `keys` are by source."""
+        sizes = self._rows_of(sources)
+        epochs, numbers = np.divmod(earlier, sizes)
+        keys = random_bits(keys[sources], epochs)
+        if packed:
+            by_blocks = np.array([layout.chats is None for layout in self.layouts])[sources]
+            for shuffle, chosen in ((shuffle_by_blocks, by_blocks), (permute, ~by_blocks)):
+                numbers[chosen] = shuffle(keys[chosen], numbers[chosen], sizes[chosen])
+        else:
+            numbers = permute(keys, numbers, sizes)
+        return self._places(*self._rows.find(sources, numbers), keys, self.T)
+
+    def random(self, sources: np.ndarray, rows: np.ndarray, key: int) -> Places:
+        """A window for each row: a shard is drawn by its length, and then an offset in it."""
+        self._rows_of(sources)
+        shards, _ = self._tokens.find(sources, random_below(key, 2 * rows, self._tokens.sizes[sources]))
+        return Places(shards, random_below(key, 2 * rows + 1, self._sizes[shards] - self.T), rows)
+
+    def pieces(self, places: Places, packed: bool = False, width: int | None = None) -> Pieces:
+        """What the rows at these places are made of. A window is `width` tokens, or what its shard has."""
+        shards, offsets, keys = places
+        has_chats = self._has_chats[shards]
+        [rows] = (~has_chats).nonzero()
+        lengths = np.minimum(self._sizes[shards] - offsets, width or self.T + 1)
+        windows = Pieces(rows, shards[rows], offsets[rows], lengths[rows])
+        parts = [self._documents(windows) if packed and rows.size else windows]
+        if rows.size == shards.size:
+            return parts[0]
+        for first in np.unique(shards[has_chats]).tolist():
+            [rows] = (shards == first).nonzero()
+            chats = self.layouts[self.owners[first]].chats
+            assert chats is not None
+            which, *found = chats.pieces(offsets[rows], keys[rows])
+            parts.append(Pieces(rows[which], first + found[0], *found[1:]))
+        merged = np.concatenate(parts, axis=1)
+        return Pieces(*merged[:, merged[0].argsort(kind="stable")])
+
+    def batches(
+        self, places: Places, steps: Iterable[int], B: int, packed: bool = False, hides: bool | None = None
     ) -> Iterator[Compact]:
-        """A batch for every B windows. Their steps count from 0 unless they are given."""
-        size = self._read_rows
-        steps = itertools.count() if steps is None else iter(steps)
-        sources = self._sources[shards]
-        for first, windows in zip(itertools.count(0, size), self._tokens().gather(shards, offsets, size)):
-            part = slice(first, first + size)
-            starts = self._starts(windows, shards[part], offsets[part])
-            trained = self._trained(shards[part], offsets[part]) if self._marks == "stored" else None
-            rows = Rows(windows, starts, trained, sources[part])
-            yield from collate(rows, steps, self._B, self._output, self._marks)
+        """A batch for every B places. `hides` puts -100 in `tgt`, as packing or any source's masks do."""
+        _keep_freed_memory()
+        hides = packed or bool(self._masked.any()) if hides is None else hides
+        size = max((_READ_PACKED_TOKENS if packed else _READ_TOKENS) // (B * self.T), 1) * B
+        steps = iter(steps)
+        for first in range(0, len(places.shards), size):
+            part = Places(*(column[first : first + size] for column in places))
+            rows = self._read(self.pieces(part, packed), len(part.shards), hides)
+            yield from collate(rows, steps, B, self._output)
 
-    def unmap(self) -> None:
-        self._mapped, self._mapped_masks, self._indexes = None, None, {}
+    def fixed(self, source: int, n: int, B: int, seed: int) -> Iterator[Compact]:
+        """Batches of one source, which depend on nothing else in the mixture."""
+        layout, rows = self.layouts[source], np.arange(n * B)
+        sources, key = np.full(n * B, source), derive_key(seed, "fixed", layout.source.label)
+        if layout.chats is None:
+            places = self.random(sources, rows, key)
+        else:
+            places = self.shuffled(sources, rows, np.full(len(self.layouts), key, np.uint64), False)
+        return self.batches(places, range(n), B, hides=layout.source.masked)
 
-    def _read_steps(self, steps: range) -> Iterator[Compact]:
-        return self.read(*self.locate(steps), steps)
+    def steps_in_pass(self, B: int, world_size: int) -> int:
+        return -(-int(self._pass.sizes.sum()) // (B * world_size))
 
-    def _tokens(self) -> MappedShards:
-        if len(self._mapped or ()) + len(self._mapped_masks or ()) + len(self._indexes) > _MOST_MAPS:
-            self.unmap()
-        mapped = self._mapped  # another thread may unmap them meanwhile
-        if mapped is None:
-            mapped = self._mapped = MappedShards(self.sampler.shards, self.sampler.T + 1, self.sampler.check)
-        return mapped
+    def full_pass(self, B: int, rank: int, world_size: int) -> Iterator[Compact]:
+        """One rank's share of every chat, and of windows in which each token but a shard's first is a target.
 
-    def _masks(self) -> MappedShards:
-        masks = self._mapped_masks
-        if masks is None:  # those of unmasked shards are never asked for, and so never opened
-            shards = list(map(mask_of, self.sampler.shards))
-            masks = self._mapped_masks = MappedShards(shards, self.sampler.T + 1)
-        return masks
+        The rows are spread evenly over all ranks' batches, so that none is empty if that can be helped.
+        """
+        _keep_freed_memory()
+        ends, steps = self._pass.sizes.cumsum(), range(self.steps_in_pass(B, world_size))
+        each, spare = divmod(int(ends[-1]), max(len(steps), 1) * world_size)
+        size = max(_READ_TOKENS // (B * self.T), 1)
+        for part in (steps[first : first + size] for first in steps[::size]):
+            batches = np.array(part) * world_size + rank
+            batch, slot = (np.arange(B) < each + (batches[:, None] < spare)).nonzero()
+            numbers = (batches * each + np.minimum(batches, spare))[batch] + slot
+            sources = ends.searchsorted(numbers, side="right")
+            found = self._pass.find(sources, numbers - (ends - self._pass.sizes)[sources])
+            places = self._places(*found, np.zeros(numbers.size, np.uint64), self._stride)
+            pieces = self.pieces(places, width=self._stride + 1)
+            pieces = pieces._replace(rows=(batch * B + slot)[pieces.rows])
+            yield from collate(self._read(pieces, len(part) * B, hides=True), part, B, self._output)
 
-    def _trained(self, shards: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-        """Which tokens of these windows are trained on. A shard with no mask trains on all."""
-        trained = np.ones((len(shards), self.sampler.T + 1), bool)
-        [rows] = self._masked[shards].nonzero()
-        if rows.size:
-            [trained[rows]] = self._masks().gather(shards[rows], offsets[rows], rows.size)
-        return trained
+    @property
+    def _stride(self) -> int:
+        """The targets in a window of a pass. transformers' `labels` has no place for a row's last."""
+        if self._output == "transformers" and self.T == 1:
+            raise ValueError("output='transformers' needs a T of at least 2, or a row has no label.")
+        return self.T - 1 if self._output == "transformers" else self.T
 
-    def _starts(self, windows: np.ndarray, shards: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-        """Flags that say which tokens of these windows open a document. The first column is undefined."""
-        count, width = windows.shape
-        starts = blank_flags(count, width)
-        np.equal(windows.ravel()[:-1], self._eos_id, out=starts.ravel()[1 : windows.size])
-        if self._all_after:
+    @functools.cached_property
+    def _pass(self) -> _Ruler:
+        return _Ruler(layout.rows_by_shard(self._stride, padded=True) for layout in self.layouts)
+
+    def _rows_of(self, sources: np.ndarray) -> np.ndarray:
+        sizes = self._rows.sizes[sources]
+        if not sizes.all():
+            name = self.layouts[sources[sizes.argmin()]].source.name
+            raise DataError(
+                f"source {name!r} has no shard of T + 1 = {self.T + 1} tokens, so only eval_batches can read "
+                "it. Lower T, or pass strict=False to draw from the other sources."
+            )
+        return sizes
+
+    def _places(self, shards: np.ndarray, numbers: np.ndarray, keys: np.ndarray, stride: int) -> Places:
+        return Places(shards, np.where(self._has_chats[shards], numbers, numbers * stride), keys)
+
+    def _documents(self, windows: Pieces) -> Pieces:
+        """The packed rows that stand in for these windows."""
+        T, shards = self.T, windows.shards
+        numbers = windows.offsets // T
+        # A block ends at each multiple of BLOCK_ROWS in its source's numbering, and at the end of its shard.
+        aligned = numbers - (self._rows.earlier[shards] + numbers) % BLOCK_ROWS
+        lows, highs = np.maximum(aligned, 0), np.minimum(aligned + BLOCK_ROWS, self._rows.counts[shards])
+        blocks = list(zip(shards.tolist(), (lows * T).tolist(), (highs * T).tolist(), strict=True))
+        plans = {block: self._plans[self.owners[block[0]]].get(block) for block in dict.fromkeys(blocks)}
+        missing = [block for block, plan in plans.items() if plan is None]
+        if missing:  # so that a cold disk reads them all at once, and while the first are being planned
+            unread, starts, stops = np.array(missing).T
+            self._maps.request(unread, starts, stops - starts + 1)
+        begins, lengths, counts = array(piece_dtype(T).char), array(piece_dtype(T).char), []
+        for block, row in zip(blocks, (numbers - lows).tolist(), strict=True):
+            plan = plans[block]
+            if plan is None:
+                plan = plans[block] = plan_block(self._edges(*block), (block[2] - block[1]) // T, T)
+                self._plans[self.owners[block[0]]].add(block, plan)
+            first, stop = plan.firsts[row], plan.firsts[row + 1]
+            begins += plan.begins[first:stop]
+            lengths += plan.lengths[first:stop]
+            counts.append(stop - first)
+        rows, sizes = np.arange(len(counts)).repeat(counts), np.array(lengths, np.int64)
+        sizes[np.cumsum(counts) - 1] += 1  # a row's last target is what truly follows its last piece
+        return Pieces(windows.rows[rows], shards[rows], lows[rows] * T + begins, sizes)
+
+    def _edges(self, shard: int, start: int, stop: int) -> np.ndarray:
+        """The documents' edges from `start` to `stop`, both included, and counted from `start`."""
+        return self.layouts[self.owners[shard]].source.edges(self.shards[shard], start, stop) - start
+
+    def _read(self, pieces: Pieces, count: int, hides: bool) -> Rows:
+        rows, shards, offsets, lengths = pieces
+        width = self.T + 1
+        if rows.size == count and lengths.min() == width:  # whole windows
+            tokens, columns = self._maps.gather(shards, offsets, width), np.zeros(count, np.int64)
+        else:
+            before = lengths.cumsum() - lengths
+            tokens, columns = (
+                np.zeros((count, width), self._maps.dtype),
+                before - before[rows.searchsorted(rows)],
+            )
+            if rows.size:
+                self._maps.scatter(shards, offsets, lengths, tokens.ravel(), rows * width + columns)
+        starts = self._starts(tokens, pieces, columns)
+        if not hides:
+            return Rows(tokens, starts, None, self._numbers[shards])
+        source = np.full(count, self._numbers[-1])  # for a row of padding alone
+        source[rows] = self._numbers[shards]
+        filled = np.bincount(rows, lengths, count).astype(np.int32)
+        trained = np.ones((count, width), bool)
+        [padded] = (filled < width).nonzero()
+        trained[padded] = np.arange(width, dtype=np.int32) < filled[padded, None]
+        starts[padded] &= trained[padded]
+        starts[padded, filled[padded]] = True
+        starts[rows, columns] = True
+        [masked] = self._masked[shards].nonzero()
+        if masked.size:
+            stretches, out = (
+                (shards[masked], offsets[masked], lengths[masked]),
+                trained.view(np.uint8).ravel(),
+            )
+            self._mask_maps.scatter(*stretches, out, (rows * width + columns)[masked])
+        return Rows(tokens, starts, trained, source)
+
+    def _starts(self, tokens: np.ndarray, pieces: Pieces, columns: np.ndarray) -> np.ndarray:
+        """Flags for the documents that start inside pieces. The first column is undefined."""
+        eos_id, starts = self.layouts[0].source.eos_id, blank_flags(*tokens.shape)
+        np.equal(tokens.ravel()[:-1], eos_id, out=starts.ravel()[1 : tokens.size])
+        if self._eos_last:
             return starts
-        [before] = self._before[shards].nonzero()
-        starts[before] = windows[before] == self._eos_id
-        [rows] = self._indexed[shards].nonzero()
-        columns = [
-            self._index(number).starts(first, first + width)
-            for number, first in zip(shards[rows].tolist(), offsets[rows].tolist(), strict=True)
-        ]
-        starts[rows] = False
-        starts[rows.repeat(list(map(len, columns))), list(itertools.chain.from_iterable(columns))] = True
+        # Only a row's last piece can hold more than one document, and a chat never does.
+        [lasts] = np.diff(pieces.rows, append=-1).nonzero()
+        rows, shards, offsets, lengths = (column[lasts] for column in pieces)
+        eos_first = rows[self._eos_first[shards]]
+        starts[eos_first] = tokens[eos_first] == eos_id
+        starts[rows[(self._indexed | self._has_chats)[shards]]] = False
+        indexed = np.stack([rows, columns[lasts], shards, offsets, lengths], axis=1)
+        for row, column, shard, offset, length in indexed[(self._indexed > self._has_chats)[shards]].tolist():
+            starts[row, column + self._edges(shard, offset, offset + length - 1)] = True
         return starts
-
-    def _index(self, number: int) -> DocumentIndex:
-        indexes = self._indexes
-        if number not in indexes:
-            indexes[number] = DocumentIndex(self.sampler.shards[number])
-        return indexes[number]
-
-    def __getstate__(self) -> dict[str, Any]:
-        # Addresses mean nothing in another process.
-        return vars(self) | {"_mapped": None, "_mapped_masks": None, "_indexes": {}}
 
 
 @functools.cache
@@ -176,186 +291,3 @@ def _keep_freed_memory() -> None:
     Until a process has done so, the pages of its batches are given back and faulted in again and again.
     """
     np.empty(1 << 24, np.uint8)
-
-
-# From step numbers to compact batches of whole documents. `packing` decides what each row holds.
-
-
-_READ_PIECES = 1 << 16  # a seek waits for the read in progress, and short documents make that slow
-_MOST_PLAN_BYTES = 1 << 27  # shared evenly among the sources
-_MOST_PLANS = 3 * GROUP_ROWS // BLOCK_ROWS  # for a source: its largest group, and blocks that shards split
-
-
-class _RecentPlans:
-    """One source's latest plans, by their block's shard and start, within a budget of bytes."""
-
-    def __init__(self, budget: int) -> None:
-        self.plans: OrderedDict[tuple[int, int], Plan] = OrderedDict()
-        self._budget = self._free = budget
-
-    def add(self, key: tuple[int, int], plan: Plan) -> None:
-        if self.plans.setdefault(key, plan) is plan:  # another thread may have come first
-            self._free -= plan.nbytes
-        while self.plans and (self._free < 0 or len(self.plans) > _MOST_PLANS):
-            self._free += self.plans.popitem(last=False)[1].nbytes
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _RecentPlans, (self._budget,)
-
-
-class PackedReader(BatchReader):
-    """Reads the packed row that has each chosen window's number.
-
-    `read` still gives plain windows, so that evaluation does not depend on packing.
-    """
-
-    def __init__(self, sampler: Sampler, *arguments: Any, **keywords: Any) -> None:
-        super().__init__(sampler, *arguments, **keywords)
-        self._sizes = np.array([(shard.tokens - 1) // sampler.T for shard in sampler.shards])  # in windows
-        before = self._sizes.cumsum() - self._sizes
-        _, first_shards, owners = np.unique(self._sources, return_index=True, return_inverse=True)
-        self._earlier = before - before[first_shards[owners]]  # windows, in each shard's source
-        self._forget_plans()
-
-    def pieces(self, steps: range) -> Pieces:
-        return self._look_up(*self.locate(steps))
-
-    def unmap(self) -> None:
-        super().unmap()
-        self._forget_plans()
-
-    def _forget_plans(self) -> None:
-        sources = set(self._sources.tolist())
-        self._recent = {source: _RecentPlans(_MOST_PLAN_BYTES // len(sources)) for source in sources}
-
-    def _read_steps(self, steps: range) -> Iterator[Compact]:
-        shards, offsets = self.locate(steps)
-        B, remaining = self._B, iter(steps)
-        first, size = 0, B
-        while first < len(shards):
-            part = slice(first, first + size)
-            pieces = self._look_up(shards[part], offsets[part])
-            yield from collate(self._gather(shards[part], pieces), remaining, B, self._output)
-            first += size
-            affordable = size * _READ_PIECES // len(pieces.rows)  # rows, if they are like those just read
-            size = min(max(affordable // B, 1) * B, self._read_rows)
-
-    def _gather(self, shards: np.ndarray, pieces: Pieces) -> Rows:
-        count, width = len(shards), self.sampler.T + 1
-        lasts = pieces.rows.searchsorted(np.arange(count), side="right") - 1
-        ends = pieces.offsets[lasts] + pieces.lengths[lasts]
-        lengths = pieces.lengths.copy()
-        lengths[lasts] += 1  # a row's last target is what truly follows its last piece
-        tokens = self._tokens().join(pieces.shards, pieces.offsets, lengths).reshape(count, width)
-        starts = blank_flags(count, width)
-        starts[:] = False
-        starts.ravel()[lengths.cumsum() - lengths] = True
-        # Each row's last two tokens are a window of their shard, which says if the second opens a document.
-        starts[:count, -1] = self._starts(tokens[:, -2:].copy(), shards, ends - 1)[:count, 1]
-        trained, masked = None, self._masked[pieces.shards]
-        if masked.any():
-            trained = np.ones((count, width), bool)
-            masks = self._masks().join(pieces.shards[masked], pieces.offsets[masked], lengths[masked])
-            trained[self._masked[shards]] = masks.reshape(-1, width)
-        return Rows(tokens, starts, trained, self._sources[shards])
-
-    def _look_up(self, shards: np.ndarray, offsets: np.ndarray) -> Pieces:
-        """The rows that stand for these windows."""
-        self._tokens().open(shards)  # so that a shard that has changed is refused before it is planned
-        T = self.sampler.T
-        windows = offsets // T
-        # A block ends at each multiple of BLOCK_ROWS in its source's numbering, and at the end of its shard.
-        aligned = windows - (self._earlier[shards] + windows) % BLOCK_ROWS
-        lows, highs = np.maximum(aligned, 0), np.minimum(aligned + BLOCK_ROWS, self._sizes[shards])
-        begins, lengths = array(piece_dtype(T).char), array(piece_dtype(T).char)
-        counts = []
-        columns = (self._sources[shards], shards, lows * T, highs - lows, windows - lows)
-        for source, shard, start, size, row in zip(*(column.tolist() for column in columns), strict=True):
-            recent = self._recent[source]
-            plan = recent.plans.get((shard, start))
-            if plan is None:
-                plan = plan_block(self._document_starts(shard, start, start + size * T), size, T)
-                recent.add((shard, start), plan)
-            first, stop = plan.firsts[row], plan.firsts[row + 1]
-            begins += plan.begins[first:stop]
-            lengths += plan.lengths[first:stop]
-            counts.append(stop - first)
-        rows = np.arange(len(counts)).repeat(counts)
-        return Pieces(rows, shards[rows], lows[rows] * T + begins, np.array(lengths, np.int64))
-
-    def _document_starts(self, shard: int, start: int, last: int) -> np.ndarray:
-        """From `start` to `last`, both included, and counted from `start`."""
-        # One read brings the block into the page cache, where the map would fault for it page by page.
-        first = max(start - 1, 0)
-        tokens = self.sampler.shards[shard].read(first, last + 1)
-        index = self._index(shard) if self._indexed[shard] else None
-        opens = opening_flags(tokens, first, self.sampler.owners[shard].delimiter, self._eos_id, index)
-        return np.flatnonzero(opens[start - first :])
-
-
-# One pass over every token of some sources, shared out over the ranks.
-#
-# Each shard is cut into rows that overlap by one token, so every token but its first is a target once, and
-# its last row is padded. The ranks take the rows in turn, and fill their last batch with rows of padding
-# alone.
-
-
-class FullPass:
-    """One rank's compact batches. `sources` are under the numbers that a batch's `source` gives."""
-
-    def __init__(
-        self,
-        sources: Mapping[int, OpenedSource],
-        eos_id: int,
-        T: int,
-        B: int,
-        rank: int,
-        world_size: int,
-        output: str,
-    ) -> None:
-        # transformers' `labels` has no place for a row's last target, so that is left to the next row.
-        self._stride = T - 1 if output == "transformers" else T
-        if not self._stride:
-            raise ValueError("output='transformers' needs a T of at least 2, or a row has no label.")
-        self._sources, self._eos_id, self._T, self._B = sources, eos_id, T, B
-        self._rank, self._world_size, self._output = rank, world_size, output
-        self._shards = [
-            (number, shard)
-            for number, source in sources.items()
-            for shard in sorted([*source.shards, *source.short], key=lambda shard: shard.path)
-            if shard.tokens > 1
-        ]
-        row_counts = [-(-(shard.tokens - 1) // self._stride) for _, shard in self._shards]
-        self._first_rows = np.cumsum([0, *row_counts])
-        self._dtype = common_dtype(shard for _, shard in self._shards)
-
-    def __iter__(self) -> Iterator[Compact]:
-        total, global_batch = int(self._first_rows[-1]), self._B * self._world_size
-        for step, first in enumerate(range(0, total, global_batch)):
-            numbers = np.arange(first + self._rank, min(first + global_batch, total), self._world_size)
-            yield from collate(self._read(numbers), [step], self._B, self._output)
-
-    def _read(self, numbers: np.ndarray) -> Rows:
-        """These rows of the pass, and as many of padding as make a batch."""
-        shape = (self._B, self._T + 1)
-        tokens, trained = np.zeros(shape, self._dtype), np.zeros(shape, bool)
-        starts = blank_flags(*shape)
-        starts[:] = False
-        sources = np.full(self._B, max(self._sources), np.int64)  # padding follows the last source
-        places = self._first_rows.searchsorted(numbers, side="right") - 1
-        for place in np.unique(places).tolist():
-            number, shard = self._shards[place]
-            source = self._sources[number]
-            if shard.path in source.stamps:
-                source.check(shard.path)
-            index = DocumentIndex(shard) if source.delimiter == "index" else None
-            for row in np.flatnonzero(places == place).tolist():
-                start = int(numbers[row] - self._first_rows[place]) * self._stride
-                stop = min(start + self._stride + 1, shard.tokens)
-                length = stop - start
-                sources[row] = number
-                tokens[row, :length] = window = shard.read(start, stop)
-                trained[row, :length] = mask_of(shard).read(start, stop) if shard.mask_path else True
-                starts[row, :length] = opening_flags(window, start, source.delimiter, self._eos_id, index)
-                starts[row, length : length + 1] = True  # padding is a document of its own
-        return Rows(tokens, starts, trained, sources)

@@ -1,15 +1,14 @@
-"""Which window each global row holds: a pure function of the row's number, with no index.
+"""Which source each global row comes from: a pure function of the row's number, with no table.
 
-Random sampling hashes the row's number into a source, a file and an offset.
-
-Exact sampling sends the row down a `Tree`, which gives its source and how many rows went there before it.
-That count then goes through a keyed shuffle of the source's windows.
+A `Schedule` lays the mixture's phases on the rows. Within a phase, random sampling hashes the row's number
+into a source. Exact sampling sends the row down a `Tree`, which also says how many rows went there before it.
+Sources are named by their labels.
 """
 
 import bisect
 import heapq
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from functools import cached_property
 from operator import attrgetter, itemgetter
@@ -17,38 +16,37 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbkit.core.order import derive_key, permute, random_below, random_bits
-from nbkit.mixture.sources import OpenedSource
+from nbkit.core.order import derive_key, random_bits
 from nbkit.mixture.spec import Mixture
-
-# Exact shares with no table: rows go down a Huffman tree of the weights.
-#
-# Of the first n rows to reach a node, round(n * p) go left, so a row arrives at a source knowing how many
-# came before it. Each rounding is off by at most half a row, and weights grow up the tree at least as fast as
-# Fibonacci numbers, so a source is always within 1.7 rows of its share.
-#
-# Short phases would round the same way each time, and starve the small sources. So each node leans, by up to
-# half a row, toward the side that earlier phases left short.
-#
-# A ramp has two trees, of the old weights and of the new, and sends ever more of its rows down the second.
-
 
 MAX_ROWS = 2**50  # `walk` rounds through a float64
 
 _ONE = 2**64  # fractions are whole numbers of 2**-64
+_ROW = attrgetter("row")
 
 
 class Tree:
-    """Nodes 0 to n - 1 are the sources, and lead back to themselves. The root comes last.
+    """Exact shares: rows go down a Huffman tree of the weights.
 
-    `owed` is how many rows each source is short of its share when the first row comes.
+    If p is the left side's share of a node's weight, then of the first n rows to reach the node
+
+        left(n) = floor(n * p + start)
+
+    go left. So row n, counted from 0, goes left if left(n + 1) > left(n), and is row left(n) there. Otherwise
+    it is row n - left(n) on the right. Each floor is off by about half a row, and weights grow up the tree
+    at least as fast as Fibonacci numbers, so a source is always within 2 rows of its share.
+
+    With `start` always a half, short phases would all round one way and starve the small sources. So it leans
+    toward the side that is `owed` more: the rows by which each source is short when the first row comes.
+
+    Nodes 0 to n - 1 are the sources, and lead back to themselves. The root comes last.
     """
 
     def __init__(self, weights: Sequence[float], owed: Sequence[float]) -> None:
         self.weights, self._sources = weights, len(weights)
         children = [(source, source) for source in range(self._sources)]
-        shares = [0] * self._sources  # p, the part that goes left
-        starts = [0] * self._sources  # what is added to n * p before it is rounded down
+        shares = [0] * self._sources  # p
+        starts = [0] * self._sources
         owed = list(owed)
         heap = sorted((weight, source, 0) for source, weight in enumerate(weights) if weight)
         while len(heap) > 1:
@@ -97,10 +95,10 @@ class Tree:
         return [(counts[node], (due[node] - counts[node] * _ONE) / _ONE) for node in range(self._sources)]
 
     def _turn(self, nodes: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """How many of the first `counts` rows at each node go left, and whether the next does."""
+        """left(n) at each node, where n is its count, and whether left(n + 1) is more."""
         shares, starts = self._shares[nodes], self._starts[nodes]
-        # uint64 wraps, which leaves exactly the fraction of n * p + start. The row goes left if adding
-        # p carries. With the fraction known, a float is precise enough to recover the whole part.
+        # n * p needs 128 bits. uint64 wraps, which leaves exactly its fraction, and with that known a float
+        # is precise enough for its whole part. Adding `start`, and then p, each add 1 if they carry.
         advance = counts.view(np.uint64) * shares
         fraction = advance + starts
         whole = np.rint((counts * shares.astype(float) - advance) * 2.0**-64).astype(np.int64)
@@ -157,15 +155,6 @@ class RampTree:
         return ((areas + self._length) // (2 * self._length)).astype(np.int64)
 
 
-# A mixture's phases laid out on the global rows, with sources named by their labels.
-#
-# Each span knows the tally at its first row. So adding one costs the same however many came before, and a
-# schedule can begin at any span.
-
-
-_ROW = attrgetter("row")
-
-
 class Ramp(NamedTuple):
     """A linear move away from `weights`, between two global rows."""
 
@@ -202,7 +191,7 @@ Plan = dict[int, Shares]
 class Tally(NamedTuple):
     """What exact sampling has done before some row. A source that is not listed has 0 of each."""
 
-    drawn: Mapping[str, int]  # windows, over all epochs
+    drawn: Mapping[str, int]  # rows, over all epochs
     owed: Mapping[str, float]  # rows short of its share, or over it if negative
 
 
@@ -235,7 +224,11 @@ class Span(NamedTuple):
 
 
 class Schedule:
-    """`start` is the tally at the first span. Random sampling keeps no tally."""
+    """A mixture's phases as spans of global rows. `start` is the tally at the first.
+
+    Each span knows the tally at its first row. So adding one costs the same however many came before, and a
+    schedule can begin at any span. Random sampling keeps no tally.
+    """
 
     def __init__(self, exact: bool, start: Tally | None = None) -> None:
         self.exact = exact
@@ -262,6 +255,8 @@ class Schedule:
 
     def at(self, row: int) -> tuple[Span, int]:
         """The span that holds a row, and the row at which it ends."""
+        if row >= MAX_ROWS:
+            raise ValueError(f"row {row:,} is past the last row that can be drawn, {MAX_ROWS - 1:,}")
         begun = self.begun(row)
         if not begun:
             raise ValueError(
@@ -340,50 +335,21 @@ class _Tables(NamedTuple):
 
 
 class Sampler:
-    """A window is T + 1 tokens of one shard. Every shard must hold one.
+    """Draws from the sources that `labels` names, and follows the schedule as that changes."""
 
-    Callers number rows as if the global batch and T had never changed, and `shift` makes up the difference.
-    `shuffle` orders the windows of an epoch, and is called as `permute` is.
-    """
-
-    def __init__(
-        self,
-        sources: Sequence[OpenedSource],
-        schedule: Schedule,
-        T: int,
-        seed: int,
-        shift: int = 0,
-        shuffle: Callable[..., np.ndarray] = permute,
-    ) -> None:
-        sources = sorted(sources, key=lambda source: source.label)
-        self.shards = [shard for source in sources for shard in source.shards]
-        self.owners = [source for source in sources for _ in source.shards]
-        self.T, self.seed = T, seed
-        self._schedule, self._shift, self._shuffle = schedule, shift, shuffle
+    def __init__(self, labels: Sequence[str], schedule: Schedule, seed: int) -> None:
+        self._labels, self._places = (
+            sorted(labels),
+            np.array(sorted(range(len(labels)), key=labels.__getitem__)),
+        )
+        self._schedule, self._seed = schedule, seed
         self._latest: _Tables | None = None
-        self._numbers = {source.label: number for number, source in enumerate(sources)}
-        self._keys = np.array([derive_key(seed, "windows", source.order) for source in sources], np.uint64)
-        self._tokens = np.array([shard.tokens for shard in self.shards])
-        # All shards lie end to end on two rulers, one in tokens and one in whole windows.
-        self._token_edges = np.cumsum([0, *self._tokens])
-        self._window_edges = np.cumsum([0, *(self._tokens - 1) // T])
-        self._first_shards = np.cumsum([0, *(len(source.shards) for source in sources)])
 
-    def locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The shard's number and the offset in it, for ascending global rows."""
-        sources, counts = self._draws(rows)
-        if self._schedule.exact:
-            return self._shuffled_windows(sources, counts)
-        return self._random_windows(sources, derive_key(self.seed, "window"), counts)
+    def draw(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's source, as a place in `labels`, and how many earlier rows went there.
 
-    def _draws(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's source, and how many earlier rows went there, for ascending global rows.
-
-        Random sampling keeps no count, and gives the row's own number.
+        `rows` must ascend. Random sampling keeps no count, and gives the row's own number.
         """
-        rows = rows + self._shift
-        if rows[-1] >= MAX_ROWS:
-            raise ValueError(f"row {rows[-1]:,} is past the last that can be drawn, {MAX_ROWS - 1:,}")
         drawn = []
         while rows.size:
             span, end = self._schedule.at(int(rows[0]))
@@ -391,32 +357,20 @@ class Sampler:
             drawn.append(self._draw(self._tables(span), rows[:inside]))
             rows = rows[inside:]
         sources, counts = zip(*drawn, strict=True)
-        return np.concatenate(sources), np.concatenate(counts)
-
-    def locate_fixed(self, label: str, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
-        """Random windows of one source, whatever else is in the mixture."""
-        sources = np.full(count, self._numbers[label])
-        return self._random_windows(sources, derive_key(seed, "fixed", label), np.arange(count))
-
-    def check(self, shard: int) -> None:
-        """Refuse a shard that has changed since its source was opened."""
-        for path in (self.shards[shard].path, self.shards[shard].mask_path):
-            if path:
-                self.owners[shard].check(path)
+        return self._places[np.concatenate(sources)], np.concatenate(counts)
 
     def _tables(self, span: Span) -> _Tables:
         tables = self._latest
         if tables is None or tables.span is not span:
-            labels = list(self._numbers)
             weights, ramp = span.shares
             old_edges = self._edges(ramp.weights) if ramp else None
-            drawn = np.array([span.before.drawn.get(label, 0) for label in labels])
-            tree = span.tree(labels) if self._schedule.exact else None
+            drawn = np.array([span.before.drawn.get(label, 0) for label in self._labels])
+            tree = span.tree(self._labels) if self._schedule.exact else None
             tables = self._latest = _Tables(span, self._edges(weights), old_edges, drawn, tree)
         return tables
 
     def _edges(self, weights: Mapping[str, float]) -> np.ndarray:
-        edges = np.cumsum([weights.get(label, 0.0) for label in self._numbers])
+        edges = np.cumsum(_listed(weights, self._labels))
         return edges / edges[-1]
 
     def _draw(self, tables: _Tables, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -432,20 +386,4 @@ class Sampler:
         return sources, rows
 
     def _uniform(self, use: str, rows: np.ndarray) -> np.ndarray:
-        return (random_bits(derive_key(self.seed, use), rows) >> 11).view(np.int64) * 2.0**-53
-
-    def _random_windows(
-        self, sources: np.ndarray, key: int, rows: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        edges = self._token_edges[self._first_shards]
-        token = edges[sources] + random_below(key, 2 * rows, np.diff(edges)[sources])
-        shards = np.searchsorted(self._token_edges, token, side="right") - 1
-        return shards, random_below(key, 2 * rows + 1, self._tokens[shards] - self.T)
-
-    def _shuffled_windows(self, sources: np.ndarray, earlier: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        edges = self._window_edges[self._first_shards]
-        sizes = np.diff(edges)[sources]
-        epochs, places = np.divmod(earlier, sizes)
-        windows = edges[sources] + self._shuffle(random_bits(self._keys[sources], epochs), places, sizes)
-        shards = np.searchsorted(self._window_edges, windows, side="right") - 1
-        return shards, (windows - self._window_edges[shards]) * self.T
+        return (random_bits(derive_key(self._seed, use), rows) >> 11).view(np.int64) * 2.0**-53

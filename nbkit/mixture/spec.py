@@ -80,7 +80,7 @@ class Phase(NamedTuple):
 
 class Mixture(NamedTuple):
     phases: list[Phase]
-    paths: dict[str, str]  # a path or glob for each source that lies outside the data folder
+    paths: dict[str, Any]  # a path or glob, or a list of them, for each source outside the data folder
     settings: Mapping[str, Any] = {}  # a file's `loader`, under the names in SETTINGS
     optional: frozenset[str] = frozenset()  # the sources that only presets name, which need not exist
 
@@ -100,7 +100,7 @@ class Mixture(NamedTuple):
     def moved(self, move: Callable[[str], str]) -> "Mixture":
         """With every path in it changed."""
         settings = {key: move(value) if key == "data_dir" else value for key, value in self.settings.items()}
-        paths = {name: move(path) for name, path in self.paths.items()}
+        paths = {name: _each(move, path) for name, path in self.paths.items()}
         written = (name for phase in self.phases for name in phase.weights)
         names = {name: move(name) for name in written if is_path(name) and name not in paths}
         return self.renamed(names)._replace(paths=paths, settings=settings)
@@ -249,7 +249,7 @@ def _parse(content: Any, where: str, in_mid_run: bool = False, folder: Path | No
     if not isinstance(entries, list | tuple) or not entries:
         raise DataError("`phases` must be a list of one or more phases.", place=where)
     if not isinstance(paths, Mapping) or not all(map(_names_a_place, paths.values())):
-        raise DataError("`paths` must give each source one path or glob.", place=where)
+        raise DataError("`paths` must give each source one path or glob, or a list of them.", place=where)
     phases = [_phase(entry, number, number == len(entries), where) for number, entry in enumerate(entries, 1)]
     if phases[0][0].ramp and not in_mid_run:
         problem = "the first phase has no weights to `ramp` from. Put a phase before it."
@@ -258,7 +258,7 @@ def _parse(content: Any, where: str, in_mid_run: bool = False, folder: Path | No
     by_hand = {name for phase, is_preset in phases if not is_preset for name in phase.weights}
     mixture = Mixture(
         [phase for phase, _ in phases],
-        {str(source).strip(): os.fspath(path) for source, path in paths.items()},
+        {str(source).strip(): _each(os.fspath, path) for source, path in paths.items()},
         _settings(fields.get("loader") or {}, f"{where}, loader"),
         frozenset(of_presets - by_hand),
     )
@@ -290,7 +290,12 @@ def _settings(written: Any, where: str) -> dict[str, Any]:
 
 def _names_a_place(value: Any) -> bool:
     """An empty path would stand for the current folder."""
-    return isinstance(value, str | os.PathLike) and bool(str(value).strip())
+    paths = value if value and isinstance(value, list | tuple) else [value]
+    return all(isinstance(path, str | os.PathLike) and str(path).strip() for path in paths)
+
+
+def _each(change: Callable[[Any], str], paths: Any) -> str | list[str]:
+    return list(map(change, paths)) if isinstance(paths, list | tuple) else change(paths)
 
 
 def _has_phases(content: Mapping[Any, Any]) -> bool:

@@ -1,11 +1,13 @@
-"""What a mixture loader's state holds beside its position: written in format 2, and read in 1 or 2."""
+"""What a mixture loader's state holds beside its position, and how a run goes on from one that differs."""
 
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from nbkit.core.errors import DataError, check_choice, check_int, counted, some
+from nbkit.mixture.packing import Layout
 from nbkit.mixture.sampler import (
     Plan,
     Ramp,
@@ -18,29 +20,36 @@ from nbkit.mixture.sampler import (
     onward,
     rescaled,
 )
-from nbkit.mixture.shards import DELIMITERS
-from nbkit.mixture.sources import OpenedSource
-from nbkit.mixture.spec import load_mixture
-from nbkit.runtime.state import differences
+from nbkit.mixture.spec import CHOICES, load_mixture
+from nbkit.runtime.loader import differences
 
-STATE_FORMAT = 2
+STATE_FORMAT = 3  # format 2 has no whole chats, and is what is written where there are none
 PHASES_KEPT = 1000  # of those that have begun. All but the last serve only to look back at earlier steps.
 
+_CHANGEABLE = ("T", "B * world_size")  # of the settings
+_MOST_NAMED = 20
 _SOURCE_IN_FORMAT_1 = re.compile(r"(\d+) tokens in (\d+) shard\(s\) with digest (\w+), delimiter (\w+)")
 _WEIGHT_IN_FORMAT_1 = re.compile(r"the weight of (.*) in phase (\d+)", re.DOTALL)
 
 
 class SavedSource(NamedTuple):
     name: str
-    path: str | None
+    path: str | list[str] | None  # its entry in `paths`
     label: str
     tokens: int
     shards: int
     digest: str
     delimiter: str
     mask_digest: str | None = None
-    restarts: int = 0
+    restarts: int = 0  # how often a change to it, or to T, has begun its order anew
     retired: bool = False  # not drawn from. It keeps its number and its tally, in case it is again.
+    chats: int | None = None  # how many it gives, if it gives them whole
+    truncated: bool = False  # overlong chats are cut short, and not left out
+
+    @property
+    def order(self) -> str:
+        """What its shuffles are keyed by."""
+        return f"{self.label}\0{self.restarts}" if self.restarts else self.label
 
 
 class Origin(NamedTuple):
@@ -48,14 +57,6 @@ class Origin(NamedTuple):
 
     step: int = 0
     row: int = 0
-
-    def row_of(self, step: int, global_batch: int) -> int:
-        if step < self.step:
-            raise ValueError(
-                f"step {step:,} is before step {self.step:,}, where the run went on with changes. "
-                "Load an earlier state, with the settings of that time, to see it."
-            )
-        return self.row + (step - self.step) * global_batch
 
 
 class Saved(NamedTuple):
@@ -66,53 +67,40 @@ class Saved(NamedTuple):
     origin: Origin
 
     def row_of(self, step: int) -> int:
-        return self.origin.row_of(step, self.settings["B * world_size"])
+        """The first global row of a step."""
+        if step < self.origin.step:
+            raise ValueError(
+                f"step {step:,} is before step {self.origin.step:,}, where the run went on with changes. "
+                "Load an earlier state, with the settings of that time, to see it."
+            )
+        return self.origin.row + (step - self.origin.step) * self.settings["B * world_size"]
 
 
-def record(source: OpenedSource) -> SavedSource:
-    """A source that holds no window is retired from the start."""
-    shards = source.shards or source.short
-    tokens = sum(shard.tokens for shard in shards)
-    contents = (tokens, len(shards), source.digest, source.delimiter, source.mask_digest)
-    return SavedSource(source.name, source.path, source.label, *contents, source.restarts, not source.shards)
-
-
-def describe_sources(sources: Iterable[SavedSource]) -> dict[str, str]:
-    """Entries for a fingerprint, which an error shows where they differ."""
-    entries = {}
-    for source in sources:
-        if source.retired:
-            continue
-        entries[f"source {source.label}"] = (
-            f"{counted(source.tokens, 'token')} in {counted(source.shards, 'shard')} "
-            f"with digest {source.digest}, delimiter {source.delimiter}"
-        )
-        if source.mask_digest:
-            entries[f"the loss mask of {source.label}"] = f"one with digest {source.mask_digest}"
-    return entries
-
-
-def describe_plan(plan: Plan) -> dict[str, float]:
-    """Entries for a fingerprint. Format 1 holds these keys, as worded."""
-    entries: dict[str, float] = {}
-    for number, (row, (weights, ramp)) in enumerate(plan.items(), 1):
-        entries[f"the first row of phase {number}"] = row
-        for label, weight in weights.items():
-            entries[f"the weight of {label} in phase {number}"] = weight
-        if ramp:
-            entries[f"the row at which the ramp of phase {number} ends"] = ramp.stop
-    return entries
+def record(layout: Layout, path: str | list[str] | None) -> SavedSource:
+    """It describes the shards that rows are drawn from. A source with none is retired from the start."""
+    source, chats = layout.source, layout.chats
+    shards = [shard for shard in layout.shards if chats or shard.tokens > layout.T] or layout.shards
+    if len(shards) < len(source.shards):
+        source = replace(source, shards=shards)
+    contents = (source.tokens, len(shards), source.digest, source.delimiter, source.mask_digest)
+    saved = SavedSource(source.name, path, source.label, *contents, retired=not layout.rows)
+    return saved._replace(chats=len(chats.lengths), truncated=chats.truncate) if chats else saved
 
 
 def write_state(saved: Saved, step: int) -> dict[str, Any]:
-    """All but the settings, which are the cursor's fingerprint."""
+    """All but the settings, which are the fingerprint."""
     row, schedule = saved.row_of(step), saved.schedule
     spans = schedule.spans[max(schedule.begun(row) - PHASES_KEPT, 0) :]
     phases = [_write_phase(span.row, span.shares) | {"afresh": span.afresh} for span in spans]
+    sources = [source._asdict() for source in saved.sources]
+    for source in sources:
+        if source["chats"] is None:
+            del source["chats"], source["truncated"]
     return {
+        "format": STATE_FORMAT if any("chats" in source for source in sources) else 2,
         "row": row,
         "origin": saved.origin._asdict(),
-        "sources": [source._asdict() for source in saved.sources],
+        "sources": sources,
         "tally": _write_tally(schedule.tally(row)),
         "mixture": [_write_phase(*phase) for phase in saved.plan.items()],
         "schedule": {"tally": _write_tally(spans[0].before), "phases": phases},
@@ -200,8 +188,8 @@ def _check_source(source: SavedSource) -> None:
     check_int("tokens", source.tokens)
     check_int("shards", source.shards)
     check_int("restarts", source.restarts, least=0)
-    check_choice("delimiter", source.delimiter, DELIMITERS)
-    if not all(isinstance(text, str) for text in (source.name, source.path or "", source.label)):
+    check_choice("delimiter", source.delimiter, CHOICES["delimiter"])
+    if not all(isinstance(text, str) for text in (source.name, source.label, *(source.path or ()))):
         raise TypeError(f"a name in {source} is not text")
 
 
@@ -216,16 +204,6 @@ def _read_tally(written: Mapping[str, Any]) -> Tally:
     return Tally(drawn, dict(written["owed"]))
 
 
-# Going on from a saved state under other settings, sources or phases.
-#
-# The step count goes on, and so does the count of tokens, which places the phases. With exact sampling a
-# source keeps its tally, and so its place in its epoch, for as long as its rows stay what they were.
-
-
-_CHANGEABLE = ("T", "B * world_size")  # of the settings
-_MOST_NAMED = 20
-
-
 def list_changes(then: Saved, now: Saved, allowed: bool) -> list[str]:
     """How a loader differs from a state, in words, if it may. Both plans must be in rows of one length."""
     changes = differences(_fingerprint(then), _fingerprint(now))
@@ -236,14 +214,21 @@ def list_changes(then: Saved, now: Saved, allowed: bool) -> list[str]:
         remedy = "Pass allow_changes=True to go on with the changes, make the loader as it was made then"
     else:
         return list(changes.values())
-    raise DataError(
-        f"This state was saved with other data or settings: {some(changes.values())}. "
-        f"{remedy}, or start without the state."
-    )
+    problem = f"This state was saved with other data or settings: {some(changes.values())}."
+    shards = {source.label: source.shards for source in then.sources}
+    if any(source.shards < shards.get(source.label, 0) for source in now.sources):
+        problem += " A held-out file, such as val.bin, is read only if the mixture's `paths` lists it."
+    raise DataError(f"{problem} {remedy}, or start without the state.")
 
 
-def go_on(then: Saved, now: Saved, step: int, same_mixture: bool, changes: list[str]) -> tuple[Saved, str]:
-    """The state that carries `then` on from `step` as `now` is set up, and a warning. It uses `then` up."""
+def resume_with_changes(
+    then: Saved, now: Saved, step: int, same_mixture: bool, changes: list[str]
+) -> tuple[Saved, str]:
+    """The state that carries `then` on from `step` as `now` is set up, and a warning. It uses `then` up.
+
+    The step count goes on, and so does the count of tokens, which places the phases. With exact sampling a
+    source keeps its tally, and so its place in its epoch, for as long as its rows stay what they were.
+    """
     old_T, T = then.settings["T"], now.settings["T"]
     old_row = then.row_of(step)
     row = nearest_row(old_row * old_T, T)
@@ -272,20 +257,39 @@ def go_on(then: Saved, now: Saved, step: int, same_mixture: bool, changes: list[
 
     schedule = then.schedule
     if restarted or old_T != T:
-        schedule = Schedule(schedule.exact, _carried(schedule.tally(old_row), restarted))
+        drawn, owed = schedule.tally(old_row)
+        kept = {label: count for label, count in drawn.items() if label not in restarted}
+        schedule = Schedule(schedule.exact, Tally(kept, owed))
     schedule.add(ahead)
     carried_on = Saved(now.settings, [*sources.values(), *added], now.plan, schedule, Origin(step, row))
     return carried_on, " ".join(notes)
 
 
 def _rows_differ(old: SavedSource, new: SavedSource, settings: Mapping[str, Any]) -> bool:
-    """Only packing makes rows depend on where documents end."""
-    return old.digest != new.digest or ("packing" in settings and old.delimiter != new.delimiter)
-
-
-def _carried(tally: Tally, restarted: set[str]) -> Tally:
-    return Tally({label: count for label, count in tally.drawn.items() if label not in restarted}, tally.owed)
+    """Windows depend on the tokens alone, documents on their edges too, and chats also on their masks."""
+    fields = ["digest", "chats", "truncated"]
+    fields += ["delimiter", "mask_digest"] if new.chats else ["delimiter"] if "packing" in settings else []
+    return any(getattr(old, field) != getattr(new, field) for field in fields)
 
 
 def _fingerprint(saved: Saved) -> dict[str, Any]:
-    return saved.settings | describe_sources(saved.sources) | describe_plan(saved.plan)
+    """All that decides the batches, under names that an error can show."""
+    entries = dict(saved.settings)
+    for source in (source for source in saved.sources if not source.retired):
+        entries[f"source {source.label}"] = (
+            f"{counted(source.tokens, 'token')} in {counted(source.shards, 'shard')} "
+            f"with digest {source.digest}, delimiter {source.delimiter}"
+        )
+        if source.mask_digest:
+            entries[f"the loss mask of {source.label}"] = f"one with digest {source.mask_digest}"
+        if source.chats:
+            overlong = "truncate" if source.truncated else "drop"
+            entries[f"the packing of {source.label}"] = (
+                f'{source.chats:,} whole chats (overlong="{overlong}")'
+            )
+    for number, (row, (weights, ramp)) in enumerate(saved.plan.items(), 1):
+        entries[f"the first row of phase {number}"] = row
+        entries |= {f"the weight of {label} in phase {number}": weight for label, weight in weights.items()}
+        if ramp:
+            entries[f"the row at which the ramp of phase {number} ends"] = ramp.stop
+    return entries

@@ -148,10 +148,10 @@ def test_a_grown_source_begins_a_whole_epoch_and_a_deleted_one_keeps_its_number(
 
 
 def test_changed_masks_are_a_change_that_keeps_the_order(make, data):
-    first = make({"b": 1})
+    first = make({"b": 1}, packing="windows")
     take(first, 2)
     np.ones(700, bool).tofile(data / "tok/train/b/0.loss_mask")
-    second = make({"b": 1})
+    second = make({"b": 1}, packing="windows")
     assert "the loss mask of b was absent" in change(second, state_of(first))
     assert rows_of(second, 3) == rows_of(first, 3)
 
@@ -212,11 +212,11 @@ def test_steps_ends_the_stream_and_seek_skips(make):
     assert [batch.step for batch in workers] == list(range(5))
 
 
-def test_strict_refuses_a_missing_source(make):
+def test_a_missing_source_is_refused(make):
     with pytest.raises(DataError, match=r"missing or empty.*'z'"):
-        make({"a": 1, "z": 1}, strict=True)
+        make({"a": 1, "z": 1})
     with pytest.raises(DataError, match="strict=False"):
-        make({"a": 1}, strict=True).set_weights({"a": 1, "z": 1})
+        make({"a": 1}).set_weights({"a": 1, "z": 1})
 
 
 @pytest.mark.parametrize("kind", KINDS)

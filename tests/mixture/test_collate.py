@@ -23,7 +23,7 @@ FIELDS = ("inp", "tgt", "doc", "position_ids", "loss_mask", "source", "step")
 def load(tmp_path):
     def make(kinds, **options):
         write_sources(tmp_path, np.random.default_rng(0), kinds, 8)
-        options = {"data_dir": tmp_path, "device": "cpu", "prefetch": 0} | options
+        options = {"data_dir": tmp_path, "device": "cpu", "prefetch": 0, "overlong": "drop"} | options
         return MixtureLoader("train", dict.fromkeys(kinds, 1), 8, 4, **options)
 
     return make
@@ -39,6 +39,7 @@ def test_sources_steps_and_masks_equal_a_plain_loop(tmp_path, seed):
     kinds, T, B = random_kinds(rng), int(rng.integers(1, 12)), int(rng.integers(1, 10))
     files = write_sources(tmp_path, rng, kinds, T)
     options = {"data_dir": tmp_path, "device": "cpu", "sampling": ["random", "exact"][seed % 2]}
+    options["packing"], masked = "windows", any(masked for _, masked in kinds.values())
     with MixtureLoader("train", dict.fromkeys(kinds, 1), T, B, rank=1, world_size=2, **options) as loader:
         for step, batch in zip(range(12), loader, strict=False):
             places = loader.locate(step).itertuples()
@@ -46,7 +47,8 @@ def test_sources_steps_and_masks_equal_a_plain_loop(tmp_path, seed):
             assert batch.step == loader.batch(step).step == step
             assert batch.source.dtype == torch.int64
             assert [loader.sources[number] for number in batch.source] == [row[0].source for row in rows]
-            assert batch.tgt.tolist() == [[token.id for token in row[1:]] for row in rows]
+            targets = [[-100 if masked and not counts(each) else each.id for each in row[1:]] for row in rows]
+            assert batch.tgt.tolist() == targets
             assert batch.loss_mask.tolist() == [list(map(counts, row[1:])) for row in rows]
 
 
@@ -60,10 +62,10 @@ def test_each_output_holds_the_same_batch(load, kinds):
     ]
     labels = [[-100, *row[:-1]] for row in targets]
     wanted = {"input_ids": batch.inp, "labels": torch.tensor(labels), "position_ids": batch.position_ids}
-    assert_same(
-        load(kinds, output="transformers").batch(3),
-        wanted | {"shift_labels": torch.tensor(targets), "use_cache": False},
-    )
+    wanted |= {"shift_labels": torch.tensor(targets), "use_cache": False, "source_ids": batch.source}
+    wanted |= dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], batch.cu_seqlens)
+    wanted |= dict.fromkeys(["max_length_q", "max_length_k"], int(batch.position_ids.max()) + 1)
+    assert_same(load(kinds, output="transformers").batch(3), wanted)
 
 
 @pytest.mark.parametrize("output", ["tuple", "dict", "transformers"])
@@ -80,7 +82,7 @@ def test_a_device_gets_the_same_and_is_never_waited_for(load, monkeypatch, kinds
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     with Spy() as spy:
         assert_same(first("cuda"), wanted)
-    assert len(spy.pins) == len(spy.copies) == (4 if kinds is MASKED else 3)
+    assert len(spy.pins) == len(spy.copies) == (5 if output == "transformers" else 4)
 
 
 @pytest.mark.parametrize("kinds", [PLAIN, MASKED])
@@ -88,7 +90,7 @@ def test_copies_and_moves_keep_everything(load, kinds):
     batch = load(kinds).batch(5)
     with Spy():
         moved = [batch.pin_memory(), batch.to(torch.device("cuda"))]
-    for same in (pickle.loads(pickle.dumps(batch)), copy.deepcopy(batch), type(batch)(*batch), *moved):
+    for same in (pickle.loads(pickle.dumps(batch)), copy.deepcopy(batch), *moved):
         assert_same(fields(same), fields(batch))
     assert all(same.doc is not batch.doc for same in moved)
 
@@ -106,13 +108,31 @@ def test_a_dataloader_keeps_everything(load, workers):
         assert_same(fields(batch), fields(loader.batch(step)))
 
 
-def test_a_batch_of_other_tensors_raises_for_what_they_cannot_tell(load):
-    plain, masked = load(PLAIN).batch(0), load(MASKED).batch(0)
-    flipped = [type(batch)(*(part.flip(0) for part in batch)) for batch in (plain, masked)]
-    assert torch.equal(flipped[0].loss_mask, plain.loss_mask.flip(0))
-    for batch, name in [(flipped[0], "source"), (flipped[0], "step"), (flipped[1], "loss_mask")]:
-        with pytest.raises(ValueError, match=f"has no {name}.*output='dict'"):
-            getattr(batch, name, None)
+@pytest.mark.parametrize("kinds", [PLAIN, MASKED])
+def test_a_batch_of_three_tensors_never_trains_on_what_it_cannot_tell(load, kinds):
+    batch = load(kinds).batch(0)
+    flipped = type(batch)(*(part.flip(0) for part in batch))
+    assert torch.equal(flipped.loss_mask[:, :-1], batch.loss_mask.flip(0)[:, :-1])
+    assert not flipped.loss_mask[:, -1].any() and flipped.source is flipped.step is None
+
+
+def test_a_batch_is_indexed_like_its_three_tensors(load):
+    batch = load(PLAIN).batch(0)
+    assert len(batch) == 3 and batch[1] is batch.tgt and batch[:2] == (batch.inp, batch.tgt)
+
+
+def test_repeats_never_lie_at_an_offset_in_their_storage(tmp_path, monkeypatch):
+    """Which crashes MPS up to torch 2.9. A batch of one document has a single, and so contiguous, count."""
+    offsets, real = [], torch.Tensor.repeat_interleave
+
+    def spy(values, repeats, **options):
+        offsets.append(repeats.storage_offset())
+        return real(values, repeats, **options)
+
+    monkeypatch.setattr(torch.Tensor, "repeat_interleave", spy)
+    write_sources(tmp_path, np.random.default_rng(0), PLAIN, 1)
+    MixtureLoader("train", {"web": 1}, 1, 1, data_dir=tmp_path, device="meta", prefetch=0).next()
+    assert offsets == [0]
 
 
 def test_the_tensors_load_as_plain_weights(load):

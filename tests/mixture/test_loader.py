@@ -71,7 +71,7 @@ def test_the_loss_mask_hides_a_leading_delimiter_even_after_a_dataloader(tmp_pat
 
 
 def test_random_rows_go_by_weight_then_length_then_uniformly(load):
-    rows = load({"code": 0.6, "math": 0.3996, "prose": 0.0004}, B=200_000).locate(0)
+    rows = load({"code": 0.6, "math": 0.3996, "prose": 0.0004}, B=200_000, sampling="random").locate(0)
     assert chisquare(rows["source"].value_counts(), [120_000, 79_920, 80]).pvalue > 1e-3
     code = rows[rows["source"] == "code"]["file"].value_counts()
     assert chisquare(code, code.sum() * np.array([0.8, 0.2])).pvalue > 1e-3
@@ -189,19 +189,23 @@ def test_set_weights_says_when_it_cancels_a_phase_and_bad_weights_change_nothing
 
 
 def test_fixed_batches_ignore_other_sources_ranks_and_the_stream(load):
-    loader, other = load(), load({"math": 9, "prose": 1}, seed=5, rank=1, world_size=2, sampling="exact")
+    loader, other = (
+        load(sampling="random"),
+        load({"math": 9, "prose": 1}, seed=5, rank=1, world_size=2, sampling="exact"),
+    )
     take(other, 3)
     fixed = loader.fixed_batches(2)
     assert list(fixed) == list(WEIGHTS) and len(fixed["math"]) == 2
     assert_same(take(other.fixed_batches(2)["math"], 2), take(fixed["math"], 2))
     assert not torch.equal(loader.fixed_batches(1, seed=1)["math"][0].inp, fixed["math"][0].inp)
-    assert_same(take(loader, 1), take([load().batch(0)], 1))
+    assert_same(take(loader, 1), take([load(sampling="random").batch(0)], 1))
 
 
 def test_missing_misspelt_and_empty_sources_share_one_warning(load, data):
     formats.source_folder(data, "empty")
     with pytest.warns(DataWarning, match=r"'mth' \(did you mean 'math'\?\), 'empty'") as caught:
-        assert load({"code": 3, "prose": 1, "mth": 1, "empty": 1}).describe() == {"code": 0.75, "prose": 0.25}
+        loader = load({"code": 3, "prose": 1, "mth": 1, "empty": 1}, strict=False)
+    assert loader.describe() == {"code": 0.75, "prose": 0.25}
     assert len(caught) == 1 and caught[0].filename == __file__
     with pytest.raises(DataError, match=r"No source.*Found there: code, empty, math, prose"):
         load({"web": 1})
@@ -260,5 +264,5 @@ def test_the_data_folder_comes_from_the_environment(data, monkeypatch):
 
 def test_a_launcher_without_a_process_group_is_not_silent(load, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.warns(DataWarning, match="same batches"):
+    with pytest.raises(ValueError, match="same batches"):
         load()

@@ -12,8 +12,7 @@ import torch
 from nbkit import MixtureLoader
 from nbkit.core.errors import DataError
 from nbkit.core.order import random_bits
-from nbkit.mixture import reader
-from nbkit.mixture import reader as packed_reader
+from nbkit.mixture import packing, reader
 from nbkit.mixture.packing import plan_block, share_cut, shuffle_by_blocks
 from tests.mixture import formats
 from tests.mixture.formats import EOS
@@ -138,11 +137,14 @@ def slow_rows(shards, T):
                 places = [place for piece in row for place in piece]
                 targets = [*places[1:], places[-1] + 1]
                 seams = {piece[-1] for piece in row[:-1]}
+                kept = tuple(place not in seams and counts(block[place + 1]) for place in places)
                 yield (
                     tuple(block[place].id for place in places),
-                    tuple(block[place].id for place in targets),
+                    tuple(
+                        block[place].id if each else -100 for place, each in zip(targets, kept, strict=True)
+                    ),
                     tuple(number for number, piece in enumerate(row) for _ in piece),
-                    tuple(place not in seams and counts(block[place + 1]) for place in places),
+                    kept,
                 )
 
 
@@ -154,7 +156,11 @@ def test_each_epoch_is_the_slow_rows_once_and_shares_hold(tmp_path, seed):
     expected = {name: Counter(slow_rows(write_source(tmp_path, name, rng, T), T)) for name in "abc"}
     weights = {name: rows.total() for name, rows in expected.items()}
     total = sum(weights.values())
-    loader = packed(tmp_path, weights, T, 32, eos_id=EOS, seed=seed)
+    # Sources with masks are packed so only in a run that 0.2 began.
+    state = packed(tmp_path, weights, T, 32, eos_id=EOS, seed=seed, packing="windows").state_dict()
+    state["fingerprint"]["packing"] = "documents"
+    loader = packed(tmp_path, weights, T, 32, eos_id=EOS, seed=seed, overlong="truncate")
+    loader.load_state_dict(state)
     seen = {name: [] for name in weights}
     for step in range(2 * total // 32 + 2):
         batch = loader.next()
@@ -185,15 +191,21 @@ def corpus(tmp_path_factory):
 WEIGHTS = {"long": 3, "short": 1}
 
 
-def digest(batch):
-    arrays = [each.numpy().astype("<i8") for each in (*batch, batch.loss_mask)]
+def digest(batch, tgt=None):
+    tensors = (batch.inp, batch.tgt if tgt is None else tgt, batch.doc, batch.loss_mask)
+    arrays = [each.numpy().astype("<i8") for each in tensors]
     return hashlib.sha256(np.stack(arrays).tobytes()).hexdigest()[:16]
 
 
 def test_the_stream_is_pinned(corpus):
     pinned = json.loads(PINNED.read_text())
     loader = packed(corpus, WEIGHTS, 32, 64, seed=5)
-    assert {step: digest(loader.batch(int(step))) for step in pinned} == pinned
+    for step, wanted in pinned.items():
+        batch, lasts = loader.batch(int(step)), loader.locate(int(step), pieces=True).groupby("row").last()
+        # The digests are of every target, also those that are now -100.
+        following = [np.fromfile(each.file, "<u2")[each.offset + each.tokens] for each in lasts.itertuples()]
+        tgt = torch.cat([batch.inp[:, 1:], torch.tensor(np.array(following, np.int64))[:, None]], dim=1)
+        assert digest(batch, tgt) == wanted and torch.equal(batch.tgt, tgt.where(batch.loss_mask, -100))
 
 
 def test_any_step_any_ranks_and_a_pickled_copy_give_one_stream(corpus):
@@ -240,15 +252,15 @@ def test_a_batch_comes_from_many_blocks_all_over_the_source():
 
 def test_each_block_is_planned_once_an_epoch_and_a_full_cache_changes_nothing(corpus, monkeypatch):
     planned = []
-    monkeypatch.setattr(packed_reader, "plan_block", lambda *given: planned.append(0) or plan_block(*given))
+    monkeypatch.setattr(reader, "plan_block", lambda *given: planned.append(0) or plan_block(*given))
     loader = packed(corpus, {"long": 1}, 32, 128)
     rows = 150_000 // 32 + 289_999 // 32
     digests = [digest(loader.batch(step)) for step in range(rows // 128)]
     assert len(planned) == -(-rows // 64) + 1  # one block is split between the two shards
     planned.clear()
-    monkeypatch.setattr(packed_reader, "_MOST_PLAN_BYTES", 5000)
-    monkeypatch.setattr(reader, "_MOST_MAPS", 1)
-    assert digest(packed(corpus, {"long": 1}, 32, 128).batch(9)) == digests[9]
+    monkeypatch.setattr(packing, "_MOST_PLAN_BYTES", 5000)
+    loader = packed(corpus, {"long": 1}, 32, 128)
+    assert [digest(loader.batch(step)) for step in (9, 10, 11)] == digests[9:12]
     assert len(planned) > 100  # of 64 blocks, so plans were dropped
 
 
@@ -281,23 +293,6 @@ def test_gsm8k(real_data, from_hub):
     rows = map(json.loads, (real_data / "prompts/gsm8k_train.jsonl").read_text().splitlines())
     ids = from_hub(AutoTokenizer, "gpt2")([f"{row['question']}\n{row['answer']}" for row in rows]).input_ids
     assert share_cut([len(each) + 1 for each in ids], 2048)["documents"] <= 0.01
-
-
-def test_batches_of_many_pieces_are_read_one_at_a_time(corpus, monkeypatch):
-    """A seek waits for the read in progress."""
-    reads = []
-    collate = packed_reader.collate
-    monkeypatch.setattr(packed_reader, "collate", lambda *given: reads.append(0) or collate(*given))
-
-    def stream():
-        reads.clear()
-        loader = packed(corpus, WEIGHTS, 32, 8)
-        return [digest(loader.next()) for _ in range(31)]
-
-    together = stream()
-    assert len(reads) < 10
-    monkeypatch.setattr(packed_reader, "_READ_PIECES", 8)
-    assert stream() == together and len(reads) == 31
 
 
 def test_a_shard_that_shrank_is_named(tmp_path):

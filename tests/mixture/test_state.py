@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from nbkit import DataError, DataWarning, MixtureLoader
+from nbkit import DataError, MixtureLoader
 from nbkit.mixture import state as state_module
 from tests.loaders import assert_same, take
 from tests.mixture.formats import write_corpus
@@ -100,7 +100,7 @@ def test_the_state_and_the_stream_keep_to_a_mapped_shard_as_it_was_opened(load, 
 def test_a_shard_replaced_before_it_is_read_is_refused_until_it_is_put_back(load, data):
     loader, wanted = load(), take(load(), 2)
     reverse(data / "tok/train/b/0.bin")
-    with pytest.raises(DataError, match=r"source 'b' has changed since it was opened, in .*0\.bin"):
+    with pytest.raises(DataError, match=r"b.0\.bin: it has changed since it was opened"):
         loader.next()
     reverse(data / "tok/train/b/0.bin")
     assert_same(take(loader, 2), wanted)
@@ -115,8 +115,7 @@ def test_a_format_1_state_keeps_its_delimiter_where_another_is_detected():
     told.load_state_dict(state)
     for _ in range(2):  # the second time, it has been saved again
         loader = make()
-        with pytest.warns(DataWarning, match=r"state's delimiter.*prose \('before', not 'after'\)"):
-            loader.load_state_dict(state)
+        loader.load_state_dict(state)
         assert_same(take(loader, 3), take(told, 3))
         state = state_of(loader)
     with pytest.raises(DataError, match=r"delimiter before and is now .* delimiter after"):
