@@ -1,12 +1,13 @@
 """`nbkit tokenize`."""
 
 import argparse
-import contextlib
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
+from nbkit.core.files import local_path
+from nbkit.runtime.jobs import torchrun
+from nbkit.tokenizing.folder import read_receipt
 from nbkit.tokenizing.pipeline import VOCAB_SIZE, tokenize
 
 _ESCAPES = {r"\n": "\n", r"\t": "\t", r"\f": "\f", r"\\": "\\"}
@@ -15,7 +16,10 @@ _ESCAPES = {r"\n": "\n", r"\t": "\t", r"\f": "\f", r"\\": "\\"}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
-        "sources", nargs="+", metavar="[NAME=]PATH", help="a file, a folder or a quoted glob: one source each"
+        "sources",
+        nargs="+",
+        metavar="[NAME=]PATH",
+        help="a file, a folder or a quoted glob. Repeat a NAME to give its source several",
     )
     add(
         "-o",
@@ -40,16 +44,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="all",
         help="assistant writes masks, so that only answers are trained on (default: all)",
     )
+    add(
+        "--special-tokens",
+        choices=["text", "parse"],
+        help="parse makes text such as <|im_end|> the token, for chats that are rendered already",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    sources: dict[str, str] = {}
-    for name, path in map(_named, args.sources):
-        if sources.setdefault(name, path) != path:
+    sources: dict[str, list[str]] = {}
+    for word in args.sources:
+        name, path = _named(word)
+        if path == word and sources.get(name, [path]) != [path]:
             raise ValueError(
-                f"{sources[name]} and {path} would both be the source {name!r}. Write NAME=PATH."
+                f"{sources[name][0]} and {path} would both be the source {name!r}. Write NAME=PATH."
             )
-    with _process_group() as distributed:
+        sources.setdefault(name, []).append(path)
+    with torchrun() as distributed:
         sizes = tokenize(
             sources,
             args.out,
@@ -62,12 +73,16 @@ def run(args: argparse.Namespace) -> int:
             chat_template=args.chat_template,
             distributed=distributed,
             loss_on=args.loss_on,
+            special_tokens=args.special_tokens,
         )
     if not distributed or os.environ["RANK"] == "0":
         width = max(len("source"), *map(len, sizes))
         print(f"{'source':<{width}} {'documents':>12} {'train tokens':>16} {'val tokens':>14}")
         for name, size in sizes.items():
             print(f"{name:<{width}} {size['documents']:>12,} {size['train']:>16,} {size['val']:>14,}")
+        for name in sizes:
+            if unread := read_receipt(local_path(args.out) / "tok", name).get("unread"):
+                print(f"{name}: {unread}")
         print(f"Pass data_dir={args.out!r} to MixtureLoader, or set NBKIT_DATA.")
     return 0
 
@@ -88,18 +103,3 @@ def _named(word: str) -> tuple[str, str]:
     if whole.is_file():
         name = name.partition(".")[0]
     return name, word
-
-
-@contextlib.contextmanager
-def _process_group() -> Iterator[bool]:
-    """Join torchrun's other processes, if there are any."""
-    if os.environ.get("WORLD_SIZE", "1") == "1":
-        yield False
-        return
-    import torch.distributed as dist
-
-    dist.init_process_group("gloo")
-    try:
-        yield True
-    finally:
-        dist.destroy_process_group()

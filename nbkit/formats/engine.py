@@ -139,6 +139,12 @@ class Engine:
         yield text[start:]
 
 
+def with_offsets(backend: tokenizers.Tokenizer, texts: Iterable[str]) -> Iterator[tokenizers.Encoding]:
+    """Each text's encoding by `tokenizers`, which alone can say where a token lies."""
+    for batch in batched(texts, _EXACT_CHARS):
+        yield from map(backend.encode, batch) if _is_forked() else backend.encode_batch(batch)
+
+
 def batched(items: Iterable[T], most: int, size: Callable[[Any], int] = len) -> Iterator[list[T]]:
     """Lists of the items, each closed once its sizes come to `most`."""
     batch, total = [], 0

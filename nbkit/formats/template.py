@@ -36,7 +36,9 @@ class Template:
     def __init__(self, tokenizer: Tokenizer, source: StrPath | None, options: Mapping[str, Any]) -> None:
         self.tokenizer, self.options = tokenizer, dict(options)
         self.source = tokenizer.chat_template
+        self.name = f"the chat template of {tokenizer.name}"  # for messages
         if source is not None:
+            self.name = "the chat template" + ("" if "{{" in os.fspath(source) else f" {source}")
             self.source = self.options["chat_template"] = _find(os.fspath(source), _by_name(self.source))
         for name in self.options:
             if self.source and name not in _ACT_BY_THEMSELVES and name not in self._names:

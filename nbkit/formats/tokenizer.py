@@ -12,6 +12,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import tokenizers
 
 from nbkit.core.errors import DataError, import_extra
@@ -118,18 +119,16 @@ class Tokenizer:
             return Encoded.of([encode(text) for text in texts])
         as_text = as_text or self._splits_special
         if as_text not in self._engines:
-            self._engines[as_text] = Engine(self.view(as_text=True) if as_text else self._backend)
+            self._engines[as_text] = Engine(_private_view(self._backend, True) if as_text else self._backend)
         engine = self._engines[as_text]
         engine.expected = self._expected
         return engine.encode(texts)
 
-    def view(self, as_text: bool = False) -> tokenizers.Tokenizer:
-        """A `tokenizers` object with the same ids, whose settings the caller may change."""
+    def definition(self) -> dict[str, Any]:
+        """Its tokenizer.json."""
         if self._backend is None:
             raise ValueError(f"{self.name} cannot say where its tokens lie in a text. Use a fast tokenizer.")
-        view = _private_view(self._backend)
-        view.encode_special_tokens = as_text
-        return view
+        return json.loads(self._backend.to_str())
 
     @cached_property
     def frame(self) -> tuple[list[int], list[int]]:
@@ -138,22 +137,6 @@ class Tokenizer:
         framed = self._backend.encode("a").ids if self._backend else self._full.encode("a")
         start = framed.index(bare[0]) if bare else 0
         return framed[:start], framed[start + len(bare) :]
-
-    def encode_with_offsets(self, texts: Sequence[str]) -> list[tuple[list[int], list[tuple[int, int]]]]:
-        """Each text's ids, as `encode` gives them, and the characters that each token stands for."""
-        if self._backend is None:
-            raise ValueError(f"{self.name} cannot say where its tokens lie in a text. Use a fast tokenizer.")
-        encodings = [self._untrimmed.encode(text, add_special_tokens=False) for text in texts]
-        greedy = {token for token, added in self._added.items() if added.lstrip or added.rstrip}
-        results = []
-        for text, encoding in zip(texts, encodings, strict=True):
-            ids, offsets = encoding.ids, encoding.offsets
-            for place in (place for place, token in enumerate(ids) if token in greedy):
-                start, stop = offsets[place]  # these take in the whitespace that the token swallowed
-                spelt = text[start:stop]
-                offsets[place] = stop - len(spelt.lstrip()), start + len(spelt.rstrip())
-            results.append((ids, offsets))
-        return results
 
     def decode(self, ids: Iterable[int]) -> str:
         """Special tokens are kept, and an id outside the vocabulary shows as `<id 70123>`."""
@@ -167,17 +150,16 @@ class Tokenizer:
 
     def piece(self, token: int) -> str:
         r"""One token as text. Bytes that are only part of a character show as escapes, such as \xe6."""
-        spelling = self._spellings.get(int(token))
-        if spelling is None:
-            return f"<id {token}>"
-        if int(token) in self._added:
-            return spelling
-        if self._byte_level and all(char in _BYTES for char in spelling):
-            return bytes(_BYTES[char] for char in spelling).decode(errors="backslashreplace")
-        byte = re.fullmatch(r"<0x([0-9A-F]{2})>", spelling)
-        if byte:
-            return bytes.fromhex(byte[1]).decode(errors="backslashreplace")
-        return spelling.replace("▁", " ")
+        is_known = int(token) in self._spellings
+        return self._bytes(int(token)).decode(errors="backslashreplace") if is_known else f"<id {token}>"
+
+    def spell(self, ids: np.ndarray) -> tuple[list[bytes], np.ndarray]:
+        """The bytes that each token stands for, and how many they are."""
+        table, widths = self._byte_table
+        for token in np.unique(ids[widths[ids] < 0]).tolist():
+            table[token] = self._bytes(token)
+            widths[token] = len(table[token])
+        return table[ids].tolist(), widths[ids]
 
     def containing(self, token: int) -> list[int]:
         """The tokens whose text has this one's inside it. No special token is among them."""
@@ -222,6 +204,11 @@ class Tokenizer:
         return {token: added.content for token, added in self._added.items() if added.special}
 
     @cached_property
+    def greedy_tokens(self) -> list[int]:
+        """Those that swallow the whitespace beside them."""
+        return [token for token, added in self._added.items() if added.lstrip or added.rstrip]
+
+    @cached_property
     def fingerprint(self) -> str:
         """Changes with the vocabulary and the way text is split. Saved states hold it: keep the recipe."""
         recipe = [sorted(self._spellings.items()), self.encode([_PROBE])]
@@ -233,13 +220,6 @@ class Tokenizer:
         with contextlib.suppress(Exception):  # one written in Python, even in part, cannot be serialised
             return hashlib.sha256(f"{self._backend.to_str()}{self._splits_special}".encode()).hexdigest()
         return self.fingerprint
-
-    @cached_property
-    def _untrimmed(self) -> Any:
-        """A post-processor may trim offsets, which leaves a token of spaces with no characters."""
-        view = self.view()
-        view.post_processor = None
-        return view
 
     @cached_property
     def _spellings(self) -> dict[int, str]:
@@ -265,6 +245,20 @@ class Tokenizer:
         usual = [token for token in _USUAL_EOS if token in self.special_tokens.values()]
         return {"eos_token": usual[0]} | named if usual else named
 
+    @cached_property
+    def _byte_table(self) -> tuple[np.ndarray, np.ndarray]:
+        """Filled as tokens turn up, since a small job meets few of them."""
+        return np.empty(self.vocab_size, object), np.full(self.vocab_size, -1)
+
+    def _bytes(self, token: int) -> bytes:
+        spelling = self._spellings[token]
+        if token in self._added:
+            return spelling.encode()
+        if self._byte_level and all(char in _BYTES for char in spelling):
+            return bytes(_BYTES[char] for char in spelling)
+        byte = re.fullmatch(r"<0x([0-9A-F]{2})>", spelling)
+        return bytes.fromhex(byte[1]) if byte else spelling.replace("▁", " ").encode()
+
     def _id_of(self, role: str) -> int | None:
         token = self.named_tokens.get(role)
         if token is None:
@@ -272,7 +266,7 @@ class Tokenizer:
         return self._backend.token_to_id(token) if self._backend else self._full.convert_tokens_to_ids(token)
 
 
-def _private_view(backend: Any) -> Any:
+def _private_view(backend: Any, as_text: bool = False) -> Any:
     """The same tokenizer without the padding and truncation that each transformers call leaves set on it.
 
     It shares the vocabulary, since a full copy takes as long as encoding thousands of prompts.
@@ -288,6 +282,7 @@ def _private_view(backend: Any) -> Any:
         view = tokenizers.Tokenizer.from_str(backend.to_str())
         view.no_padding()
         view.no_truncation()
+    view.encode_special_tokens = as_text
     return view
 
 

@@ -4,14 +4,19 @@ Searching the text for an answer fails when it repeats the question, and renderi
 fails when the template rewrites earlier turns. So the whole chat is rendered once more for each answer,
 with a stand-in in its place. What comes before and after the stand-in must be just what comes before and
 after the answer in the real text, and what is left between them is the answer, however it was rewritten.
+
+Most chats need none of that. Those with the same roles share a skeleton, the rendering of a chat of
+stand-ins, whose answers are found once. If a chat's text is the skeleton filled in, so are its answers.
 """
 
+import itertools
 import re
+from bisect import bisect_right
 from functools import cached_property
 from typing import NamedTuple
 
 from nbkit.core.errors import DataError
-from nbkit.formats.chat import Chat, Message
+from nbkit.formats.chat import Chat, Message, is_trained
 from nbkit.formats.records import BadRow
 from nbkit.formats.template import Template
 
@@ -20,6 +25,10 @@ Span = tuple[int, int]  # in characters
 _STAND_IN = "70319582640817395264"  # digits, which no filter of a template changes
 _ANSWER: Message = {"role": "assistant", "content": _STAND_IN}
 _QUESTION: Message = {"role": "user", "content": "46259371804628591307"}
+_SLOT = "8153026497381502{:06}"  # the stand-in for the message of that number
+_SLOTS = re.compile(r"8153026497381502(\d{6})")
+_PLAIN_KEYS = {"role", "content", "weight"}
+_MOST_SKELETONS = 1024
 _NO_THOUGHTS = re.compile(r"(<think>\s*)?</think>\s*\Z")
 _REMEDY = "Put {% generation %} and {% endgeneration %} around them in the template."
 
@@ -31,15 +40,71 @@ class _Frame(NamedTuple):
     closing: re.Pattern[str]  # the end-of-turn token
 
 
+class _Skeleton:
+    def __init__(self, text: str, spans: list[Span]) -> None:
+        self._pieces = _SLOTS.split(text)  # the template's own text and the messages' numbers, by turns
+        self._messages = list(map(int, self._pieces[1::2]))
+        ends = [slot.end() for slot in _SLOTS.finditer(text)]
+        # Each edge of a span, and how many slots lie before it.
+        self._edges = [(edge, bisect_right(ends, edge)) for span in spans for edge in span]
+        self._width = len(_SLOT.format(0))
+
+    def spans(self, contents: list[str], text: str) -> list[Span] | None:
+        """The answers of `text`, if it is this skeleton with these contents in its slots."""
+        pieces = self._pieces.copy()
+        pieces[1::2] = filling = [contents[number] for number in self._messages]
+        if "".join(pieces) != text:
+            return None
+        growth = [0, *itertools.accumulate(len(content) - self._width for content in filling)]
+        edges = [edge + growth[slots] for edge, slots in self._edges]
+        return list(zip(edges[::2], edges[1::2], strict=True))
+
+
 class AnswerFinder:
     def __init__(self, template: Template) -> None:
         self._template = template
+        self._skeletons: dict[tuple[str, ...], _Skeleton | None] = {}  # by the messages' roles
 
     def spans(self, chat: Chat, text: str) -> list[Span]:
-        """Each assistant turn in `text`, the rendered chat: from its header's end to its end token's."""
+        """The trained turns of `text`, the rendered chat: each from its header's end to its end token's."""
+        trained = [is_trained(message) for message in chat.messages if message["role"] == "assistant"]
+        if not any(trained):
+            lacks = "only assistant turns of weight 0" if trained else "no assistant turn"
+            raise BadRow(f"this chat has {lacks}, so none of it would be trained on. Add an answer.")
+        spans = self._from_skeleton(chat, text) or self._search(chat, text)
+        if all(trained):
+            return spans
+        if len(spans) != len(trained):
+            raise BadRow(
+                f"the chat template marks {len(spans)} blocks for {len(trained)} assistant turns, so the "
+                f"turns of weight 0 cannot be told. {_REMEDY}"
+            )
+        return list(itertools.compress(spans, trained))
+
+    def _from_skeleton(self, chat: Chat, text: str) -> list[Span] | None:
+        messages = chat.messages
+        is_plain = all(each.keys() <= _PLAIN_KEYS and isinstance(each["content"], str) for each in messages)
+        if not is_plain or chat.tools or chat.options:
+            return None
+        roles = tuple(message["role"] for message in messages)
+        if roles not in self._skeletons and len(self._skeletons) < _MOST_SKELETONS:
+            self._skeletons[roles] = self._skeleton(roles)
+        skeleton = self._skeletons.get(roles)
+        if not skeleton:
+            return None
+        contents = [message["content"] for message in messages]
+        return skeleton.spans(contents, text) or skeleton.spans(list(map(str.strip, contents)), text)
+
+    def _skeleton(self, roles: tuple[str, ...]) -> _Skeleton | None:
+        chat = Chat([{"role": role, "content": _SLOT.format(number)} for number, role in enumerate(roles)])
+        try:
+            text = self._template.render(chat)
+            return _Skeleton(text, self._search(chat, text))
+        except BadRow:
+            return None
+
+    def _search(self, chat: Chat, text: str) -> list[Span]:
         turns = [turn for turn, message in enumerate(chat.messages) if message["role"] == "assistant"]
-        if not turns:
-            raise BadRow("this chat has no assistant turn, so none of it would be trained on. Add one.")
         try:
             return [self._span(chat, text, turn) for turn in turns]
         except DataError:

@@ -1,197 +1,310 @@
-"""The files that a source is made from, and which of them are read as rows."""
+"""What a source is made from: its options, its files, and the documents in each of them."""
 
+import collections
+import contextlib
 import itertools
+import mimetypes
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-from nbkit.core.errors import DataError, some
-from nbkit.core.files import StrPath, held_out_notice, is_visible, matching, stamp, walk
-from nbkit.core.progress import Progress
-from nbkit.formats.chat import Chat
-from nbkit.formats.fields import ROWS_SEARCHED, Document
+from nbkit.core.errors import DataError, check_choice
+from nbkit.core.files import (
+    MAX_RECORD_BYTES,
+    StrPath,
+    find_files,
+    held_out_among,
+    is_held_out,
+    is_visible,
+    reading,
+)
+from nbkit.formats.fields import Document, EmptyField, NeedsField, check_field, document_of, unread_notice
 from nbkit.formats.records import (
     ARROW_FILE,
     CSV_FILE,
     PACKED,
     RECORD_FILE,
     BadRow,
+    Records,
     is_named_as_rows,
+    parse,
     without_side_files,
 )
-from nbkit.formats.template import Template
-from nbkit.tokenizing.answers import AnswerFinder, Span
-from nbkit.tokenizing.documents import DocumentReader
-from nbkit.tokenizing.notes import Notes
+from nbkit.formats.text import BLOCK_SIZE, read_blocks
 
-HIDDEN = "Skipped as hidden, a cache, installed packages or a link to a folder"
-JSON_AS_TEXT = "JSON files read as plain text, as their first row has no text field"
-TABLE_AS_TEXT = "CSV files read as plain text, as their first row has no text field"
-SPECIAL = "Documents that spell out a special token, which becomes the real one"
-IGNORED = "Chats with tools or options that the chat template never reads"
-_NOT_THE_USERS = ("__pycache__", "node_modules", "site-packages")
+PASSAGE_CHARS = 4000
+LARGE_FILE_CHARS = 4 << 20
 
 _JSON_FILE = re.compile(rf".*\.json{PACKED}", re.IGNORECASE)
-_PROSE_FILE = re.compile(rf".*\.(txt|raw|tokens){PACKED}", re.IGNORECASE)
+_PROSE_FILE = re.compile(rf".*\.(txt|text|md|raw|tokens){PACKED}", re.IGNORECASE)
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.md|\.txt)?", re.IGNORECASE)
+_FILE_TYPES = mimetypes.MimeTypes()  # Python's own table, which is the same on every machine
+_BAD_ROWS, _EMPTY = "Rows skipped as bad", "Files skipped as empty"
 
 
-class Rendered(NamedTuple):
-    """A document as the tokenizer gets it."""
+@dataclass
+class Options:
+    """The arguments of `tokenize` that each source may have for itself."""
 
-    text: str
-    is_chat: bool
-    answers: list[Span]  # what is trained on, where the reader finds answers
+    val_fraction: float
+    field: Any
+    separator: str | None
+    on_bad_line: str
+    chat_template: StrPath | None
+    loss_on: str
+    special_tokens: str | None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.val_fraction, int | float) or not 0 <= self.val_fraction < 1:
+            raise ValueError(f"val_fraction must be at least 0 and below 1, not {self.val_fraction!r}")
+        if not isinstance(self.separator, str | None):
+            raise ValueError(f'separator must be text, such as "\\n\\n", not {self.separator!r}')
+        is_several = isinstance(self.field, Iterable) and not isinstance(self.field, str)
+        self.field = check_field(list(self.field) if is_several else self.field)
+        check_choice("on_bad_line", self.on_bad_line, ("error", "skip"))
+        check_choice("loss_on", self.loss_on, ("all", "assistant"))
+        if self.special_tokens is not None:
+            check_choice("special_tokens", self.special_tokens, ("text", "parse"))
+
+    @property
+    def masked(self) -> bool:
+        return self.loss_on == "assistant"
+
+
+class Notes(dict[str, tuple[int, str]]):
+    """What was left out or cut. Each kind has its count and its first case, and makes one warning."""
+
+    def add(self, kind: str, case: object, count: int = 1) -> None:
+        before, first = self.get(kind, (0, str(case)))
+        self[kind] = (before + count, first)
+
+    def lines(self) -> list[str]:
+        return [f"{kind}: {count:,}. The first is {first}" for kind, (count, first) in self.items()]
 
 
 class Input:
-    """The files that one source is made from. `notes` says what was passed over in listing them."""
+    """One source's files. `notes` says what was passed over in listing them."""
 
-    def __init__(self, name: str, path: StrPath, output: Path, reader: DocumentReader) -> None:
-        if not re.fullmatch(r'[^./\\*?:"<>|\0][^/\\*?:"<>|\0]*', name):
+    def __init__(self, name: str, paths: Any, options: Options, output: Path) -> None:
+        if not isinstance(name, str) or not re.fullmatch(r'[^./\\*?:"<>|\0][^/\\*?:"<>|\0]*', name):
             raise ValueError(f"{name!r} cannot name a source's folder. Use letters, digits and _.")
-        self.name, self.path, self.reader = name, path, reader
-        self.origin = os.path.abspath(os.path.expanduser(path))
-        self.notes = Notes()
-        self.files = _list_files(path, output, self.notes)
+        patterns = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
+        if not patterns or not all(isinstance(pattern, str | os.PathLike) for pattern in patterns):
+            raise ValueError(f"{name!r} needs a file, a folder, a glob or a list of those, not {paths!r:.60}")
+        self.name, self.options, self.notes = name, options, Notes()
+        self.origins = [os.path.abspath(os.path.expanduser(pattern)) for pattern in patterns]
+        found = [self._list(pattern, output.resolve()) for pattern in patterns]
+        self.files = _once_each(file for files in found for file in files)
         # Among code, a table is a file like any other.
-        self._reads_tables = all(map(is_named_as_rows, _contents(self.files)))
-        if self._reads_tables and any(ARROW_FILE.fullmatch(file.name) for file in self.files):
-            self.files = without_side_files(self.files) or self.files  # a cache that is named alone is meant
-        notice = held_out_notice(_data_among(_contents(self.files)))
-        if notice:
-            self.notes.remarks.append(notice)
+        self._is_data = all(map(is_named_as_rows, _contents(self.files)))
+        self.files = _once_each(file for files in found for file in self._for_training(files))
+
+    @cached_property
+    def has_rows(self) -> bool:
+        return any(map(self.holds_rows, self.files))
 
     def holds_rows(self, file: Path) -> bool:
-        """A .json or a CSV file could be text too, so its first row decides where there is doubt."""
-        alone = len(self.files) == 1
+        """Whether each row of the file is a document. Any other file is plain text."""
         if _JSON_FILE.fullmatch(file.name):
-            return alone or self.reader.finds_text_in(file)
+            return len(self.files) == 1 or self._json_holds_rows(file)
         if CSV_FILE.fullmatch(file.name):
-            if self.reader.field:
-                return self._reads_tables
-            return self._reads_tables and not self.reader.separator and self.reader.finds_text_in(file)
+            return self._is_data and bool(self.options.field or not self.options.separator)
         if ARROW_FILE.fullmatch(file.name):
-            return self._reads_tables
+            return self._is_data
         return bool(RECORD_FILE.fullmatch(file.name))
 
-    def has_answers(self) -> bool:
-        """Whether it has chats, or rows of prompt and completion."""
-        return _holds(self, _has_answer)
+    def unread_fields(self) -> str | None:
+        """A sentence that lists the keys of the first row that no document holds."""
+        for file in itertools.islice(filter(self.holds_rows, self.files), 1):
+            with contextlib.suppress(BadRow):
+                records = Records(file, "skip")
+                for _, _, record in itertools.islice(records.read(), 1):
+                    return unread_notice(record, document_of(record, self.options.field, records.unit).used)
+        return None
 
-    def documents(self, file: Path, notes: Notes) -> Iterator[tuple[str, Document]]:
-        as_rows = self.holds_rows(file)
-        if not as_rows and _JSON_FILE.fullmatch(file.name):
-            notes.add(JSON_AS_TEXT, file)
-        if not as_rows and self._reads_tables and CSV_FILE.fullmatch(file.name) and not self.reader.separator:
-            notes.add(TABLE_AS_TEXT, file)
-        return self.reader.documents(file, as_rows, len(self.files) == 1, notes)
+    def _list(self, pattern: StrPath, output: Path) -> list[Path]:
+        def keep(entry: Path) -> bool:
+            if not (is_kept := is_visible(entry)):
+                self.notes.add("Skipped as hidden, a cache, installed packages or a link to a folder", entry)
+            return is_kept
 
-    def texts(
-        self, files: list[Path], template: Template, notes: Notes, progress: Progress
-    ) -> Iterator[Rendered]:
-        """Each document of some of the files, with chats rendered. `progress` counts bytes."""
-        markers = template.tokenizer.markers()
-        finder = AnswerFinder(template)
-        for file in files:
-            end = progress.n + stamp(file).size
-            for place, document in self.documents(file, notes):
-                content = document.content
-                try:
-                    text = template.render(content) if isinstance(content, Chat) else content
-                    answers = _answers(document, text, finder) if self.reader.finds_answers else []
-                except BadRow as fault:
-                    self.reader.reject(fault, place, notes)
-                    continue
-                if isinstance(content, Chat):
-                    ignored = template.ignored(content)
-                    if ignored:
-                        notes.add(IGNORED, f"{place}: {some(map(repr, ignored))}")
-                else:
-                    marker = markers.search(text)
-                    if marker:
-                        notes.add(SPECIAL, f"{place}: {marker[0]}")
-                progress.update(min(len(text), end - progress.n))  # a packed file has more text than bytes
-                yield Rendered(text, isinstance(content, Chat), answers)
-            progress.update(end - progress.n)
+        files = find_files(pattern, keep)
+        ours = {
+            folder for folder in {file.parent for file in files} if folder.resolve().is_relative_to(output)
+        }
+        files = [file for file in files if file.parent not in ours]
+        if not files:
+            raise DataError("no file is there. Give a file, a folder or a glob.", place=pattern)
+        return files
+
+    def _for_training(self, files: list[Path]) -> list[Path]:
+        """One folder's or glob's files, less held-out splits and what `datasets` keeps beside its rows."""
+        if self._is_data and any(ARROW_FILE.fullmatch(file.name) for file in files):
+            files = without_side_files(files) or files  # a cache that is named alone is meant
+        contents = _contents(files)
+        named = held_out_among(contents)
+        if not named:
+            return files
+        # Code has tests and books have titles, and neither is a split.
+        prose = {file for file in contents if _PROSE_FILE.fullmatch(file.name)}
+        if 2 * (len(prose) + sum(map(is_named_as_rows, contents))) <= len(contents):
+            prose = set()
+        elif not any("train" in f"{file.parent.name}/{file.name}".lower() for file in prose):
+            prose = {
+                file for file in prose if _is_just_a_split(file.name) or _is_just_a_split(file.parent.name)
+            }
+        held_out = dict.fromkeys(file for file in named if file in prose or self.holds_rows(file))
+        if held_out:
+            kind = "Files left out as named for evaluation, which are read only if given by their own path"
+            self.notes.add(kind, next(iter(held_out)), len(held_out))
+        return [file for file in files if file not in held_out]
+
+    def _json_holds_rows(self, file: Path) -> bool:
+        """A .json file may be settings or code. It is rows if the first has text, or if it is one of data."""
+        try:
+            block = next(Records(file).blocks(), None)
+            if block is None or not len(block.numbers):
+                return False
+            if not (self._is_data and len(block.numbers) > 1):
+                document_of(parse(block.rows()[0], block.unit), self.options.field, block.unit)
+        except DataError as error:  # a lone object with no text field is no row, even among data
+            is_row = isinstance(error, EmptyField | NeedsField) or not isinstance(error, BadRow)
+            return self._is_data and is_row
+        return True
 
 
-def check_options(inputs: Sequence[Input], chat_template: StrPath | None) -> None:
-    """Refuse an option that none of the sources has a use for. They all have the same reader."""
-    reader = inputs[0].reader
-    files = [(each, file) for each in inputs for file in each.files]
-    if reader.field and not any(each.holds_rows(file) for each, file in files):
-        raise ValueError(
-            f"field would have no effect, as no file has rows with {some(map(repr, reader.field_names))}, "
-            "and each would be read as plain text. Check the name, or leave it out."
-        )
-    if reader.separator and all(each.holds_rows(file) for each, file in files):
-        raise ValueError("separator would have no effect, as each row is one document. Leave it out.")
-    if chat_template is not None and not any(_holds(each, _is_chat) for each in inputs):
-        raise ValueError(
-            "chat_template would have no effect, as no chat was found among the documents. "
-            "Name the field that holds the messages, or leave it out."
-        )
-    for each in inputs:
-        if reader.finds_answers and not each.has_answers():
-            raise ValueError(
-                f"loss_on='assistant' would have no effect on {each.name!r}, as it has no chats and no rows "
-                "of prompt and completion. Name the field that holds the messages, or tokenise this source "
-                "in a run of its own without the option."
+class Reader:
+    """The documents of one file of a source, each with its row, as `convert` makes them.
+
+    `span` keeps to the lines of a plain JSONL file that start in a range of bytes. Rows count from the first
+    of those, and `rows` says at the end how many there were.
+    """
+
+    def __init__(self, source: Input, file: Path, notes: Notes, span: tuple[int, int] | None = None) -> None:
+        self._source, self._file, self._notes, self._span = source, file, notes, span
+        self._options = source.options
+        self._is_alone = len(source.files) == 1
+        self.rows = 0
+
+    def read(
+        self, convert: Callable[[Document], Any] = lambda document: document
+    ) -> Iterator[tuple[int, Any]]:
+        if self._source.holds_rows(self._file):
+            return self._read_rows(convert)
+        if _JSON_FILE.fullmatch(self._file.name):
+            self._notes.add("JSON files read as plain text, as they have no rows of text", self._file)
+        return self._read_text(convert)
+
+    def _read_rows(self, convert: Callable[[Document], Any]) -> Iterator[tuple[int, Any]]:
+        records, field = Records(self._file, self._options.on_bad_line, self._span), self._options.field
+        for row, _, value in records.read(lambda record: convert(document_of(record, field, records.unit))):
+            yield row, value
+        self.rows = records.count
+        if records.skipped:
+            self._notes.add(_BAD_ROWS, records.first_skipped, records.skipped)
+        if not records.count and not self._span:
+            self._notes.add(_EMPTY, self._file)
+
+    def _read_text(self, convert: Callable[[Document], Any]) -> Iterator[tuple[int, Any]]:
+        skips, blocks = self._options.on_bad_line == "skip", read_blocks(self._file)
+        try:
+            head = "".join(itertools.islice(blocks, LARGE_FILE_CHARS // BLOCK_SIZE))
+            if skips and len(head) >= LARGE_FILE_CHARS:  # so that it is skipped whole or not at all
+                collections.deque(read_blocks(self._file), maxlen=0)
+        except DataError as error:
+            self._pass_over(error)
+            return
+        for row, text in enumerate(filter(str.strip, self._cut(head, blocks))):
+            self.rows += 1
+            try:
+                yield row, convert(Document(text))
+            except BadRow as fault:
+                if not skips:
+                    raise fault.at(str(self._file)) from None
+                self._notes.add(_BAD_ROWS, f"{self._file}: {fault}")
+        if not self.rows:
+            self._notes.add(_EMPTY, self._file)
+
+    def _pass_over(self, error: DataError) -> None:
+        if self._is_alone:
+            raise error
+        if _is_binary(self._file):
+            self._notes.add("Files skipped as binary", self._file)
+        elif self._options.on_bad_line == "skip":
+            self._notes.add("Files skipped as unreadable or not UTF-8", error)
+        else:
+            advice = 'To leave out such files, use on_bad_line="skip".'
+            raise DataError(f"{error.problem} {advice}", place=error.place) from None
+
+    def _cut(self, head: str, rest: Iterator[str]) -> Iterable[str]:
+        blocks = itertools.chain([head], rest)
+        if self._options.separator:
+            return _between(self._options.separator, blocks, self._file)
+        # A file that is alone must fill two splits, so it is cut as soon as it can be.
+        if len(head) < (2 * PASSAGE_CHARS if self._is_alone else LARGE_FILE_CHARS):
+            return [head]
+        kind = f"Files cut into documents of about {PASSAGE_CHARS:,} characters, as no separator was given"
+        self._notes.add(kind, self._file)
+        return _passages(blocks)
+
+
+def _between(separator: str, blocks: Iterable[str], file: Path) -> Iterator[str]:
+    rest = ""
+    for block in blocks:
+        *whole, rest = (rest + block).split(separator)
+        yield from whole
+        if len(rest) > MAX_RECORD_BYTES:
+            raise DataError(
+                f"no {separator!r} within the limit of {MAX_RECORD_BYTES >> 20} MiB for one "
+                "document. Check the separator, or give none.",
+                place=file,
             )
+    yield rest
 
 
-def _holds(source: Input, is_wanted: Callable[[Document], bool]) -> bool:
-    for file in filter(source.holds_rows, source.files):
-        documents = itertools.islice(source.documents(file, Notes()), ROWS_SEARCHED)
-        if any(is_wanted(document) for _, document in documents):
-            return True
+def _passages(blocks: Iterable[str]) -> Iterator[str]:
+    """The text in passages of one to two times PASSAGE_CHARS. No character is lost."""
+    text, start = "", 0
+    for block in blocks:
+        text, start = text[start:] + block, 0
+        while len(text) - start >= 2 * PASSAGE_CHARS:
+            stop = _passage_end(text, start + PASSAGE_CHARS, start + 2 * PASSAGE_CHARS)
+            yield text[start:stop]
+            start = stop
+    yield text[start:]
+
+
+def _passage_end(text: str, least: int, most: int) -> int:
+    """After a paragraph, or else a line, or else a word."""
+    for gap in ("\n\n", "\n", " "):
+        at = text.find(gap, least, most)
+        if at >= 0:
+            return at + len(gap)
+    return least
+
+
+def _is_binary(file: Path) -> bool:
+    """As git tells it, by a zero byte near the start, unless its name says that it is text or packed text."""
+    kind, packing = _FILE_TYPES.guess_type(file.name)
+    if kind.startswith("text/") if kind else packing or file.suffix in (".zst", ".zstd"):
+        return False
+    with contextlib.suppress(DataError), reading(file) as stored:
+        return kind == "application/pdf" or b"\0" in stored.read(8000)
     return False
 
 
-def _is_chat(document: Document) -> bool:
-    return isinstance(document.content, Chat)
-
-
-def _has_answer(document: Document) -> bool:
-    return _is_chat(document) or document.completion_start is not None
-
-
-def _answers(document: Document, text: str, finder: AnswerFinder) -> list[Span]:
-    if isinstance(document.content, Chat):
-        return finder.spans(document.content, text)
-    if document.completion_start is not None:
-        return [(document.completion_start, len(text))]
-    raise BadRow("this is plain text, with no assistant turn or completion to train on. Move it out.")
+def _is_just_a_split(name: str) -> bool:
+    stem = name.partition(".")[0].rstrip("0123456789_-")
+    return stem.isalpha() and is_held_out(stem)
 
 
 def _contents(files: list[Path]) -> list[Path]:
     return [file for file in files if not _ABOUT_THE_DATA.fullmatch(file.name)]
 
 
-def _data_among(files: list[Path]) -> list[Path]:
-    """The files that may be splits. A folder of code has none, whatever its tests are called."""
-    data = [file for file in files if is_named_as_rows(file)]
-    prose = [file for file in files if _PROSE_FILE.fullmatch(file.name)]
-    if any("train" in f"{file.parent.name}/{file.name}".lower() for file in prose):  # else they are titles
-        data += prose
-    return data if 2 * len(data) > len(files) else []
-
-
-def _list_files(pattern: StrPath, output: Path, notes: Notes) -> list[Path]:
-    """The files of a path, a folder or a glob, in an order that is the same on every machine."""
-
-    def keep(entry: Path) -> bool:
-        if not is_visible(entry) or entry.name in _NOT_THE_USERS:
-            notes.add(HIDDEN, entry)
-            return False
-        return True
-
-    files = [file for match in matching(pattern) for file in walk(match, keep)]
-    output = output.resolve()
-    files = [path for path in dict.fromkeys(files) if output not in path.resolve().parents]
-    if not files:
-        raise DataError("no file is there. Give a file, a folder or a glob.", place=pattern)
-    return files
+def _once_each(files: Iterable[Path]) -> list[Path]:
+    return list({os.path.abspath(file): file for file in files}.values())

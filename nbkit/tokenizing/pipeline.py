@@ -1,41 +1,45 @@
 """From text, code and records to train and val shards.
 
-Files are tokenised in groups, which the ranks share out, into parts under tok/.work. When all of a
-source's parts exist they become its shards, and its folders are moved into place. So a run that is
-interrupted continues where it stopped, on any number of ranks, and the shards are the same every time.
+With the folder locked, each source that is not up to date is cut into parts, which the ranks and their
+workers tokenise under tok/.work. When all are done they become its shards, and are moved into place. So a
+run that is interrupted goes on where it stopped, on any number of ranks.
 """
 
-import datetime
+import contextlib
+import dataclasses
 import itertools
-import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from nbkit.core.errors import DataError, check_choice, check_int, warn
-from nbkit.core.files import StrPath, local_path, stamp, write_text
+from nbkit.core.errors import DataError, check_choice, check_int, some, warn
+from nbkit.core.files import StrPath, local_path
 from nbkit.core.order import derive_key
 from nbkit.core.progress import Progress
 from nbkit.formats.chat import Chat, text_of
-from nbkit.formats.fields import check_field
 from nbkit.formats.template import Template
 from nbkit.formats.tokenizer import Tokenizer
-from nbkit.mixture.shards import META_FORMAT, read_meta
-from nbkit.tokenizing.documents import DocumentReader
-from nbkit.tokenizing.inputs import Input, check_options
-from nbkit.tokenizing.notes import Notes
-from nbkit.tokenizing.receipts import Receipt, work_key
-from nbkit.tokenizing.staging import SPLITS, Staging, split_hash, write_part
+from nbkit.runtime.jobs import Ranks
+from nbkit.tokenizing.encoding import Encoder
+from nbkit.tokenizing.folder import Shelf, locked, open_folder, read_receipt, start_folder
+from nbkit.tokenizing.inputs import Input, Notes, Options, Reader
+from nbkit.tokenizing.parts import Part, assemble, plan_parts, split_hash
+from nbkit.tokenizing.workers import write_parts
 
 VOCAB_SIZE = 8192
 _TRAINING_CHARS = 32 << 20  # of all the sources together
-_TRAINED = "trained here, with vocab_size={}"
+_CHATS_BEFORE_TEXT = 1000  # the most that are passed over in looking for a source's first plain document
+
+
+class _Job(NamedTuple):
+    source: Input
+    shelf: Shelf
+    encoder: Encoder
+    parts: list[Part]
 
 
 def tokenize(
-    sources: Mapping[str, StrPath],
+    sources: Mapping[str, StrPath | Sequence[StrPath] | Mapping[str, Any]],
     data_dir: StrPath,
     *,
     tokenizer: Any = None,
@@ -47,157 +51,173 @@ def tokenize(
     chat_template: StrPath | None = None,
     distributed: bool = False,
     loss_on: str = "all",
+    special_tokens: str | None = None,
 ) -> dict[str, dict[str, int]]:
-    """Write `<data_dir>/tok/{train,val}/<name>/` for each name and its file, folder or glob.
+    """Write each source's shards to `<data_dir>/tok/{train,val}/<name>/`.
 
-    Call it again to continue after an interruption, or to add sources. A source that is up to date is
-    left alone, and one whose files or settings changed is made again.
+        sources = {"code": "src/**/*.py", "chats": {"path": ["a.jsonl", "b.jsonl"], "loss_on": "assistant"}}
+        tokenize(sources, "data", tokenizer="HuggingFaceTB/SmolLM2-135M-Instruct")
+
+    Call it again to go on after an interruption, or to add sources. A source that is up to date is left
+    alone, and one whose files or settings changed is made again.
 
     Args:
-        sources: Each source's name, with its file, folder or glob. A text file is one document, and so is
-            each row of a JSONL, JSON or Parquet file.
+        sources: Each source's name, with a file, a folder, a glob or a list of those. A dict with that as
+            its "path" gives the source its own `val_fraction`, `field`, `separator`, `on_bad_line`,
+            `chat_template`, `loss_on` or `special_tokens`.
         data_dir: The folder to make or add to, which `MixtureLoader` takes under the same name.
         tokenizer: A hub name, a folder, a `tokenizer.json` or a tokenizer object, with an EOS token.
-            None uses the folder's own or, in a new folder, trains a byte-level BPE on the sources.
+            None uses the folder's own or, in a new folder, trains a byte-level BPE on 32 MiB of the sources.
         vocab_size: The size of the tokenizer to train. None is 8192.
         val_fraction: The share of the documents that go to val. A hash of its text decides for each.
-        field: The field that holds a record's text, or several to join with newlines. None detects it.
+        field: The field that holds a row's text, or several to join with newlines. None finds the text or
+            the chat by its usual name, and reads a question with its answer.
         separator: The text that lies between the documents of a text file. It is left out. With None,
             a large text file or a source's only one is cut into passages of about 4,000 characters.
-        on_bad_line: "error" stops at a row that cannot be used. "skip" leaves it out, with a warning.
-        chat_template: A Jinja template's file, for records that are chats. None uses the tokenizer's.
-        distributed: Share the files out over the ranks of the process group, each of which must call this.
-        loss_on: "assistant" writes a mask beside each shard, so that a batch's `loss_mask` is true only on
-            assistant turns, with their end-of-turn token, and on the `completion` of a plain `prompt`.
+        on_bad_line: "error" stops at a row or a text file that cannot be used. "skip" leaves it out.
+        chat_template: Jinja text or its file, for rows that are chats. None uses the tokenizer's.
+        distributed: Share the work out over the ranks of the process group, each of which must call this.
+        loss_on: "assistant" writes a mask beside each shard, so that only the assistant's turns, with their
+            end-of-turn token, and the answers to plain questions are trained on.
+        special_tokens: What becomes of text that spells one, such as "<|endoftext|>". With "text" it stays
+            text, and with "parse" it becomes the token, as chats that are rendered already need. None is
+            "text", but refuses a source whose first plain document has one.
 
     Returns:
         For each source, its number of `documents`, and its `train` and `val` tokens.
     """
-    if not isinstance(sources, Mapping) or not sources:
-        raise ValueError('sources must map names to paths, such as {"code": "src/"}')
-    if not 0 <= val_fraction < 1:
-        raise ValueError(f"val_fraction must be at least 0 and below 1, not {val_fraction!r}")
     if vocab_size is not None:
         check_int("vocab_size", vocab_size, least=257)  # every byte, and EOS
     if vocab_size and tokenizer is not None:
         raise ValueError("vocab_size is for training a tokenizer: give it or a tokenizer, not both")
-    field = check_field(field if isinstance(field, str | None) else list(field))
-    check_choice("on_bad_line", on_bad_line, ("error", "skip"))
-    check_choice("loss_on", loss_on, ("all", "assistant"))
-    reader = DocumentReader(
-        field, separator, skips_bad_rows=on_bad_line == "skip", finds_answers=loss_on == "assistant"
-    )
     tok = local_path(data_dir) / "tok"
-    inputs = [Input(name, path, tok, reader) for name, path in sources.items()]
-    check_options(inputs, chat_template)
-    receipts = {each.name: Receipt(tok, each) for each in inputs}
-    for receipt in receipts.values():
-        receipt.check_origin()
+    options = Options(val_fraction, field, separator, on_bad_line, chat_template, loss_on, special_tokens)
+    inputs = _open_inputs(sources, options, tok)
+    if not tok.exists():  # a wrong field should leave no folder behind
+        for source in inputs:
+            next(_texts(source, source.files), None)
     given = None if tokenizer is None else Tokenizer(tokenizer)
-    rank, ranks, barrier = _join_ranks() if distributed else (0, 1, lambda: None)
+    ranks = Ranks(distributed)
 
-    if rank == 0 and not (tok / "meta.json").exists():
-        _start_folder(tok, given, vocab_size or VOCAB_SIZE, _training_texts(inputs, val_fraction))
-    barrier()
-    encoder, dtype = _open_folder(tok, given, vocab_size)
-    template = Template(encoder, chat_template, {})
-    settings = (encoder.fingerprint, template.source, val_fraction)
-    stagings = [Staging(each, tok, work_key(each, settings)) for each in inputs]
-    pending = [staging for staging in stagings if not receipts[staging.input.name].matches(staging.key)]
-    unwritten = [(staging, part) for staging in pending for part in staging.parts if not part.exists()]
-    barrier()  # every rank must have the same lists before any of them changes the folder
+    with contextlib.ExitStack() as stack:
 
-    title = f"Tokenising on rank {rank}" if ranks > 1 else "Tokenising"
-    _write_parts(unwritten[rank::ranks], template, dtype, title)
-    barrier()
-    for staging in pending[rank::ranks]:
-        sizes, warnings = staging.assemble(dtype, val_fraction)
-        receipt = receipts[staging.input.name]
-        receipt.claim()
-        staging.publish()
-        receipt.complete(staging.key, sizes, warnings)
-    barrier()
+        def start(size: int) -> None:
+            stack.enter_context(locked(tok))
+            start_folder(tok, given, size, lambda: _train(inputs, size))
 
-    records = {name: receipt.read() for name, receipt in receipts.items()}
-    if rank == 0:
-        for staging in stagings:
-            staging.remove()
-            name = staging.input.name
-            for line in records[name]["warnings"]:
-                warn(f"{name}: {line}")
-            if receipts[name].may_lack_answers():
-                warn(
-                    f"{name}: its shards have no .idx files, as when nbkit 0.1 made them, so they may lack "
-                    "the answers or count each turn of a chat as a document. They were left as they are. "
-                    f"To make them again, delete {tok}/train/{name} and {tok}/val/{name}, and run this again."
-                )
-    return {name: record["sizes"] for name, record in records.items()}
+        ranks.share_out(start, [vocab_size or VOCAB_SIZE])
+        own, bos_id, dtype = open_folder(tok, given, vocab_size)
+        jobs = []
+        for source in inputs:
+            template = Template(own, source.options.chat_template, {})
+            shelf, encoder = Shelf(tok, source, template), Encoder(template, source.options, bos_id, dtype)
+            jobs.append(_Job(source, shelf, encoder, plan_parts(source, encoder, shelf.work)))
+        _run(jobs, ranks)
+        receipts = {source.name: read_receipt(tok, source.name) for source in inputs}
+        ranks.share_out(lambda job: job.shelf.clear_work(), jobs)  # and the lock is held until all have read
+
+    for name, receipt in receipts.items():
+        for line in receipt["warnings"] if ranks.rank == 0 else []:
+            warn(f"{name}: {line}")
+    return {name: receipt["sizes"] for name, receipt in receipts.items()}
 
 
-def _write_parts(parts: list[tuple[Staging, Path]], template: Template, dtype: np.dtype, title: str) -> None:
-    size = sum(stamp(file).size for staging, part in parts for file in staging.parts[part])
-    with Progress(title, "B", size) as progress:
-        for staging, part in parts:
-            notes = Notes()
-            texts = staging.input.texts(staging.parts[part], template, notes, progress)
-            write_part(part, texts, template.tokenizer, dtype, notes, staging.input.reader.finds_answers)
+def _open_inputs(sources: Any, shared: Options, tok: Path) -> list[Input]:
+    """An option is refused if none of the sources that it is given for can have a use for it."""
+    if not isinstance(sources, Mapping) or not sources:
+        raise ValueError('sources must map names to paths, such as {"code": "src/"}')
+    inputs, users = [], dict[tuple[str, str], list[Input]]()
+    for name, given in sources.items():
+        own = dict(given) if isinstance(given, Mapping) else {"path": given}
+        for key in own:
+            check_choice(f"each key of the source {name!r}", key, ["path", *vars(shared)])
+        paths = own.pop("path", None)
+        inputs.append(Input(name, paths, dataclasses.replace(shared, **own), tok))
+        for option in ("field", "separator", "chat_template"):
+            if getattr(inputs[-1].options, option):
+                users.setdefault((option, name if option in own else ""), []).append(inputs[-1])
+        if inputs[-1].options.masked:
+            users["loss_on", name] = inputs[-1:]
+    for (option, _), group in users.items():
+        if option == "separator":
+            is_used = not all(source.holds_rows(file) for source in group for file in source.files)
+        else:
+            is_used = any(source.has_rows for source in group)
+        if not is_used:
+            names = some(repr(source.name) for source in group)
+            reason = "each row is one document" if option == "separator" else "no file has rows of text"
+            raise ValueError(f"{option}= would have no effect on {names}, where {reason}. Leave it out.")
+    return inputs
 
 
-def _start_folder(tok: Path, given: Tokenizer | None, vocab_size: int, texts: Iterator[str]) -> None:
-    if any(path.is_file() for split in SPLITS for path in tok.glob(f"{split}/*/*")):
+def _run(jobs: list[_Job], ranks: Ranks) -> None:
+    def look(job: _Job) -> list[int] | None:
+        """The parts that are still to be written, or None if the source is up to date."""
+        reason = job.shelf.to_do()
+        if reason is None:
+            return None
+        _check_not_rendered(job.source, job.encoder.tokenizer)
+        if reason:
+            warn(f"{job.source.name}: it is made again, as {reason}.")
+        job.shelf.clear_work(keep_current=True)
+        return [number for number, part in enumerate(job.parts) if not part.is_done()]
+
+    def finish(job: _Job) -> None:
+        new = job.shelf.work / "new"
+        sizes, warnings = assemble(job.source, job.parts, job.encoder.dtype, new)
+        job.shelf.publish(new, sizes=sizes, warnings=warnings, unread=job.source.unread_fields())
+
+    found = zip(jobs, ranks.share_out(look, jobs), strict=True)
+    pending = [(job, numbers) for job, numbers in found if numbers is not None]
+    parts = [job.parts[number] for job, numbers in pending for number in numbers]
+    title = f"Tokenising on rank {ranks.rank}" if ranks.count > 1 else "Tokenising"
+    ranks.share_out(lambda _: write_parts(ranks.own(parts), title), range(ranks.count))
+    if len(pending) == len(jobs):
+        _check_template_used(jobs)
+    ranks.share_out(finish, [job for job, _ in pending])
+
+
+def _check_not_rendered(source: Input, tokenizer: Tokenizer) -> None:
+    if source.options.special_tokens:
+        return
+    documents = itertools.islice(_texts(source, source.files), _CHATS_BEFORE_TEXT)
+    file, text = next(((file, text) for file, text in documents if isinstance(text, str)), (None, ""))
+    if marker := tokenizer.markers().search(text):
         raise DataError(
-            f"{tok} has shards but no meta.json, so their tokenizer is unknown. Use a new folder."
+            f"its first document spells the special token {marker[0]}. To make such text the token, as chats "
+            'that are rendered already need, pass special_tokens="parse". To keep it as text, pass '
+            'special_tokens="text". If it lies between the documents of a text file, pass it as separator=.',
+            place=file,
         )
-    if given is None:
-        with Progress("Training a tokenizer", " documents", iterable=texts) as counted:
-            tokenizer = Tokenizer.train(counted, vocab_size)
-    elif given.eos_id is None:
-        raise DataError(f"{given.name} has no EOS token to end documents with. Set its eos_token.")
-    else:
-        tokenizer = given
-    tokenizer.save(tok / "tokenizer")
-    meta = {
-        "format": META_FORMAT,
-        "eos_id": tokenizer.eos_id,
-        "dtype": "uint16" if tokenizer.vocab_size <= 1 << 16 else "uint32",
-        "delimiter": "after",
-        "vocab_size": tokenizer.vocab_size,
-        "tokenizer": "tokenizer",
-        "tokenizer_name": given.name if given else _TRAINED.format(vocab_size),
-    }
-    write_text(tok / "meta.json", json.dumps(meta, indent=2) + "\n")
 
 
-def _open_folder(tok: Path, given: Tokenizer | None, vocab_size: int | None) -> tuple[Tokenizer, np.dtype]:
-    """The folder's tokenizer and token width. Every source in a folder must have the same."""
-    meta = read_meta(tok / "meta.json")
-    if "tokenizer" not in meta or "dtype" not in meta or meta.get("delimiter", "after") != "after":
-        raise DataError(
-            f"{tok} was not made by nbkit tokenize, so nothing can be added to it. Use a new folder."
+def _check_template_used(jobs: list[_Job]) -> None:
+    given = [job for job in jobs if job.source.options.chat_template]
+    if given and not any(part.summary().has_chats for job in given for part in job.parts):
+        raise ValueError(
+            "chat_template= would have no effect, as no document is a chat. "
+            "Name the messages with field=, or leave it out."
         )
-    beside = tok / meta["tokenizer"]
-    own = Tokenizer(beside if beside.exists() else meta["tokenizer"])
-    name = meta.get("tokenizer_name", meta["tokenizer"])
-    tokenizer = given or own
-    same = (tokenizer.fingerprint, tokenizer.eos_id) == (own.fingerprint, meta.get("eos_id"))
-    if not same or (vocab_size and name != _TRAINED.format(vocab_size)):
-        raise DataError(
-            f"{tok} was made with another tokenizer ({name}), and ids from two cannot be mixed. "
-            "Name none, to use that one, or use a new folder."
-        )
-    return tokenizer, np.dtype(meta["dtype"]).newbyteorder("<")
 
 
-def _training_texts(inputs: list[Input], val_fraction: float) -> Iterator[str]:
+def _texts(source: Input, files: list[Path]) -> Iterator[tuple[Path, str | Chat]]:
+    for file in files:
+        yield from ((file, document.content) for _, document in Reader(source, file, Notes()).read())
+
+
+def _train(inputs: list[Input], vocab_size: int) -> Tokenizer:
+    with Progress("Training a tokenizer", " documents", iterable=_training_texts(inputs)) as texts:
+        return Tokenizer.train(texts, vocab_size)
+
+
+def _training_texts(inputs: list[Input]) -> Iterator[str]:
     """An equal amount from each input, from files all over it, and nothing that is meant for val."""
     found = False
-    for each in inputs:
-        room, notes = _TRAINING_CHARS // len(inputs), Notes()
-        files = sorted(each.files, key=lambda file: derive_key(file.name))
-        for _, document in itertools.chain.from_iterable(each.documents(file, notes) for file in files):
-            content = document.content
+    for source in inputs:
+        room = _TRAINING_CHARS // len(inputs)
+        for _, content in _texts(source, sorted(source.files, key=lambda file: derive_key(file.name))):
             text = "\n".join(map(text_of, content.messages)) if isinstance(content, Chat) else content
-            if split_hash(text) >= val_fraction or not found:
+            if split_hash(text) >= source.options.val_fraction or not found:
                 found = True
                 yield text[:room]
                 room -= len(text)
@@ -205,11 +225,3 @@ def _training_texts(inputs: list[Input], val_fraction: float) -> Iterator[str]:
                     break
     if not found:
         raise DataError("no text to train a tokenizer on. Check the path.", place=inputs[0].files[0])
-
-
-def _join_ranks() -> tuple[int, int, Callable[[], object]]:
-    import torch.distributed as dist
-
-    # One rank may work for hours longer than another.
-    group = dist.new_group(backend="gloo", timeout=datetime.timedelta(days=7))
-    return dist.get_rank(), dist.get_world_size(), lambda: dist.barrier(group)

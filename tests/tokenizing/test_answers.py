@@ -1,4 +1,5 @@
 import copy
+import json
 import random
 import re
 
@@ -6,10 +7,9 @@ import numpy as np
 import pytest
 import tokenizers
 
-from nbkit import Corpus, DataError, DataWarning, cli
+from nbkit import Corpus, DataError, DataWarning, cli, tokenize
 from nbkit.formats.tokenizer import Tokenizer
-from nbkit.tokenizing import pipeline, staging
-from nbkit.tokenizing.pipeline import tokenize
+from nbkit.tokenizing import parts
 from tests.prompts.helpers import PLAIN, TOKENIZER, jsonl, reference, turn
 from tests.tokenizing.chat_styles import MARKERS, STYLES, unmarked, with_generation_tags
 
@@ -101,8 +101,11 @@ def slowly(tokenizer, chats, style):
 
 @pytest.mark.parametrize("name", STYLES)
 def test_masks_are_those_of_a_slow_walk_over_the_bytes(tmp_path, tokenizer, name):
-    chats = random_chats(name, 30)
-    assert run(tmp_path, chats, tokenizer, unmarked(STYLES[name])) == slowly(tokenizer, chats, STYLES[name])
+    chats = random_chats(name, 30) + random_chats(name, 30, calls=False)
+    if name == "reasoning":  # which drops the thoughts of a last answer that the user replies to
+        chats = [chat for chat in chats if chat[-1]["role"] == "assistant"]
+    got = run(tmp_path, chats, tokenizer, unmarked(STYLES[name]), special_tokens="parse")
+    assert got == slowly(tokenizer, chats, STYLES[name])
 
 
 @pytest.mark.parametrize("name", ["chatml", "mistral", "no end token"])
@@ -113,7 +116,7 @@ def test_masks_are_those_of_transformers_where_a_template_has_markers(tmp_path, 
     template = with_generation_tags(STYLES.get(name, no_end))
     untrimmed = copy.deepcopy(tokenizer)  # transformers loses a turn that starts with a trimmed space
     untrimmed.backend_tokenizer.post_processor = None
-    chats, wanted = random_chats(1, 15, WORDS[:8]), []
+    chats, wanted = random_chats(1, 15, WORDS[:8], calls=name in STYLES), []
     for chat in chats:
         theirs = untrimmed.apply_chat_template(
             chat, chat_template=template, return_assistant_tokens_mask=True
@@ -150,7 +153,7 @@ def test_smollm2(tmp_path, from_hub):
 
     smol = from_hub(AutoTokenizer, "HuggingFaceTB/SmolLM2-135M-Instruct")
     chats = [[turn("system", "Be brief."), *chat] for chat in random_chats(2, 30, calls=False)]
-    assert run(tmp_path / "1", chats, smol) == slowly(smol, chats, STYLES["chatml"])
+    assert run(tmp_path / "1", chats, smol, special_tokens="parse") == slowly(smol, chats, STYLES["chatml"])
     assert trained(smol, *run(tmp_path / "2", [HELLO], smol)) == ["hello<|im_end|>", "hi<|im_end|>"]
 
 
@@ -204,7 +207,7 @@ def test_completions_are_trained_on_and_rows_with_no_answer_are_bad(tmp_path, to
         ids, mask = run(tmp_path, rows, tokenizer, template, on_bad_line="skip")
     assert trained(tokenizer, ids, mask) == [" yes</s>", "no<|im_end|>"]
     with pytest.raises(ValueError, match="no effect on 'b'"):
-        tokenize({"a": tmp_path / "a.jsonl", "b": PLAIN}, tmp_path / "out", loss_on="assistant")
+        tokenize({"a": tmp_path / "a.jsonl", "b": __file__}, tmp_path / "out", loss_on="assistant")
     with pytest.raises(ValueError, match="loss_on"):
         tokenize({"b": PLAIN}, tmp_path / "out", loss_on="user")
 
@@ -221,10 +224,14 @@ def contents(out, pattern):
     return {path.relative_to(out): path.read_bytes() for path in out.glob(f"tok/*/a/{pattern}")}
 
 
+@pytest.mark.filterwarnings("ignore:.*it is made again")
 def test_the_option_changes_masks_alone_and_leaves_none_stale(tmp_path, files, tokenizer, monkeypatch):
-    monkeypatch.setattr(staging, "SHARD_TOKENS", 1000)
+    monkeypatch.setattr(parts, "SHARD_TOKENS", 500)
+    monkeypatch.setattr(parts, "PART_BYTES", 3000)
+    monkeypatch.setenv("RAYON_NUM_THREADS", "2")
     out, style = tmp_path / "out", STYLES["gemma"]
     options = {"tokenizer": tokenizer, "chat_template": unmarked(style), "val_fraction": 0.3}
+    options["special_tokens"] = "parse"
     tokenize({"a": files}, out, **options)
     plain = contents(out, "*")
     tokenize({"a": files}, out, **options, loss_on="assistant")
@@ -244,19 +251,19 @@ def test_the_option_changes_masks_alone_and_leaves_none_stale(tmp_path, files, t
 
 def test_an_interrupted_run_goes_on(tmp_path, files, tokenizer, monkeypatch):
     options = {"tokenizer": tokenizer, "chat_template": unmarked(STYLES["chatml"]), "loss_on": "assistant"}
+    monkeypatch.setattr(parts, "PART_BYTES", sum(file.stat().st_size for file in files.iterdir()) // 4)
+    monkeypatch.setenv("RAYON_NUM_THREADS", "2")
+    options["val_fraction"] = 0
     tokenize({"a": files}, tmp_path / "whole", **options)
-    calls = []
+    calls, write = [], parts.Part.write
 
-    def write_part(part, texts, *rest):
-        def until_interrupted():
-            yield from texts
-            if len(calls) == 3:
-                raise KeyboardInterrupt
+    def until_interrupted(done):
+        if len(calls) == 3:
+            raise KeyboardInterrupt
 
-        calls.append(part)
-        staging.write_part(part, until_interrupted(), *rest)
-
-    monkeypatch.setattr(pipeline, "write_part", write_part)
+    monkeypatch.setattr(
+        parts.Part, "write", lambda part, _: calls.append(part) or write(part, until_interrupted)
+    )
     with pytest.raises(KeyboardInterrupt):
         tokenize({"a": files}, tmp_path / "out", **options)
     assert not (tmp_path / "out/tok/train").exists()
@@ -270,3 +277,60 @@ def test_the_flag(tmp_path):
     flags = ["--tokenizer", str(TOKENIZER), "--val-fraction", "0", "--loss-on", "assistant"]
     assert cli.main(["tokenize", str(path), "-o", str(tmp_path / "out"), *flags]) == 0
     assert trained(TOKENIZER, *stored(tmp_path / "out")) == [" Four." + reference().eos_token]
+
+
+def test_an_answer_of_weight_zero_is_not_trained_on(tmp_path, tokenizer):
+    template, chat = unmarked(STYLES["chatml"]), [HELLO[0], HELLO[1] | {"weight": 0}, *HELLO[2:]]
+    assert trained(tokenizer, *run(tmp_path, [chat], tokenizer, template)) == ["hi<|im_end|>"]
+    with pytest.raises(DataError, match=r'weight 0.*loss_on="assistant"'):
+        tokenize({"b": tmp_path / "a.jsonl"}, tmp_path / "out", chat_template=template)
+    with pytest.raises(DataError, match="only assistant turns of weight 0"):
+        run(tmp_path / "none", [chat[:2]], tokenizer, template)
+
+
+CALL = {"type": "function", "function": {"name": "f", "arguments": {"x": "42"}}}
+USING_A_TOOL = [HELLO[0], turn("assistant", "") | {"tool_calls": [CALL, CALL]}, turn("tool", "hi"), HELLO[1]]
+
+
+@pytest.mark.parametrize(
+    ("row", "change", "dropped"),
+    [
+        ([HELLO[0], HELLO[1] | {"reasoning_content": "hi"}], ("", ""), "drops the last answer's reasoning"),
+        (
+            [HELLO[0], turn("assistant", "<think>hi</think>42")],
+            ("«{{ m.content", "«{{ m.content.split('</think>')[-1]"),
+            "drops the last answer's reasoning",
+        ),
+        (USING_A_TOOL, ("m.tool_calls or []", "(m.tool_calls or [])[:1]"), "drops tool call 2 of message 2"),
+        (
+            USING_A_TOOL,
+            ("in messages", "in messages if m.role != 'tool'"),
+            "drops the tool's result in message 3",
+        ),
+        ({"messages": HELLO, "tools": [CALL]}, ("", ""), "never reads the chat's tools"),
+    ],
+)
+@pytest.mark.parametrize("loss_on", ["all", "assistant"])
+def test_a_template_may_not_drop_what_is_to_be_learnt(tmp_path, tokenizer, row, change, dropped, loss_on):
+    (template := tmp_path / "mine.jinja").write_text(unmarked(STYLES["chatml"].replace(*change)))
+    path = jsonl(tmp_path / "a.jsonl", [HELLO, row])
+    with pytest.raises(DataError, match=rf"line 2: the chat template .*mine\.jinja {dropped}"):
+        tokenize({"a": path}, tmp_path / "out", tokenizer=tokenizer, chat_template=template, loss_on=loss_on)
+
+
+@pytest.mark.parametrize("name", ["chatml", "llama 3", "mistral"])
+def test_messages_that_spell_special_tokens_stay_text(tmp_path, tokenizer, name):
+    chats = random_chats(3, 30)
+    ids, mask = run(tmp_path, chats, tokenizer, unmarked(STYLES[name]))
+    # The same chats with ¦ for each <, which spell nothing, have just the template's own special tokens.
+    harmless = json.loads(json.dumps(chats).replace("<", "¦"))
+    wanted, wanted_mask = slowly(tokenizer, harmless, STYLES[name])
+    assert [token for token in ids if token < len(MARKERS)] == [
+        token for token in wanted if token < len(MARKERS)
+    ]
+    assert tokenizer.decode(ids) == tokenizer.decode(wanted).replace("¦", "<")
+
+    def texts(*stored):
+        return [text.replace("¦", "<") for text in trained(tokenizer, *stored)]
+
+    assert texts(ids, mask) == texts(wanted, wanted_mask)

@@ -1,7 +1,7 @@
 import pyarrow as pa
 import pytest
 
-from nbkit import Corpus, DataWarning, tokenize
+from nbkit import Corpus, DataError, DataWarning, tokenize
 from tests.prompts.helpers import TOKENIZER, jsonl, reference, turn
 
 ASK, REPLY = (
@@ -39,18 +39,6 @@ def test_the_answer_beside_a_prompt_reaches_the_shards(documents, folder):
     assert documents(jsonl(folder / "a.jsonl", rows)) == [chat] * 5 + ["Moths fly by night."]
 
 
-def test_answers_that_do_not_are_named_even_after_the_first_row(documents, folder):
-    rows = [{"prompt": [ASK]}, {"prompt": [ASK], "chosen": [REPLY], "title": REPLY["content"]}]
-    with pytest.warns(DataWarning, match="line 2, which also has 'chosen'$"):
-        documents(jsonl(folder / "a.jsonl", rows))
-
-
-def test_tools_that_the_template_never_reads_are_named(documents, folder):
-    (template := folder.parent / "chat.jinja").write_text("{{ messages[0].content }}")
-    with pytest.warns(DataWarning, match="never reads: 1.*'tools'"):
-        documents(jsonl(folder / "a.jsonl", [{"messages": [ASK], "tools": [{}]}]), chat_template=template)
-
-
 def test_an_empty_field_among_several_costs_no_row(documents, folder):
     rows = [{"ask": "Add.", "input": given, "output": "3"} for given in ("1 2", "")]
     got = documents(jsonl(folder / "a.jsonl", rows), field=["ask", "input", "output"])
@@ -59,7 +47,7 @@ def test_an_empty_field_among_several_costs_no_row(documents, folder):
 
 @pytest.mark.parametrize(
     ("name", "option"),
-    [("a.txt", "field"), ("a.jsonl", "separator"), ("a.jsonl", "chat_template"), ("a.txt", "chat_template")],
+    [("a.txt", "field"), ("a.jsonl", "separator"), ("a.txt", "chat_template")],
 )
 def test_an_option_with_no_effect_is_refused_before_anything_is_written(documents, folder, name, option):
     with pytest.raises(ValueError, match=f"{option}.* no effect"):
@@ -67,13 +55,75 @@ def test_an_option_with_no_effect_is_refused_before_anything_is_written(document
     assert not (folder.parent / "out").exists()
 
 
-@pytest.mark.parametrize("ending", ["jsonl", "txt"])
-@pytest.mark.parametrize("pattern", ["", "*"])
-def test_held_out_data_files_are_named(documents, folder, ending, pattern):
-    for split in ("train", "test"):
-        jsonl(folder / f"{split}.{ending}", [{"text": split}])
-    with pytest.warns(DataWarning, match=f"held out.*: test.{ending}"):
-        assert len(documents(folder / pattern)) == 2
+def test_a_template_with_no_chat_to_render_is_refused(documents, folder):
+    with pytest.raises(ValueError, match=r"chat_template.* no effect"):
+        documents(jsonl(folder / "a.jsonl", [{"question": "a", "answer": "b"}]), chat_template="{{ text }}")
+    assert not list(folder.parent.glob("out/tok/train/*"))
+
+
+@pytest.mark.parametrize("pattern", ["", "**/*"])
+@pytest.mark.parametrize(
+    ("kept", "held_out"),
+    [
+        (["train.jsonl"], "test.jsonl"),
+        (["web_train.txt"], "web_valid.txt"),
+        (["a.txt"], "val/b.txt"),
+        (["a.jsonl", "load.py", "notes.yaml"], "dev.jsonl"),
+    ],
+)
+def test_held_out_files_are_left_out_unless_they_are_named(documents, folder, pattern, kept, held_out):
+    (folder / "val").mkdir()
+    for name in [*kept, held_out]:
+        jsonl(folder / name, [{"text": "secret" if name == held_out else "open"}])
+    with pytest.warns(DataWarning, match=f"left out.*: 1.*{held_out[-5:]}"):
+        assert ["open" in text for text in documents(folder / pattern)] == [True] * len(kept)
+    with pytest.warns(DataWarning):
+        assert "secret" in documents([folder / pattern, folder / held_out])[-1]
+
+
+def test_a_title_is_no_split(documents, folder):
+    for name in ("the test of time.txt", "emma.txt"):
+        (folder / name).write_text(name)
+    assert len(documents(folder)) == 2
+
+
+def test_a_glob_skips_what_a_folder_skips(documents, folder):
+    for name in ("own", "venv/site-packages/theirs", "node_modules/theirs"):
+        (folder / name).mkdir(parents=True)
+        (folder / name / "a.py").write_text(name)
+    assert documents(folder / "**/*.py") == ["own"]
+
+
+def test_each_source_may_have_its_own_options(tmp_path, folder):
+    for name in "abc":
+        (folder / f"{name}.txt").write_text(f"{name}1\n\n{name}2;{name}3;{name}4")
+    sources = {
+        "shared": folder / "a.txt",
+        "own": {"path": [folder / "b.txt", str(folder / "c.*")], "separator": ";", "val_fraction": 0},
+        "rows": {"path": jsonl(folder / "d.jsonl", [{"q": "x"}, {"q": "y"}]), "field": "q"},
+    }
+    sizes = tokenize(sources, tmp_path / "out", tokenizer=TOKENIZER, separator="\n\n")
+    assert [(size["documents"], size["val"] > 0) for size in sizes.values()] == [
+        (2, True),
+        (6, False),
+        (2, True),
+    ]
+    for wrong, problem in [
+        ({"path": folder, "feild": "q"}, "did you mean 'field'"),
+        ({"field": "q"}, "needs a file"),
+        ({"path": folder / "a.txt", "field": "q"}, "no effect on 'x'"),
+        ([], "needs a file"),
+    ]:
+        with pytest.raises(ValueError, match=problem):
+            tokenize(sources | {"x": wrong}, tmp_path / "out")
+
+
+@pytest.mark.parametrize("name", ["b.csv", "b.json"])
+def test_a_table_with_no_known_field_is_refused_in_a_source_of_data(documents, folder, name):
+    jsonl(folder / "a.jsonl", [{"text": "a"}])
+    (folder / name).write_text("x,y\n1,2\n" if name == "b.csv" else '[{"x": "1"}, {"x": "2"}]')
+    with pytest.raises(DataError, match=f"{name}.*field="):
+        documents(folder)
 
 
 def test_a_folder_of_code_has_no_splits_and_its_tables_are_text(documents, folder):
@@ -85,13 +135,11 @@ def test_a_folder_of_code_has_no_splits_and_its_tables_are_text(documents, folde
 
 def test_tables_are_rows_in_a_source_of_data(documents, folder):
     (folder / "a.csv").write_text('id,text\n1,"one, two"\n')
-    (folder / "b.csv").write_text("x,y\n1,2\n")
     (folder / "state.json").write_text("{}")
     table = pa.table({"text": ["three"]})
     with pa.ipc.new_stream(str(folder / "c.arrow"), table.schema) as stream:
         stream.write(table)
-    with pytest.warns(DataWarning, match=r"CSV files read as plain text.*b\.csv"):
-        assert documents(folder) == ["one, two", "x,y\n1,2\n", "three"]
+    assert documents(folder) == ["one, two", "three"]
 
 
 def test_an_empty_first_cell_does_not_make_a_table_plain_text(documents, folder):
@@ -123,4 +171,5 @@ def test_several_chats_are_joined_with_the_system_text_once(documents, folder):
 
 def test_a_completion_of_token_ids_is_not_an_answer(documents, folder):
     rows = [{"prompt": "Moths fly by", "completion": [5, 9]}]
-    assert documents(jsonl(folder / "a.jsonl", rows)) == ["Moths fly by"]
+    with pytest.raises(DataError, match="field='prompt' leaves the answer out"):
+        documents(jsonl(folder / "a.jsonl", rows))

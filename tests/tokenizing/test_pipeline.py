@@ -7,19 +7,20 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import filelock
 import numpy as np
 import pytest
 import tokenizers
 
-from nbkit import Corpus, DataError, DataWarning, cli
+from nbkit import Corpus, DataError, DataWarning, cli, tokenize
 from nbkit.core.order import derive_key
 from nbkit.formats.tokenizer import Tokenizer
-from nbkit.tokenizing import pipeline, staging
-from nbkit.tokenizing.inputs import DocumentReader, Input
-from nbkit.tokenizing.pipeline import tokenize
-from nbkit.tokenizing.receipts import work_key
+from nbkit.tokenizing import parts
 from tests.prompts.helpers import CHAT, PLAIN, TOKENIZER, jsonl, read_jsonl, reference
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*it is made again")
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 TEXTS = [row["text"] for row in read_jsonl(PLAIN)[:60]]
 
 
@@ -53,15 +54,29 @@ def both(out):
 
 
 def shards(out):
-    return {path.relative_to(out): path.read_bytes() for path in out.rglob("*.bin")}
+    return {path.relative_to(out): path.read_bytes() for path in out.glob("tok/[tv]*/*/*")}
 
 
-def test_every_document_lands_whole_in_one_split(folder, out, monkeypatch):
-    monkeypatch.setattr(staging, "SHARD_TOKENS", 1000)
+@pytest.fixture
+def small_parts(monkeypatch):
+    monkeypatch.setattr(parts, "PART_BYTES", 400)
+    monkeypatch.setattr(parts, "SHARD_TOKENS", 500)
+    monkeypatch.setenv("RAYON_NUM_THREADS", "2")  # no workers, on a machine of any size
+
+
+def origins(out, split, name="a"):
+    """Each document's text, by the file and the row that it is said to come from."""
+    corpus = Corpus(out, split)
+    found = corpus.documents(corpus.find([0], limit=None).query("source == @name"))
+    return {(Path(each.origin).name, each.row): each.text for each in found.itertuples()}
+
+
+def test_every_document_lands_whole_in_one_split(folder, out, small_parts):
     sizes = tokenize({"a": folder}, out, tokenizer=TOKENIZER, val_fraction=0.25)["a"]
     assert both(out) == sorted(TEXTS)
     assert 8 <= len(documents(out, "val")) <= 22
-    assert len(list(out.glob("tok/train/a/*.bin"))) == -(-sizes["train"] // 1000) > 1
+    lengths = [path.stat().st_size // 2 for path in out.glob("tok/*/a/*.bin")]
+    assert len(lengths) > 3 and 500 <= min(lengths) <= max(lengths) < 1500
     assert sizes["train"] + sizes["val"] == sum(len(reference().encode(text)) + 1 for text in TEXTS)
     assert (Corpus(out).sizes, Corpus(out, "val").sizes) == ({"a": sizes["train"]}, {"a": sizes["val"]})
 
@@ -84,8 +99,8 @@ def test_a_large_vocabulary_gets_uint32(folder, out):
     assert Corpus(out).read("a", 0, 300).max() == 70_000
 
 
-def test_equal_documents_stay_on_one_side_and_neither_side_is_empty(tmp_path, out):
-    path = jsonl(tmp_path / "a.jsonl", [{"text": text} for text in "xyxyx"])
+def test_equal_documents_stay_on_one_side_and_neither_side_is_empty(tmp_path, out, small_parts):
+    path = jsonl(tmp_path / "a.jsonl", [{"text": text, "id": "-" * 300} for text in "xyxyx"])
     for fraction in (1e-9, 0.999999):
         tokenize({"a": path}, out, tokenizer=TOKENIZER, val_fraction=fraction)
         assert sorted([documents(out, "train"), documents(out, "val")]) == [["x"] * 3, ["y"] * 2]
@@ -116,13 +131,16 @@ def test_text_as_people_save_it_and_files_that_are_not_text(tmp_path, out):
     ]
     files = {f"{n}.txt": data for n, data in enumerate([*good, text.encode("latin-1"), b"\x7fELF\0\0", b""])}
     files |= {"package.json": b'{"name": "x"}', "rows.json": b'[{"text": "row"}]', "eos.py": b"<|im_end|>"}
+    files["a.out"] = files["4.txt"]
     for name, data in files.items():
         (folder.parent / name).write_bytes(data)
-    with pytest.warns(DataWarning) as caught:
+    with pytest.raises(DataError, match=r'3.txt, line 1: these bytes are not UTF-8.*on_bad_line="skip"'):
         tokenize({"a": folder.parent}, out, tokenizer=TOKENIZER)
+    with pytest.warns(DataWarning) as caught:
+        tokenize({"a": folder.parent}, out, tokenizer=TOKENIZER, on_bad_line="skip")
     assert both(out) == sorted([text] * 3 + ['{"name": "x"}', "row", "<|im_end|>"])
     for warning, expected in zip(
-        caught, ["folder: 1.", "not UTF-8: 2.", "empty: 1.", "real one: 1.", "no text field: 1."], strict=True
+        caught, ["folder: 1.", "not UTF-8: 2.", "empty: 1.", "binary: 1.", "no rows of text: 1."], strict=True
     ):
         assert expected in str(warning.message)
     with pytest.raises(DataError, match="line 1: these bytes are not UTF-8"):
@@ -141,7 +159,7 @@ def test_records_take_fields_chats_and_bad_lines(tmp_path, out):
         tokenize({"a": path}, out, tokenizer=TOKENIZER, field=["q", "a"])
     assert not shards(out)
     with pytest.warns(DataWarning, match="skipped as bad: 1.*line 2"):
-        tokenize({"a": path}, out, field=["q", "a"], on_bad_line="skip")
+        tokenize({"a": path}, out, tokenizer=TOKENIZER, field=["q", "a"], on_bad_line="skip")
     assert both(out) == ["one\n1", "three\n3"]
     with pytest.raises(DataError, match="already has a source 'a'"):
         tokenize({"a": CHAT}, out)
@@ -157,7 +175,7 @@ def test_records_take_fields_chats_and_bad_lines(tmp_path, out):
 def test_shards_of_an_unknown_tokenizer_and_later_receipts_are_left_alone(folder, out):
     tokenize({"a": folder}, out, tokenizer=TOKENIZER)
     before = shards(out)
-    (out / "tok/.sources/a.json").write_text('{"format": 2}')
+    (out / "tok/.sources/a.json").write_text('{"format": 3}')
     with pytest.raises(DataError, match="Upgrade nbkit"):
         tokenize({"a": folder}, out)
     (out / "tok/meta.json").unlink()
@@ -168,7 +186,7 @@ def test_shards_of_an_unknown_tokenizer_and_later_receipts_are_left_alone(folder
 
 def test_a_receipt_of_version_1_says_where_its_source_came_from(folder, out):
     tokenize({"a": folder}, out, tokenizer=TOKENIZER)
-    receipt = json.loads((Path(__file__).parents[1] / "fixtures/v1/tokenize_receipt.json").read_text())
+    receipt = json.loads((FIXTURES / "v1/tokenize_receipt.json").read_text())
     (out / "tok/.sources/a.json").write_text(json.dumps(receipt))
     with pytest.raises(DataError, match="not made from"):
         tokenize({"a": folder}, out)
@@ -176,33 +194,71 @@ def test_a_receipt_of_version_1_says_where_its_source_came_from(folder, out):
     assert tokenize({"a": folder}, out)["a"]["documents"] == 60 != receipt["sizes"]["documents"]
 
 
-@pytest.mark.parametrize("kind", ["chats", "completions"])
-def test_old_shards_that_may_lack_their_answers_are_left_alone_with_a_warning(tmp_path, out, kind):
-    pairs = jsonl(tmp_path / "pairs.jsonl", [{"prompt": text, "completion": " Yes."} for text in TEXTS])
-    sources = {"old": CHAT if kind == "chats" else pairs, "plain": PLAIN}
-    tokenize(sources, out, tokenizer=TOKENIZER)
-    for index in out.glob("tok/*/*/*.idx"):
-        index.unlink()
-    before = shards(out)
-    with pytest.warns(DataWarning, match="^old: .* may lack the answers .* delete") as caught:
-        tokenize(sources, out)
-    assert len(caught) == 1 and shards(out) == before
-    for split in ("train", "val"):
-        shutil.rmtree(out / "tok" / split / "old")
-    tokenize(sources, out)  # a warning would be an error
-    assert list(out.glob("tok/train/old/*.idx"))
-
-
-def test_the_key_in_a_receipt_is_made_as_version_1_made_it(tmp_path, out):
-    file = tmp_path / "a.txt"
-    file.write_text("hello")
-    os.utime(file, ns=(0, 7 * 10**9))
-    given = Input("a", file, out, DocumentReader("q", "\n", skips_bad_rows=True))
+@pytest.mark.parametrize("lost", [[], ["*.idx", "nbkit.json"], ["*.idx"]], ids=["0.2", "0.1", "damaged"])
+def test_a_receipt_of_version_1_still_counts_as_finished(tmp_path, out, lost):
+    path = jsonl(tmp_path / "a.jsonl", [{"q": text} for text in TEXTS])
+    options = {"field": "q", "on_bad_line": "skip"}
+    tokenize({"a": path}, out, tokenizer=TOKENIZER, **options)
+    for file in [file for pattern in ["*.origins", *lost] for file in out.glob(f"tok/*/a/{pattern}")]:
+        file.unlink()
     hashed = (
-        f"(1, [({str(file)!r}, 5, 7000000000)], "
-        "Reader(fields=('q',), separator='\\n', skips_bad_rows=True), ('abc', None, 0.02))"
+        f"(1, [({str(path)!r}, {path.stat().st_size}, {path.stat().st_mtime_ns})], "
+        "Reader(fields=('q',), separator=None, skips_bad_rows=True), "
+        f"({Tokenizer(TOKENIZER).fingerprint!r}, {reference().chat_template!r}, 0.02))"
     )
-    assert work_key(given, ("abc", None, 0.02)) == f"{derive_key(hashed):016x}"
+    receipt = json.loads((FIXTURES / "v1/tokenize_receipt.json").read_text())
+    receipt |= {"origin": str(path), "key": f"{derive_key(hashed):016x}"}
+    receipt["shards"] = [file.stat().st_size for file in sorted(out.glob("tok/*/a/*.bin"))]
+    (out / "tok/.sources/a.json").write_text(json.dumps(receipt))
+    before = shards(out)
+    is_left_alone = tokenize({"a": path}, out, **options)["a"] == receipt["sizes"]
+    assert is_left_alone == (shards(out) == before) == (lost != ["*.idx"])
+
+
+def test_a_receipt_of_version_2_still_counts_as_finished(tmp_path, out):
+    (path := tmp_path / "a.txt").write_text("One.\n\nTwo.\n\nThree.")
+    os.utime(path, ns=(0, 7 * 10**9))
+    tokenize({"a": path}, out, tokenizer=TOKENIZER, separator="\n\n")
+    stored = (FIXTURES / "v3/tokenize_receipt.json").read_text()
+    receipt = json.loads(stored.replace('"/corpus/a.txt"', json.dumps(str(path))))
+    for name, size in receipt["written"].items():
+        (out / "tok" / name).write_bytes(b"?" * size)
+    (out / "tok/.sources/a.json").write_text(json.dumps(receipt))
+    before = shards(out)
+    assert tokenize({"a": path}, out, separator="\n\n")["a"] == receipt["sizes"] and shards(out) == before
+
+
+@pytest.mark.parametrize("lost", ["00000.idx", "00000.origins", "nbkit.json"])
+def test_a_source_that_is_made_again_says_why(folder, out, lost):
+    tokenize({"a": folder}, out, tokenizer=TOKENIZER)
+    before = shards(out)
+    (out / "tok/val/a" / lost).unlink()
+    with pytest.warns(DataWarning, match=f"made again, as its own files have changed: val/a/{lost}"):
+        tokenize({"a": folder}, out)
+    assert shards(out) == before
+    with pytest.warns(DataWarning, match="its settings have changed: val_fraction"):
+        tokenize({"a": folder}, out, val_fraction=0.5)
+
+
+def test_a_file_that_could_not_be_read_is_read_once_it_can_be(folder, out, monkeypatch):
+    shut, access, opener = folder / "inner/07.txt", os.access, open
+
+    def refuse(path, *arguments, **options):
+        if path == shut:
+            raise PermissionError(13, "Permission denied")
+        return opener(path, *arguments, **options)
+
+    with monkeypatch.context() as patch:  # permissions would not stop a test that runs as root
+        patch.setattr(
+            os, "access", lambda path, *more, **options: path != shut and access(path, *more, **options)
+        )
+        patch.setattr("builtins.open", refuse)
+        with pytest.raises(DataError, match=r"07\.txt: cannot be read"):
+            tokenize({"a": folder}, out, tokenizer=TOKENIZER)
+        with pytest.warns(DataWarning, match="skipped as unreadable"):
+            assert tokenize({"a": folder}, out, on_bad_line="skip")["a"]["documents"] == 59
+    with pytest.warns(DataWarning, match=r"made again.*07\.txt"):
+        assert tokenize({"a": folder}, out, on_bad_line="skip")["a"]["documents"] == 60
 
 
 def test_files_and_folders_are_read_in_one_sorted_order(tmp_path, out):
@@ -215,17 +271,6 @@ def test_files_and_folders_are_read_in_one_sorted_order(tmp_path, out):
     assert documents(out, "train") == names
 
 
-def test_a_folder_that_cannot_be_listed_is_skipped_with_a_warning(folder, out, monkeypatch):
-    locked, access = folder / "locked", os.access
-    locked.mkdir()
-    (locked / "secret.txt").write_text("secret")
-    # Permissions would not stop a test that runs as root.
-    monkeypatch.setattr(os, "access", lambda path, mode: path != locked and access(path, mode))
-    with pytest.warns(DataWarning, match="locked cannot be listed"):
-        tokenize({"a": folder}, out, tokenizer=TOKENIZER)
-    assert both(out) == sorted(TEXTS)
-
-
 def test_a_rebuild_without_val_takes_the_old_val_away(folder, out):
     before = tokenize({"a": folder}, out, tokenizer=TOKENIZER)["a"]
     after = tokenize({"a": folder}, out, val_fraction=0)["a"]
@@ -233,33 +278,54 @@ def test_a_rebuild_without_val_takes_the_old_val_away(folder, out):
     assert not (out / "tok/val/a").exists() and not (out / "tok/.work").exists()
 
 
+def test_each_document_leads_back_to_its_file_and_row(tmp_path, out, small_parts):
+    lines = [json.dumps({"text": text}) for text in TEXTS]
+    (tmp_path / "a.jsonl").write_text("\n".join([*lines[:9], "", "not JSON", *lines[9:40]]))
+    (tmp_path / "b.jsonl.gz").write_bytes(gzip.compress("\n".join(lines[40:50]).encode()))
+    (tmp_path / "c.txt").write_text("===".join(TEXTS[50:]))
+    files = [tmp_path / name for name in ("a.jsonl", "b.jsonl.gz", "c.txt")]
+    with pytest.warns(DataWarning, match=r"skipped as bad: 1.*a\.jsonl, line 11"):
+        tokenize(
+            {"a": files}, out, tokenizer=TOKENIZER, separator="===", on_bad_line="skip", val_fraction=0.3
+        )
+    places = [("a.jsonl", row) for row in range(41) if row != 9]
+    places += [(name, row) for name in ("b.jsonl.gz", "c.txt") for row in range(10)]
+    assert origins(out, "train") | origins(out, "val") == dict(zip(places, TEXTS, strict=True))
+
+
 KILLED = """
 import itertools, os, sys
-from nbkit.tokenizing.pipeline import tokenize
-calls, replace = itertools.count(), os.replace
-def replace_or_die(draft, target):
-    if target.suffix == sys.argv[4] and next(calls) == int(sys.argv[5]):
+from nbkit import tokenize
+from nbkit.tokenizing import parts
+parts.PART_BYTES, parts.SHARD_TOKENS = 400, 500
+folder, out, ending, after = sys.argv[1:]
+calls = itertools.count()
+def die(event, arguments):
+    if event in ("os.rename", "shutil.rmtree") and ending in str(arguments[:2]) and next(calls) == int(after):
         os._exit(9)
-    replace(draft, target)
-os.replace = replace_or_die
-tokenize({"a": sys.argv[1]}, sys.argv[2], tokenizer=sys.argv[3])
+sys.addaudithook(die)
+tokenize({"a": folder}, out)
 """
 
 
-@pytest.mark.parametrize(("during", "after"), [(".part", 20), (".bin", 1)])
-def test_a_killed_run_leaves_no_half_shard_and_continues(folder, out, tmp_path, monkeypatch, during, after):
+def kill(folder, out, ending, after):
+    assert subprocess.run([sys.executable, "-c", KILLED, folder, out, ending, str(after)]).returncode == 9
+
+
+@pytest.mark.parametrize(("ending", "after"), [("00010.json", 0), (".idx", 2)])
+def test_a_killed_run_leaves_no_half_shard_and_continues(
+    folder, out, tmp_path, monkeypatch, small_parts, ending, after
+):
     tokenize({"a": folder}, tmp_path / "unbroken", tokenizer=TOKENIZER)
-    assert (
-        subprocess.run([sys.executable, "-c", KILLED, folder, out, TOKENIZER, during, str(after)]).returncode
-        == 9
-    )
-    assert not list(out.glob("tok/train/*/*"))
-    done, written, write = set(out.rglob("*.part")), [], pipeline.write_part
+    shutil.copytree(tmp_path / "unbroken/tok", out / "tok", ignore=shutil.ignore_patterns("a", "a.json"))
+    kill(folder, out, ending, after)
+    assert not shards(out)
+    done, written, write = len(list(out.glob("tok/.work/a/*/0*.json"))), [], parts.Part.write
     monkeypatch.setattr(
-        pipeline, "write_part", lambda part, *rest: written.append(part) or write(part, *rest)
+        parts.Part, "write", lambda part, *rest: written.append(part.is_done()) or write(part, *rest)
     )
     tokenize({"a": folder}, out, tokenizer=TOKENIZER)
-    assert len(done) >= 20 and not done & set(written)
+    assert done >= 8 and not any(written)
     assert shards(out) == shards(tmp_path / "unbroken")
     assert not (out / "tok/.work").exists()
     written.clear()
@@ -270,23 +336,54 @@ def test_a_killed_run_leaves_no_half_shard_and_continues(folder, out, tmp_path, 
     assert both(out) == sorted([*TEXTS, "new"])
 
 
+def test_a_kill_between_train_and_val_is_refused_until_it_is_mended(folder, out, small_parts):
+    tokenize({"a": folder}, out, tokenizer=TOKENIZER, val_fraction=0.5)
+    kill(folder, out, "train.old", 0)
+    assert len(both(out)) > len(TEXTS)
+    for split in ("train", "val"):
+        with pytest.raises(DataError, match="again"):
+            Corpus(out, split).read("a", 0, 1)
+    with pytest.warns(DataWarning, match="interrupted"):
+        tokenize({"a": folder}, out)
+    assert both(out) == sorted(TEXTS) and Corpus(out).sizes
+
+
+def test_commands_that_start_together_take_turns(folder, out):
+    command = [sys.executable, "-m", "nbkit", "tokenize", "--vocab-size=300", f"--out={out}"]
+    with filelock.FileLock(out / "tok/.lock"):
+        words = [f"a={folder}", f"a={folder}", f"b={PLAIN}"]
+        jobs = [
+            subprocess.Popen([*command, word], stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+            for word in words
+        ]
+        assert all(job.stderr.readline().startswith(b"Waiting") for job in jobs)
+        assert not (out / "tok/meta.json").exists()
+    assert [(job.communicate()[1], job.returncode) for job in jobs] == [(b"", 0)] * 3
+    assert both(out) == sorted(TEXTS)
+    assert set(TEXTS) < {*documents(out, "train", "b"), *documents(out, "val", "b")}
+
+
 ON_EACH_RANK = """
 import os, sys
 from nbkit import cli
-from nbkit.tokenizing import pipeline
-write_part = pipeline.write_part
+from nbkit.tokenizing import parts
+parts.PART_BYTES, parts.SHARD_TOKENS, write = 400, 500, parts.Part.write
 def logged(part, *rest):
-    os.write(1, f"rank {os.environ['RANK']} {part.parent.name}/{part.name}\\n".encode())
-    return write_part(part, *rest)
-pipeline.write_part = logged
+    os.write(1, f"rank {os.environ['RANK']} {part.path('train', '.bin')}\\n".encode())
+    return write(part, *rest)
+parts.Part.write = logged
 sys.exit(cli.main(sys.argv[1:]))
 """
 
 
-def test_torchrun_splits_the_files_over_ranks_and_gives_the_same_shards(folder, out, tmp_path, capsys):
-    words = ["tokenize", str(folder), f"b={PLAIN}", "--vocab-size", "300", "--out"]
+def test_ranks_share_out_files_and_one_large_file_and_give_the_same_shards(
+    folder, out, tmp_path, capsys, small_parts
+):
+    rows = jsonl(tmp_path / "rows.jsonl", [{"text": text, "id": 1} for text in TEXTS])
+    words = ["tokenize", str(folder), f"b={rows}", "--vocab-size", "300", "--val-fraction", "0.2", "--out"]
     assert cli.main([*words, str(tmp_path / "alone")]) == 0
-    assert capsys.readouterr().out.splitlines()[1].split()[:2] == ["texts", "60"]
+    report = capsys.readouterr().out.splitlines()[-5:]
+    assert report[1].split()[:2] == ["texts", "60"] and report[3] == "b: Fields that are not read: 'id'."
     (script := tmp_path / "each_rank.py").write_text(ON_EACH_RANK)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
@@ -299,12 +396,37 @@ def test_torchrun_splits_the_files_over_ranks_and_gives_the_same_shards(folder, 
     assert shards(out) == shards(tmp_path / "alone")
 
 
+def test_workers_give_the_same_shards_and_the_same_errors(tmp_path, out, small_parts, monkeypatch):
+    path = jsonl(tmp_path / "a.jsonl", [{"text": text} for text in TEXTS])
+    tokenize({"a": path}, tmp_path / "alone", tokenizer=TOKENIZER, val_fraction=0.2)
+    monkeypatch.setenv("RAYON_NUM_THREADS", "4")
+    monkeypatch.setattr(parts.Part, "write", None)  # in this process only
+    tokenize({"a": path}, out, tokenizer=TOKENIZER, val_fraction=0.2)
+    assert shards(out) == shards(tmp_path / "alone")
+    path.write_text(path.read_text() + "[")
+    with pytest.raises(DataError, match="line 61: not valid JSON"):
+        tokenize({"a": path}, out, special_tokens="text")
+    assert shards(out) == shards(tmp_path / "alone")
+
+
+@pytest.mark.filterwarnings("ignore:.*skipped as bad")
+def test_either_engine_gives_the_same_shards(tmp_path, out, monkeypatch):
+    for folder, cost in ((out, 0), (tmp_path / "slowly", 10**9)):
+        monkeypatch.setattr("nbkit.formats.engine._LOADING_COST", cost)
+        tokenize(
+            {"a": PLAIN, "b": {"path": CHAT, "loss_on": "assistant", "on_bad_line": "skip"}},
+            folder,
+            tokenizer=TOKENIZER,
+        )
+    assert shards(out) == shards(tmp_path / "slowly")
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
         (["absent"], "no file is there"),
         ([f"..={PLAIN}"], "cannot name a source"),
-        ([f"a={PLAIN}", f"a={CHAT}"], "would both be the source"),
+        ([f"chat={PLAIN}", str(CHAT)], "would both be the source"),
         ([str(PLAIN), "--val-fraction", "1"], "val_fraction"),
         ([str(PLAIN), "--field", "txet"], "did you mean 'text'"),
     ],
@@ -316,13 +438,10 @@ def test_the_commands_errors_are_one_message(out, capsys, words, cause):
     assert not out.exists()
 
 
-def test_prose_in_a_field_that_was_not_named_is_pointed_out(tmp_path, out):
-    rows = [
-        {"id": "row 1", "question": text, "answer": "one two three four five six seven 8"} for text in TEXTS
-    ]
-    (path := tmp_path / "sums.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    with pytest.warns(DataWarning, match=r"no field was named: 1\. .*line 1, which also has 'answer'$"):
-        tokenize({"a": path}, out, tokenizer=TOKENIZER)
+def test_a_question_comes_with_its_answer_unless_a_field_is_named(tmp_path, out):
+    path = jsonl(tmp_path / "sums.jsonl", [{"id": 1, "question": text, "answer": "8"} for text in TEXTS])
+    tokenize({"a": path}, out, tokenizer=TOKENIZER)
+    assert both(out) == sorted(f"{text}\n8" for text in TEXTS)
     tokenize({"a": path}, out, tokenizer=TOKENIZER, field="question")
     assert both(out) == sorted(TEXTS)
 

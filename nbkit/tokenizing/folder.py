@@ -1,0 +1,207 @@
+"""The tok/ folder that `tokenize` adds to: its lock, its one tokenizer, and a receipt for each source."""
+
+import contextlib
+import json
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+
+from nbkit.core.errors import DataError, some
+from nbkit.core.files import replace_folder, stamp, write_text
+from nbkit.core.order import derive_key
+from nbkit.formats.template import Template
+from nbkit.formats.text import read_json
+from nbkit.formats.tokenizer import Tokenizer
+from nbkit.mixture.sidecars import MASK_ENDING, META_FORMAT, SOURCE_META, read_meta, unfinished_mark
+from nbkit.tokenizing.inputs import Input
+from nbkit.tokenizing.parts import SPLITS
+
+RECEIPT_FORMAT = 2
+_TRAINED = "trained here, with vocab_size={}"
+
+
+@contextlib.contextmanager
+def locked(tok: Path) -> Iterator[None]:
+    """Wait until no one else writes to the folder. The system lets go of a killed process's lock."""
+    tok.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(tok / ".lock")
+    try:
+        lock.acquire(timeout=1)
+    except filelock.Timeout:
+        print(f"Waiting for another process that is writing to {tok}.", file=sys.stderr, flush=True)
+        lock.acquire(poll_interval=0.5)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def start_folder(tok: Path, given: Tokenizer | None, vocab_size: int, train: Callable[[], Tokenizer]) -> None:
+    """Save the tokenizer and meta.json, unless the folder has them."""
+    if (tok / "meta.json").exists():
+        return
+    if any(path.is_file() for split in SPLITS for path in tok.glob(f"{split}/*/*")):
+        raise DataError(
+            f"{tok} has shards but no meta.json, so their tokenizer is unknown. Use a new folder."
+        )
+    tokenizer = given or train()
+    if tokenizer.eos_id is None:
+        raise DataError(f"{tokenizer.name} has no EOS token to end documents with. Set its eos_token.")
+    tokenizer.save(tok / "tokenizer")
+    meta = {
+        "format": META_FORMAT,
+        "eos_id": tokenizer.eos_id,
+        "dtype": "uint16" if tokenizer.vocab_size <= 1 << 16 else "uint32",
+        "delimiter": "after",
+        "vocab_size": tokenizer.vocab_size,
+        "tokenizer": "tokenizer",
+        "tokenizer_name": given.name if given else _TRAINED.format(vocab_size),
+    }
+    if before := tokenizer.frame[0]:
+        meta["bos_id"] = before[0]
+    write_text(tok / "meta.json", json.dumps(meta, indent=2) + "\n")
+
+
+def open_folder(
+    tok: Path, given: Tokenizer | None, vocab_size: int | None
+) -> tuple[Tokenizer, int | None, np.dtype]:
+    """The tokenizer, the BOS (if documents have one) and the token width, which all its sources share."""
+    meta = read_meta(tok / "meta.json")
+    if "tokenizer" not in meta or "dtype" not in meta or meta.get("delimiter", "after") != "after":
+        raise DataError(
+            f"{tok} was not made by nbkit tokenize, so nothing can be added to it. Use a new folder."
+        )
+    beside = tok / meta["tokenizer"]
+    own = Tokenizer(beside if beside.exists() else meta["tokenizer"])
+    name = meta.get("tokenizer_name", meta["tokenizer"])
+    tokenizer = given or own
+    same = (tokenizer.fingerprint, tokenizer.eos_id) == (own.fingerprint, meta.get("eos_id"))
+    if not same or (vocab_size and name != _TRAINED.format(vocab_size)):
+        raise DataError(
+            f"{tok} was made with another tokenizer ({name}), and ids from two cannot be mixed. "
+            "Name none, to use that one, or use a new folder."
+        )
+    return tokenizer, meta.get("bos_id"), np.dtype(meta["dtype"]).newbyteorder("<")
+
+
+def read_receipt(tok: Path, name: str) -> dict[str, Any]:
+    path = tok / ".sources" / f"{name}.json"
+    receipt = read_json(path) if path.exists() else {"format": RECEIPT_FORMAT}
+    if not isinstance(receipt, dict) or receipt.get("format") not in (1, RECEIPT_FORMAT):
+        raise DataError(
+            f"not a receipt of format 1 or {RECEIPT_FORMAT}. Upgrade nbkit, or delete it.", place=path
+        )
+    return receipt
+
+
+class Shelf:
+    """A source's place in the folder: its shards, its work in progress, and its receipt.
+
+    The receipt lists the settings and every file that was read and written, and so tells whether the shards
+    are up to date.
+    """
+
+    def __init__(self, tok: Path, source: Input, template: Template) -> None:
+        self._tok, self._source, self._template = tok, source, template
+        self._homes = [tok / split / source.name for split in SPLITS]
+        self._mark = unfinished_mark(tok, source.name)
+        # A file that could not be read may become readable with no change to its size or its time.
+        self._read = {
+            os.path.abspath(file): list(stamp(file)[:2]) if os.access(file, os.R_OK) else None
+            for file in source.files
+        }
+        self._settings = vars(source.options) | {
+            "val_fraction": float(source.options.val_fraction),
+            "chat_template": template.source,
+            "tokenizer": template.tokenizer.fingerprint,
+        }
+        # Named after what goes into it, so that work on other files or settings is never used.
+        key = derive_key(json.dumps([RECEIPT_FORMAT, self._read, self._settings]))
+        self.work = tok / ".work" / source.name / f"{key:016x}"
+
+    def to_do(self) -> str | None:
+        """None if the shards are up to date. Else why they must be made again, or "" if there are none."""
+        receipt = read_receipt(self._tok, self._source.name)
+        if not any(home.exists() for home in self._homes):
+            return ""
+        origins = [receipt["origin"]] if "origin" in receipt else receipt.get("origins", [])
+        if set(origins).isdisjoint(self._source.origins):
+            raise DataError(
+                f"{self._tok} already has a source {self._source.name!r} that was not made from "
+                f"{some(self._source.origins)}. Choose another name, or delete its folders in train and val."
+            )
+        if self._mark.exists() or "sizes" not in receipt:
+            return "the last run was interrupted"
+        if receipt["format"] == 1:
+            return self._change_since_format_1(receipt)
+        for key, now, words in (
+            ("settings", self._settings, "its settings"),
+            ("read", self._read, "the files that it is made from"),
+            ("written", self._written(), "its own files"),
+        ):
+            then = receipt.get(key, {})
+            changed = [name for name in then | now if then.get(name, ()) != now.get(name, ())]
+            if key == "written":  # a file that the user has put beside the shards does no harm
+                changed = [name for name in changed if name in then]
+            if changed:
+                return f"{words} have changed: {some(changed, 3)}"
+        return None
+
+    def publish(self, new: Path, **results: Any) -> None:
+        """Move `new`/train and `new`/val into place. Until both are, a mark has readers refuse the source."""
+        self._write_receipt()
+        write_text(self._mark, "")
+        for home in self._homes:
+            made = new / home.parent.name
+            home.parent.mkdir(exist_ok=True)
+            if made.exists():
+                replace_folder(made, home)
+            elif home.exists():  # the split is empty now, so its old shards go with the work
+                home.rename(made)
+        self._write_receipt(settings=self._settings, read=self._read, written=self._written(), **results)
+        self._mark.unlink()
+
+    def clear_work(self, keep_current: bool = False) -> None:
+        for folder in self.work.parent.glob("*"):
+            if not (keep_current and folder == self.work):
+                shutil.rmtree(folder, ignore_errors=True)
+        with contextlib.suppress(OSError):  # they may hold other work
+            self.work.parent.rmdir()
+            self.work.parent.parent.rmdir()
+
+    def _write_receipt(self, **fields: Any) -> None:
+        receipt = {"format": RECEIPT_FORMAT, "origins": self._source.origins, **fields}
+        write_text(self._tok / ".sources" / f"{self._source.name}.json", json.dumps(receipt))
+
+    def _written(self) -> dict[str, int]:
+        files = [file for home in self._homes for file in sorted(home.glob("*"))]
+        return {file.relative_to(self._tok).as_posix(): stamp(file).size for file in files}
+
+    def _change_since_format_1(self, receipt: dict[str, Any]) -> str | None:
+        """Such a receipt has a hash of this very text, and the sizes of the shards and masks."""
+        options, template = self._source.options, self._template
+        stamps = [(str(file.absolute()), *stamp(file)[:2]) for file in self._source.files]
+        fields = tuple(options.field) if isinstance(options.field, list) else (options.field,)
+        text = (
+            f"(1, {stamps!r}, Reader(fields={fields!r}, separator={options.separator!r}, "
+            f"skips_bad_rows={options.on_bad_line == 'skip'}), "
+            f"{(template.tokenizer.fingerprint, template.source, options.val_fraction)!r})"
+        ) + (" with masks of format 1" if options.masked else "")
+        if receipt.get("key") != f"{derive_key(text):016x}" or options.special_tokens == "text":
+            return "its settings or the files that it is made from have changed"
+        written, endings = self._written(), (".bin", MASK_ENDING) if options.masked else ".bin"
+        shards = [Path(name) for name in written if name.endswith(".bin")]
+        sides = [
+            side.as_posix() in written
+            for shard in shards
+            for side in (shard.with_suffix(".idx"), shard.with_name(SOURCE_META))
+        ]
+        is_whole = receipt.get("shards") == [size for name, size in written.items() if name.endswith(endings)]
+        # The first release wrote no side files, and the second wrote them all.
+        return None if is_whole and any(sides) == all(sides) else "its own files have changed"

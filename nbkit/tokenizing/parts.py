@@ -1,0 +1,267 @@
+"""A source's work, cut into parts that any process can do, and the shards that are made of them.
+
+The cuts depend on the files alone, so the shards are the same on any number of processes. A part writes its
+tokens, masks and a table of documents for each split, and then its summary, which says that it is done.
+A large part's tokens become a shard as they are, by a link. Only small ones, such as val's, are copied.
+"""
+
+import collections
+import contextlib
+import hashlib
+import itertools
+import json
+import math
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbkit.core.errors import DataError
+from nbkit.core.files import stamp, write_text, writing
+from nbkit.formats.engine import batched
+from nbkit.formats.records import Records
+from nbkit.mixture.sidecars import MASK_ENDING, write_index, write_origins, write_source_meta
+from nbkit.tokenizing.encoding import Encoder, Rendered, Tokens
+from nbkit.tokenizing.inputs import Input, Notes, Reader
+
+SPLITS = ("train", "val")
+PART_BYTES = 64 << 20  # of input, unless that would make more than _MOST_PARTS
+SHARD_TOKENS = 1 << 22  # the fewest, so that no shard is a scrap too short for a window
+_MOST_PARTS = 1024
+_BATCH_CHARS = 1 << 21
+_FEW_TOKENS = 1000  # too few to miss in train
+_TABLE_ENDING = ".table"
+_DOCUMENT = np.dtype([("tokens", "<i8"), ("file", "<i8"), ("row", "<i8")])
+
+
+class Stretch(NamedTuple):
+    """One of a source's files or, of a plain JSONL file, the lines that start in a span of bytes."""
+
+    file: int
+    span: tuple[int, int] | None
+    size: int
+
+
+class _Placed(NamedTuple):
+    document: Rendered
+    file: int
+    row: int
+    hash: float
+
+
+@dataclass
+class Summary:
+    threshold: float  # documents with a lower hash went to val
+    lowest: float = 1
+    highest: float = 0
+    documents: int = 0
+    has_chats: bool = False
+    needs_index: bool = False  # EOS does not lie just at the documents' ends
+    tokens: dict[str, int] = field(default_factory=lambda: dict.fromkeys(SPLITS, 0))
+    rows: list[tuple[int, int]] = field(default_factory=list)  # each span's file, and how many rows it had
+    notes: Notes = field(default_factory=Notes)
+
+
+def split_hash(text: str) -> float:
+    """Uniform in [0, 1). Low hashes go to val, so equal documents never land on both sides."""
+    digest = hashlib.blake2b(text.encode(), digest_size=6).digest()
+    return int.from_bytes(digest, "little") / 2**48
+
+
+class Part:
+    def __init__(self, source: Input, encoder: Encoder, stretches: list[Stretch], stem: Path) -> None:
+        self._source, self._encoder, self._stretches, self._stem = source, encoder, stretches, stem
+        self._summary_path = stem.with_suffix(".json")
+        self.size = sum(stretch.size for stretch in stretches)
+
+    def path(self, split: str, ending: str) -> Path:
+        return self._stem.with_suffix(f".{split}{ending}")
+
+    def is_done(self) -> bool:
+        return self._summary_path.exists()
+
+    def summary(self) -> Summary:
+        if not self.is_done():
+            raise DataError(
+                "missing. All ranks must share the folder and see the same files.", place=self._summary_path
+            )
+        return Summary(**json.loads(self._summary_path.read_bytes()))
+
+    def write(self, advance: Callable[[int], object], threshold: float | None = None) -> None:
+        """`advance` is told of each stretch of input bytes that is done."""
+        options, left = self._source.options, self.size
+        summary = Summary(options.val_fraction if threshold is None else threshold)
+        self._summary_path.unlink(missing_ok=True)
+        self._encoder.tokenizer.expect(self.size)
+        endings = [".bin", _TABLE_ENDING, *([MASK_ENDING] if options.masked else [])]
+        with contextlib.ExitStack() as stack:
+            files = {
+                split: [stack.enter_context(writing(self.path(split, ending))) for ending in endings]
+                for split in SPLITS
+            }
+            for batch, tokens in self._encoded(summary):
+                for split, arrays in self._split(batch, tokens, summary):
+                    for file, array in zip(files[split], arrays, strict=True):
+                        file.write(array.data)
+                done = min(left, sum(len(each.document.text) for each in batch))  # a packed file has more
+                advance(done)
+                left -= done
+        write_text(self._summary_path, json.dumps(vars(summary)))
+        advance(left)
+
+    def _documents(self, summary: Summary) -> Iterator[_Placed]:
+        for file, span, _ in self._stretches:
+            reader = Reader(self._source, self._source.files[file], summary.notes, span)
+            for row, document in reader.read(self._encoder.render):
+                yield _Placed(document, file, row, split_hash(document.text))
+            if span:
+                summary.rows.append((file, reader.rows))
+
+    def _encoded(self, summary: Summary) -> Iterator[tuple[list[_Placed], Tokens]]:
+        """Batches of documents with their tokens. One is encoded while others are read and written."""
+        batches = batched(self._documents(summary), _BATCH_CHARS, lambda each: len(each.document.text) + 100)
+        queue: collections.deque[Any] = collections.deque()
+
+        def oldest() -> tuple[list[_Placed], Tokens]:
+            batch, documents, job = queue.popleft()
+            return batch, self._encoder.finish(documents, job.result())
+
+        with ThreadPoolExecutor(1) as thread:
+            for batch in batches:
+                documents = [each.document for each in batch]
+                queue.append((batch, documents, thread.submit(self._encoder.encode, documents)))
+                if len(queue) > 1:
+                    yield oldest()
+            if queue:
+                yield oldest()
+
+    def _split(
+        self, batch: list[_Placed], tokens: Tokens, summary: Summary
+    ) -> Iterator[tuple[str, list[np.ndarray]]]:
+        """What each split gets of a batch: ids, a table of its documents, and any mask."""
+        (ids, lengths, mask), table = tokens, np.empty(len(batch), _DOCUMENT)
+        documents, table["file"], table["row"], hashes = zip(*batch, strict=True)
+        table["tokens"] = lengths
+        summary.documents += len(batch)
+        summary.lowest, summary.highest = min(summary.lowest, *hashes), max(summary.highest, *hashes)
+        summary.has_chats |= any(document.is_chat for document in documents)
+        ends = np.flatnonzero(ids == self._encoder.eos_id) + 1
+        summary.needs_index |= not np.array_equal(ends, lengths.cumsum())
+        is_val = np.array(hashes) < summary.threshold
+        for split, chosen in (("train", ~is_val), ("val", is_val)):
+            if chosen.any():
+                kept = slice(None) if chosen.all() else chosen.repeat(lengths)
+                summary.tokens[split] += int(lengths[chosen].sum())
+                yield split, [ids[kept], table[chosen], *([] if mask is None else [mask[kept]])]
+
+
+def plan_parts(source: Input, encoder: Encoder, folder: Path) -> list[Part]:
+    """Equal shares of the files' bytes. A file that cannot be entered midway goes where it starts."""
+    sizes = [stamp(file).size for file in source.files]
+    total = sum(sizes)
+    share = total // min(max(total // PART_BYTES, 1), _MOST_PARTS) + 1
+    stretches, at = collections.defaultdict(list), 0
+    for number, (file, size) in enumerate(zip(source.files, sizes, strict=True)):
+        cuts = range(share - at % share, size, share)
+        if cuts and source.holds_rows(file) and Records(file).in_place:
+            for start, stop in itertools.pairwise([0, *cuts, size]):
+                stretches[(at + start) // share].append(Stretch(number, (start, stop), stop - start))
+        else:
+            stretches[at // share].append(Stretch(number, None, size))
+        at += size
+    return [Part(source, encoder, own, folder / f"{number:05}") for number, own in stretches.items()]
+
+
+def assemble(
+    source: Input, parts: list[Part], dtype: np.dtype, folder: Path
+) -> tuple[dict[str, int], list[str]]:
+    """Make `folder`/train and `folder`/val of the parts. Returns the sizes, and the warnings for the user."""
+    summaries, notes = [part.summary() for part in parts], Notes(source.notes)
+    for summary in summaries:
+        for kind, (count, first) in summary.notes.items():
+            notes.add(kind, first, count)
+    sizes = {"documents": sum(summary.documents for summary in summaries)}
+    if not sizes["documents"]:
+        raise DataError(f"{source.origins[0]} holds no text. {' '.join(notes.lines())}", place=source.name)
+    summaries = _fill_both_splits(parts, summaries, source.options.val_fraction)
+
+    earlier_rows, seen = [], collections.Counter[int]()  # a span counts rows from its own start
+    for summary in summaries:
+        earlier_rows.append({file: seen[file] for file, _ in summary.rows})
+        seen.update(dict(summary.rows))
+    names = [os.path.abspath(file) for file in source.files]
+    delimiter = "index" if any(summary.needs_index for summary in summaries) else "after"
+    shutil.rmtree(folder, ignore_errors=True)
+    for split in SPLITS:
+        counts = [summary.tokens[split] for summary in summaries]
+        sizes[split] = sum(counts)
+        if sizes[split]:
+            write_source_meta(folder / split, delimiter, source.options.masked)
+        for number, members in enumerate(_shards(counts)):
+            shard = folder / split / f"{number:05}.bin"
+            for ending in (".bin", MASK_ENDING) if source.options.masked else (".bin",):
+                _join([parts[n].path(split, ending) for n in members], shard.with_suffix(ending))
+            table = np.concatenate([_table(parts[n], split, earlier_rows[n]) for n in members])
+            write_index(shard.with_suffix(".idx"), table["tokens"], dtype)
+            write_origins(shard, names, table["file"], table["row"], table["tokens"])
+    return sizes, notes.lines() + _about_val(sizes, source.options.val_fraction)
+
+
+def _fill_both_splits(parts: list[Part], summaries: list[Summary], val_fraction: float) -> list[Summary]:
+    """However few the documents, val gets the one with the lowest hash and train the one with the highest."""
+    if not val_fraction:
+        return summaries
+    lowest, highest = min(each.lowest for each in summaries), max(each.highest for each in summaries)
+    threshold = min(max(val_fraction, math.nextafter(lowest, 1)), highest)
+    for part, summary in zip(parts, summaries, strict=True):
+        low, high = sorted([summary.threshold, threshold])
+        if low < high and summary.lowest < high and summary.highest >= low:  # a document may change sides
+            part.write(lambda _: None, threshold)
+    return [part.summary() for part in parts]
+
+
+def _shards(counts: list[int]) -> Iterator[list[int]]:
+    """Which parts make each shard, given the tokens of each."""
+    members, size, left = [], 0, sum(counts)
+    for number, count in enumerate(counts):
+        if count:
+            members.append(number)
+            size, left = size + count, left - count
+            if not left or min(size, left) >= SHARD_TOKENS:
+                yield members
+                members, size = [], 0
+
+
+def _join(files: list[Path], target: Path) -> None:
+    if len(files) == 1:
+        with contextlib.suppress(OSError):  # not every disk has links
+            os.link(files[0], target)
+            return
+    with writing(target) as joined:
+        for file in files:
+            with open(file, "rb") as piece:
+                shutil.copyfileobj(piece, joined)
+
+
+def _table(part: Part, split: str, earlier_rows: dict[int, int]) -> np.ndarray:
+    table = np.fromfile(part.path(split, _TABLE_ENDING), _DOCUMENT)
+    for file, rows in earlier_rows.items():
+        table["row"][table["file"] == file] += rows
+    return table
+
+
+def _about_val(sizes: dict[str, int], val_fraction: float) -> list[str]:
+    if val_fraction and not sizes["val"]:
+        return ["There is only one distinct document, so val is empty. Split it with separator=."]
+    share = sizes["val"] / (sizes["train"] + sizes["val"])
+    if sizes["val"] > _FEW_TOKENS and share > 2 * val_fraction + 0.1:
+        return [
+            f"Val got {share:.0%} of the tokens, as the {sizes['documents']:,} documents are few or uneven. "
+            "Split them with separator=."
+        ]
+    return []
