@@ -11,7 +11,7 @@ import pandas as pd
 from scipy.optimize import least_squares
 
 from nbkit import DataWarning, fit_law
-from nbkit.analysis.weights.run_tables import read_runs
+from nbkit.analysis.weights.runs import read_runs
 
 PILE_CC = "metric/the_pile_pile_cc_val_loss"
 RELEASE = "d4eb8df"  # the last whose law had no intervals

@@ -7,7 +7,7 @@ import pandas as pd
 
 from benchmarks.law_regmix import files
 from nbkit import DataWarning, fit_law
-from nbkit.analysis.weights.run_tables import read_runs
+from nbkit.analysis.weights.runs import read_runs
 
 GIVEN, RUNS, DRAWS = 8, 64, 5
 

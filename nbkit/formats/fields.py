@@ -266,8 +266,9 @@ def _joined(record: Record, fields: Sequence[str], unit: str, used: list[Locatio
     chats: dict[str, Chat] = {}
     for name in fields:
         location, value = follow(record, name)
-        if isinstance(value, int | float):  # an answer, say
-            texts.append(str(value))
+        items = value if isinstance(value, list) else [value]
+        if items and all(isinstance(item, int | float) for item in items):  # an answer or choices, say
+            texts += map(str, items)
             used.append(location)
             continue
         try:

@@ -1,193 +1,147 @@
-"""CSV and TSV files as spreadsheets save them, and DataFrames, as one kind of table of cells."""
+"""Small tables of names and numbers, from a DataFrame or from a CSV file as a spreadsheet saves it."""
 
 import contextlib
-import csv
-import io
+import functools
 import os
 import re
-import statistics
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from nbkit.core.errors import DataError, counted, some
-from nbkit.core.files import MAX_SETTINGS_BYTES, StrPath, local_path
+from nbkit.core.files import MAX_SETTINGS_BYTES, StrPath
 from nbkit.core.names import fold
 from nbkit.core.quantities import parse_number
-from nbkit.formats.text import read_text
+from nbkit.formats.text import read_csv, read_text
 
-SpreadsheetLike: TypeAlias = StrPath | pd.DataFrame
-_Row = tuple[int, list[str]]  # its line, and its cells
+TableLike: TypeAlias = StrPath | pd.DataFrame
 
-DELIMITERS = "\t;|,"
-_NUMBER = re.compile(r"[-+−]?[.,]?\d[\d.,_'’\s]*(e[-+]?\d+)?\s*([%kmbgt]|bn|\w+illion)?(\s*tokens?)?", re.I)
-_DATE_OR_VERSION = re.compile(r"\d+\.\d{1,2}\.[\d.]+")
-_GROUPS_OR_DECIMALS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+UNNAMED = re.compile(r"Unnamed: \d+")  # as pandas calls a column with no name
+SUMMARY = re.compile(r"((grand )?total|sum|mean|average|avg|median):?", re.IGNORECASE)
 _BLANKS = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-")
+_GROUPS_OR_DECIMALS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 
 
-class Spreadsheet(NamedTuple):
+@dataclass(frozen=True)
+class Table:
+    """Cells as they were written. Only a column that is asked for as `numbers` has to be free of typos."""
+
     where: str
-    header: list[str]  # empty names where there is no header row
-    rows: list[list[Any]]
+    cells: dict[str, list[Any]]  # by column
     places: list[str]  # of each row, for messages
     decimal: str | None  # the decimal mark, if some cell shows it beyond doubt
 
-    def cells(self, column: int) -> list[Any]:
-        return [row[column] for row in self.rows]
+    def texts(self, name: str) -> list[str]:
+        return ["" if pd.isna(cell) is True else str(cell).strip() for cell in self.cells[name]]
 
-    def is_text(self, column: int) -> bool:
-        """Mostly words. A column of numbers with a typo in it is not."""
-        filled = [cell for cell in self.cells(column) if not _is_blank(cell)]
-        return sum(map(_is_number, filled)) * 2 < len(filled)
-
-    def numbers(self, column: int) -> np.ndarray:
+    def numbers(self, names: Iterable[str]) -> pd.DataFrame:
         """With NaN for an empty cell."""
-        name = repr(self.header[column] or column + 1)
-        values = np.full(len(self.rows), np.nan)
-        for number, (cell, place) in enumerate(zip(self.cells(column), self.places, strict=True)):
-            if not _is_blank(cell):
-                values[number] = parse_number(cell, f"{place}, column {name}", decimal=self.decimal)
-        return values
 
-    def rough_numbers(self, column: int) -> np.ndarray:
-        """With NaN for a bad cell too, and a guess at a doubtful one. They tell what a column holds."""
-        values = np.full(len(self.rows), np.nan)
-        for number, cell in enumerate(self.cells(column)):
-            with contextlib.suppress(DataError):
-                values[number] = parse_number(
-                    cell, self.where, decimal=self.decimal or _decimal_mark(str(cell)) or "."
-                )
-        return values
+        def number(cell: Any, place: str) -> float:
+            return np.nan if _is_blank(cell) else parse_number(cell, place, decimal=self.decimal)
 
-    def texts(self, column: int) -> list[str]:
-        """With "" for an empty cell."""
-        return ["" if _is_blank(cell) else str(cell).strip() for cell in self.cells(column)]
+        def column(name: str) -> list[float]:
+            return list(map(number, self.cells[name], (f"{place}, column {name!r}" for place in self.places)))
 
-    def take(self, numbers: Iterable[int]) -> "Spreadsheet":
+        return pd.DataFrame({name: column(name) for name in names})
+
+    @functools.cached_property
+    def numeric(self) -> pd.DataFrame:
+        """The columns that are not mostly words, with NaN for a bad cell. They tell what a column holds."""
+        columns = {}
+        for name, cells in self.cells.items():
+            values = np.array([_rough_number(cell, self.decimal) for cell in cells], float)
+            if 2 * np.isfinite(values).sum() >= sum(not _is_blank(cell) for cell in cells):
+                columns[name] = values
+        return pd.DataFrame(columns, range(len(self.places)))
+
+    def take(self, rows: Iterable[int]) -> "Table":
         """Only these rows, in this order."""
-        chosen = list(numbers)
-        return self._replace(rows=[self.rows[at] for at in chosen], places=[self.places[at] for at in chosen])
+        chosen = list(rows)
+        cells = {name: [column[row] for row in chosen] for name, column in self.cells.items()}
+        return replace(self, cells=cells, places=[self.places[row] for row in chosen])
 
 
-def read_spreadsheet(
-    table: SpreadsheetLike, name: str = "the table", expected: Sequence[str] = ()
-) -> Spreadsheet:
-    """`name` stands for a DataFrame in messages. Its index, unless the default, becomes a first column.
-
-    `expected` are words that the header is likely to hold. They tell it from a row with words for numbers.
-    """
+def read_table(table: TableLike, name: str = "the table") -> Table:
+    """`name` stands for a DataFrame in messages. Its index, unless the default, becomes a first column."""
     if isinstance(table, pd.DataFrame):
-        return _from_frame(table, name)
-    if not isinstance(table, str | os.PathLike):
+        where, header, rows = name, [str(column).strip() for column in table], table.to_numpy(object).tolist()
+        places = [f"{name}, row {label!r}" for label in table.index]
+        if not table.index.equals(pd.RangeIndex(len(table))):
+            header = ["", *header]
+            rows = [[label, *row] for label, row in zip(table.index, rows, strict=True)]
+    elif isinstance(table, str | os.PathLike):
+        where, (header, rows, places) = str(table), _read_file(table)
+    else:
         raise ValueError(f"{name} must be a DataFrame or the path of a CSV file, not {type(table).__name__}")
-    if os.fspath(table).lower().endswith((".xlsx", ".xls", ".ods")):
-        raise DataError("this is a workbook. Save the sheet as CSV.", place=table)
-    text = read_text(local_path(table), MAX_SETTINGS_BYTES)
-    header, rows = _split_header(_split_cells(text, table), expected)
-    width = len(header) or Counter(len(cells) for _, cells in rows).most_common(1)[0][0]
-    for line, cells in rows:
-        if len(cells) < width or any(cells[width:]):
-            raise DataError(
-                f"{counted(len(cells), 'cell')}, where the table has {width} columns. "
-                "Fill in the row, or put quotes around a value that holds the separator.",
-                place=f"{table}, line {line}",
-            )
-    header = header or [""] * width
-    used = [column for column in range(width) if header[column] or any(cells[column] for _, cells in rows)]
-    return _table(
-        str(table),
-        [header[column] for column in used],
-        [[cells[column] for column in used] for _, cells in rows],
-        [f"{table}, line {line}" for line, _ in rows],
-    )
-
-
-def _from_frame(frame: pd.DataFrame, name: str) -> Spreadsheet:
-    header, rows = [str(column).strip() for column in frame.columns], frame.to_numpy(object).tolist()
-    if not frame.index.equals(pd.RangeIndex(len(frame))):
-        header, rows = ["", *header], [[label, *row] for label, row in zip(frame.index, rows, strict=True)]
-    return _table(name, header, rows, [f"{name}, row {label!r}" for label in frame.index])
-
-
-def _table(where: str, header: list[str], rows: list[list[Any]], places: list[str]) -> Spreadsheet:
     if not rows:
         raise DataError("there are no rows of data.", place=where)
-    marks = {_decimal_mark(cell) for row in rows for cell in row if isinstance(cell, str)} - {None}
-    sheet = Spreadsheet(where, header, rows, places, marks.pop() if len(marks) == 1 else None)
+
+    columns = [(key, list(cells)) for key, cells in zip(header, zip(*rows, strict=True), strict=True)]
     # Case may tell columns of text apart: a tracker's export has its own `Name` beside the user's `name`.
-    has_numbers = [any(map(_is_number, sheet.cells(column))) for column in range(len(header))]
-    keys = [fold(name) if numeric else name for name, numeric in zip(header, has_numbers, strict=True)]
-    twice = [name for names in (keys, header) for name, count in Counter(names).items() if name and count > 1]
+    folded = [fold(key) for key, cells in columns if any(map(_is_number, cells))]
+    twice = {key for keys in (header, folded) for key, count in Counter(keys).items() if key and count > 1}
     if twice:
-        names = some(map(repr, dict.fromkeys(twice)))
-        raise DataError(f"more than one column is named {names}. Keep one.", place=where)
-    return sheet
+        raise DataError(f"more than one column is named {some(map(repr, twice))}. Keep one.", place=where)
+    unnamed = (f"Unnamed: {at}" for at in range(len(header) + 1) if f"Unnamed: {at}" not in header)
+    named = {key or next(unnamed): cells for key, cells in columns if key or not all(map(_is_blank, cells))}
+    marks = {
+        _decimal_mark(cell) for row in rows for cell in row if isinstance(cell, str) and _is_number(cell)
+    }
+    marks.discard(None)
+    return Table(where, named, places, marks.pop() if len(marks) == 1 else None)
 
 
-def _split_cells(text: str, where: object) -> list[_Row]:
-    """The rows that are not empty, split by the delimiter that gives most of them one width."""
-    splits: dict[int, list[_Row]] = {}
-    for delimiter in DELIMITERS:
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        try:
-            rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-        except csv.Error as error:
+def _read_file(path: StrPath) -> tuple[list[str], list[list[str]], list[str]]:
+    """The header, the rows and their places. A first row of numbers is no header."""
+    if os.fspath(path).lower().endswith((".xlsx", ".xls", ".ods")):
+        raise DataError("this is a workbook. Save the sheet as CSV.", place=path)
+    read_text(path, MAX_SETTINGS_BYTES)  # which refuses a file that is too large, or not UTF-8
+    # "# notes" are comments, but "#" alone heads a column of row numbers.
+    found = [row for row in read_csv(path) if not row.cells[0].startswith("# ")]
+    if not found or len(found[0].cells) < 2:
+        raise DataError("no table here. Separate its columns with commas, semicolons or tabs.", place=path)
+    header = [cell.strip() for cell in found[0].cells]
+    least = found[0].reach
+    if all(map(_is_number, filter(None, header[1:]))):
+        header = [""] * len(header)
+    else:
+        del found[0]
+    for row in found:
+        if len(row.cells) < least or row.reach > len(header):
             raise DataError(
-                f"{error}. Look for an open quote.", place=f"{where}, line {reader.line_num}"
-            ) from None
-        rows = [(line, cells) for line, cells in rows if any(cells)]
-        # "# notes" are comments, but "#" alone heads a column of row numbers.
-        rows = [(line, cells) for line, cells in rows if not cells[0].startswith("# ")]
-        widths = Counter(len(cells) for _, cells in rows if sum(map(bool, cells)) > 1)
-        splits.setdefault(max(widths.values(), default=0), rows)
-    if not max(splits):
-        raise DataError("no table here. Separate its columns with commas, semicolons or tabs.", place=where)
-    return splits[max(splits)]
-
-
-def _split_header(rows: list[_Row], expected: Sequence[str]) -> tuple[list[str], list[_Row]]:
-    """The header is the row with most words above where the numbers start. Above it are titles."""
-
-    def likeness(number: int) -> tuple[int, int, int]:
-        words = [cell.lower() for cell in rows[number][1] if _is_word(cell)]
-        known = sum(any(word in cell for word in expected) for cell in words)
-        with_digits = sum(any(map(str.isdigit, cell)) for cell in words)
-        return len(words), known, -with_digits
-
-    filled = [sum(map(bool, cells)) for _, cells in rows]
-    numeric = [sum(map(_is_number, cells)) for _, cells in rows]
-    full = statistics.median_low(filled)
-    for start in range(1, len(rows)):
-        if filled[start] * 2 > full and numeric[start] > 2 * numeric[start - 1]:
-            number = max(reversed(range(start)), key=likeness)
-            return rows[number][1], rows[number + 1 :]
-    if not any(numeric):
-        return rows[0][1], rows[1:]
-    return [], rows
+                f"{counted(len(row.cells), 'cell')}, where the table has {least} columns. "
+                "Fill in the row, or put quotes around a value that holds the separator.",
+                place=f"{path}, row {row.number}",
+            )
+    rows = [[cell.strip() for cell in row.cells + [""] * len(header)][: len(header)] for row in found]
+    return header, rows, [f"{path}, row {row.number}" for row in found]
 
 
 def _decimal_mark(cell: str) -> str | None:
-    digits = re.search(r"[\d.,]+", cell) if _is_number(cell) else None
+    """The one that a number shows: "," for 0,25 and for 1.000.000, and None for 1,400."""
+    digits = re.search(r"[\d.,]+", cell)
     marks = re.sub(r"\d", "", digits[0]) if digits else ""
     if not digits or not marks or _GROUPS_OR_DECIMALS.fullmatch(digits[0]):
         return None
     return marks[-1] if marks.count(marks[-1]) == 1 else {".": ",", ",": "."}[marks[-1]]
 
 
-def _is_blank(cell: Any) -> bool:
-    return cell.strip().lower() in _BLANKS if isinstance(cell, str) else pd.isna(cell) is True
+def _rough_number(cell: Any, decimal: str | None = None) -> float:
+    with contextlib.suppress(DataError):
+        return parse_number(
+            cell, None, decimal=(isinstance(cell, str) and _decimal_mark(cell)) or decimal or "."
+        )
+    return np.nan
 
 
 def _is_number(cell: Any) -> bool:
-    if isinstance(cell, str):
-        text = cell.strip()
-        return len(text) < 100 and bool(_NUMBER.fullmatch(text)) and not _DATE_OR_VERSION.fullmatch(text)
-    return isinstance(cell, int | float | np.number) and not isinstance(cell, bool)
+    return not np.isnan(_rough_number(cell))
 
 
-def _is_word(cell: str) -> bool:
-    return cell[:1].isalpha() and not _is_blank(cell) and cell.lower() not in ("inf", "infinity")
+def _is_blank(cell: Any) -> bool:
+    return cell.strip().lower() in _BLANKS if isinstance(cell, str) else pd.isna(cell) is True

@@ -9,8 +9,7 @@ import pandas as pd
 from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 
-from nbkit.analysis.weights.effects import Effects, source_effects, starting_weights
-from nbkit.analysis.weights.predictor import Predictor
+from nbkit.analysis.weights.predictor import Effects, Predictor, source_effects
 from nbkit.plots.style import GREEN, GREY, RED, WIDTH, add_marks, label, literal, new_figure
 
 _MOST_SHOWN = 40  # sources, and targets
@@ -27,8 +26,11 @@ def plot_effects(predictor: Predictor, weights: Mapping[str, float] | None = Non
 
     Each source rises by a quarter of its range in the law's runs, or by 25 points for the count proxy, and
     the others make room in proportion. A square is grey if a law's runs leave its sign in doubt.
+
+        plot_effects(law, law.best())
     """
-    return draw_effects(source_effects(predictor, starting_weights(predictor, weights)))
+    start = predictor.model.prior if weights is None else predictor.mixtures(weights).to_numpy()[0]
+    return draw_effects(source_effects(predictor, start))
 
 
 def draw_effects(effects: Effects) -> Figure:

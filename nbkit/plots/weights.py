@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from nbkit.analysis.weights.law_form import spreads
-from nbkit.analysis.weights.name_patterns import as_list
+from nbkit.analysis.weights.runs import as_list
 from nbkit.core.quantities import format_count
 from nbkit.mixture.spec import Mixture
 from nbkit.plots.style import BLUE, GREEN, GREY, RED, add_marks, label, literal, new_figure
@@ -103,6 +103,8 @@ def plot_agreement(
 
     `maximise` names the targets for which higher is better, as `law.maximise` does. If there are losses too,
     the mean is of each target over its spread, with those ones negated.
+
+        plot_agreement(law.losses, {"law": law.held_out, "proxy": proxy.predict(law.weights)})
     """
     figure = new_figure(3.2, min(9, 4.5 * len(estimates)))
     panels = figure.subplots(1, len(estimates), sharey=True, squeeze=False)[0]
@@ -110,7 +112,8 @@ def plot_agreement(
     rates = signs / spreads(losses.to_numpy(float)) if len(set(signs)) > 1 else 1
     measured, what = (losses * rates).mean(axis=1), "mean loss" if (signs > 0).all() else "mean"
     for axes, (name, estimate) in zip(panels, estimates.items(), strict=True):
-        estimated = (estimate.loc[losses.index, losses.columns] * rates).mean(axis=1)
+        in_order = estimate if estimate.index.equals(losses.index) else estimate.loc[losses.index]
+        estimated = (in_order[losses.columns] * rates).mean(axis=1)
         axes.scatter(estimated, measured, s=18, color=BLUE, alpha=0.8, linewidths=0)
         tips = [
             f"run {run}: estimated {guess:.3f}, measured {truth:.3f}"

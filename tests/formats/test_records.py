@@ -1,7 +1,9 @@
+import csv
 import datetime
 import decimal
 import gzip
 import io
+import itertools
 import json
 import os
 import random
@@ -16,7 +18,7 @@ import zstandard
 
 from nbkit import DataError, DataWarning, RLJSONLDataset
 from nbkit.core.files import MAX_NESTING, MAX_RECORD_BYTES
-from nbkit.formats.records import parse, scan
+from nbkit.formats.records import BadRow, Records
 from nbkit.formats.tokenizer import Tokenizer
 from tests.prompts.helpers import CHAT, TOKENIZER, read_jsonl
 
@@ -138,13 +140,13 @@ CAPPED = """
 import resource, sys
 import pyarrow.parquet
 from nbkit import DataError
-from nbkit.formats.records import parse, scan
+from nbkit.formats.records import Records
 held = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (held + (600 << 20),) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
 for path in sys.argv[1:]:
     try:
-        print(len([parse(row, block.unit) for block in scan(path) for row in block.rows()]))
+        print(len(list(Records(path).read())))
     except DataError as error:
         print(error)
 """
@@ -161,6 +163,9 @@ def test_past_a_limit_the_refusal_comes_under_a_cap_on_memory_and_time(tmp_path)
         "item.zst": bomb(zstandard.compress, b'[{"text": "', b"a"),
         "deep-line": b'{"text": ' + b"[" * 1_000_000,
         "deep-item": b'[{"text": ' + b"[" * 1_000_000,
+        "among-small.parquet": parquet(
+            [{"text": "a"}] * 99 + [{"text": "a" * (2 * MAX_RECORD_BYTES)}], compression="zstd"
+        ),
         "row.parquet": parquet([{"text": "a" * (MAX_RECORD_BYTES + 1)}], compression="zstd"),
     }
     for name, data in files.items():
@@ -169,6 +174,7 @@ def test_past_a_limit_the_refusal_comes_under_a_cap_on_memory_and_time(tmp_path)
         [sys.executable, "-c", CAPPED, *files], cwd=tmp_path, capture_output=True, text=True
     )
     assert ["the limit of" in line for line in done.stdout.splitlines()] == [True] * len(files), done
+    assert "among-small.parquet, row group 1" in done.stdout  # from its metadata, with nothing unpacked
 
 
 def mutate(data, rng):
@@ -216,7 +222,51 @@ def test_fuzzed_files_give_rows_or_a_data_error(tmp_path):
     assert outcomes == {True, "refused"}
 
 
-def test_rows_are_numbered_as_an_editor_numbers_lines(tmp_path):
-    (path := tmp_path / "rows").write_bytes(b'\r\n{"a": 1}\r\n\r\n {"a": 2}')
-    found = [(n, parse(row, b.unit)) for b in scan(path) for n, row in zip(b.numbers, b.rows(), strict=True)]
-    assert found == [(2, {"a": 1}), (4, {"a": 2})]
+def test_rows_count_from_zero_and_lines_as_an_editor_counts(tmp_path):
+    def positive(record):
+        if record["a"] < 0:
+            raise BadRow("negative.")
+        return record["a"]
+
+    (path := tmp_path / "rows").write_bytes(b'\r\n{"a": 1}\r\n\r\n{"a": -1}\n{\n {"a": 2}')
+    rows = Records(path, "skip")
+    assert list(rows.read(positive)) == [(0, 2, 1), (3, 6, 2)]
+    assert (rows.count, rows.skipped, rows.first_skipped) == (4, 2, f"{path}, line 4: negative.")
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_spans_share_out_every_row_once_wherever_they_are_cut(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr("nbkit.formats.records.BLOCK_SIZE", 257)
+    rng = random.Random(seed)
+    data = FORMS[rng.choice(["clean", "bom", "crlf", "blank lines", "no last newline"])]
+    (path := tmp_path / "rows.jsonl").write_bytes(data)
+    cuts = [0, *sorted([data.index(b"\n") + 1, *rng.choices(range(len(data)), k=30)]), len(data)]
+    spans = [Records(path, span=span) for span in itertools.pairwise(cuts)]
+    found = [(each.place(row.number), row.value) for each in spans for row in each.read()]
+    lines = [number for number, line in enumerate(data.split(b"\n"), 1) if line.strip()]
+    assert found == [(f"{path}, line {line}", row) for line, row in zip(lines, ROWS, strict=True)]
+    assert sum(each.count for each in spans) == len(ROWS)
+
+
+@pytest.mark.parametrize("ending", ["\n", ",\n"])
+def test_a_row_may_be_a_bare_list_of_messages(tmp_path, ending):
+    chats = [[{"role": "user", "content": f"Double {n}."}] for n in range(3)]
+    text = ending.join(map(json.dumps, chats))
+    assert records(tmp_path, (text if ending == "\n" else f"[{text}]").encode()) == [
+        {"messages": chat} for chat in chats
+    ]
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize(
+    "title", ["", "Our prompts\n\n", "Made on 3 May, by a script\n", "By:{0}a script{0}\n"]
+)
+def test_csv_cells_of_prose_come_back_as_written(tmp_path, delimiter, title):
+    rows = [
+        {"id": str(n), "text": f"He said, \"a; b\", {n} | so\tit\nis, 'yes', 1,5", "note": ""}
+        for n in range(9)
+    ]
+    with open(tmp_path / "rows.csv", "w", newline="") as file:
+        file.write(title.format(delimiter))
+        csv.writer(file, delimiter=delimiter).writerows([rows[0], *map(dict.values, rows)])
+    assert [row.value for row in Records(tmp_path / "rows.csv").read()] == rows

@@ -1,6 +1,5 @@
 """What a token budget asks of each source, and the weights that follow from sizes alone."""
 
-import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -9,111 +8,20 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from nbkit.analysis.weights.run_columns import SUMMARY
-from nbkit.core.errors import DataError, counted, some, warn
+from nbkit.core.errors import DataError, some, warn
+from nbkit.core.names import fold
 from nbkit.core.quantities import format_count, parse_count, parse_number
-from nbkit.formats.tables import Spreadsheet, SpreadsheetLike, read_spreadsheet
+from nbkit.formats.tables import SUMMARY, UNNAMED, Table, TableLike, read_table
 from nbkit.formats.text import unique_keys
 from nbkit.mixture.corpus import Corpus
 from nbkit.mixture.spec import Mixture, MixtureLike, load_mixture
 
-# The table that people keep of the sizes of their sources.
-
-
-SizesLike: TypeAlias = Mapping[str, Any] | pd.Series | Corpus | SpreadsheetLike
+SizesLike: TypeAlias = Mapping[str, Any] | pd.Series | Corpus | TableLike
 
 _NAME_WORDS = ("source", "dataset", "domain", "name", "corpus", "subset")
 _SIZE_WORDS = ("token", "size", "count")
 _NOT_TOKENS = re.compile(r"\b[kmgt]i?b\b|byte|doc|row|word|%")
-_UNIT = re.compile(r"(?<![a-z])([kmbgt]|bn|thousand|million|billion|trillion)s?(?![a-z])")
-_FEW_TOKENS = 50_000  # as a count, too few to train on; as billions, more than any source holds
-_OFFER_UNIT = "If the sizes are in billions, name the column `tokens (B)`."
-
-
-def read_sizes(sizes: SizesLike) -> dict[str, int]:
-    """Tokens by source."""
-    if isinstance(sizes, Corpus):
-        return sizes.sizes
-    if isinstance(sizes, Mapping | pd.Series):
-        pairs = [(str(name).strip(), parse_count(size, f"size of {name!r}")) for name, size in sizes.items()]
-        where = "sizes"
-    else:
-        sheet = read_spreadsheet(sizes, "sizes", _NAME_WORDS + _SIZE_WORDS)
-        pairs, where = _size_rows(sheet), sheet.where
-    if not any(size for _, size in pairs):
-        raise DataError("no source has any tokens. Give each source's size, as in `web: 1.4T`.", place=where)
-    return unique_keys(pairs, where)
-
-
-def _size_rows(sheet: Spreadsheet) -> list[tuple[str, int]]:
-    names, tokens = _size_columns(sheet)
-    unit = _UNIT.search(sheet.header[tokens].lower())  # as in "tokens (B)"
-    scale = parse_number(f"1{unit[1]}", sheet.where) if unit else 1
-    pairs, has_any_unit = [], bool(unit)
-    for row, place, size in zip(sheet.rows, sheet.places, sheet.numbers(tokens), strict=True):
-        name, cell = str(row[names]).strip(), str(row[tokens])
-        if sheet.decimal is None and not unit and re.fullmatch(r"[1-9]\d{0,2}\.000", cell):
-            raise DataError(
-                f"in {cell!r} the point may mark thousands or decimals. Leave it out.", place=place
-            )
-        has_own_unit = re.search(r"[a-z]$", cell, re.I)
-        if not has_own_unit:
-            size = round(size * scale, 3)
-        if not name or not (size >= 0 and size.is_integer()):
-            problem = "expected a name and a whole number of tokens, as in `web,1.4T`."
-            lacks_unit = name and size > 0 and not unit and not has_own_unit
-            raise DataError(f"{problem} {_OFFER_UNIT}" if lacks_unit else problem, place=place)
-        pairs.append((name, int(size)))
-        has_any_unit = has_any_unit or bool(has_own_unit)
-    largest = max(unique_keys(pairs, sheet.where).values(), default=0)
-    if not has_any_unit and 0 < largest < _FEW_TOKENS:
-        warn(f"{sheet.where}: the largest source has only {counted(largest, 'token')}. {_OFFER_UNIT}")
-    return _without_total(pairs, sheet.places)
-
-
-def _without_total(pairs: list[tuple[str, int]], places: Sequence[str]) -> list[tuple[str, int]]:
-    """A total is the last row or the first. Only its name can tell it from a source that is half of all."""
-    for at, others in ((-1, pairs[:-1]), (0, pairs[1:])):
-        name, size = pairs[at]
-        rest = sum(size for _, size in others)
-        if others and SUMMARY.fullmatch(name):
-            if not math.isclose(size, rest, rel_tol=0.02):
-                warn(f"{places[at]}: left out the row {name!r}, which is not the sum of the other rows")
-            return others
-        if len(others) > 2 and size and math.isclose(size, rest, rel_tol=0.002):
-            warn(f"{places[at]}: {name!r} is the sum of the other rows. If it is no source, name it Total.")
-    return pairs
-
-
-def _size_columns(sheet: Spreadsheet) -> tuple[int, int]:
-    header = [name.lower() for name in sheet.header]
-    if header == ["", ""]:
-        return 0, 1
-
-    def find(words: tuple[str, ...], among: list[int]) -> list[int]:
-        """The columns that hold the first of the words that any holds."""
-        for word in words:
-            matches = [column for column in among if word in header[column]]
-            if matches:
-                return matches
-        return []
-
-    columns = list(range(len(header)))
-    texts = list(filter(sheet.is_text, columns))
-    names = find(_NAME_WORDS, texts) or texts or find(_NAME_WORDS, columns)
-    others = [
-        column for column in columns if column not in names[:1] and not _NOT_TOKENS.search(header[column])
-    ]
-    tokens = [column for column in others if header[column] == "tokens"] or find(_SIZE_WORDS, others)
-    if not names or len(tokens) != 1:
-        raise DataError(
-            f"expected one column named `source` and one named `tokens`, "
-            f"but the columns are {some(map(repr, sheet.header), 10)}. Rename them.",
-            place=sheet.where,
-        )
-    return names[0], tokens[0]
-
-
+_UNIT = re.compile(r"[kmbgt]|bn|thousands?|(m|b|tr)illions?")
 # R* of Muennighoff et al. 2023, "Scaling Data-Constrained Language Models": the most that repeats can add.
 _REPEATS_WORTH = 15.387756
 
@@ -127,6 +35,8 @@ def plan(mixture: MixtureLike, sizes: SizesLike, tokens: int | str | None = None
     `tokens` is the budget, such as "300B". It is by default the phases' own tokens or, where they give none,
     as many as the mixture's sources hold. As in the loader, the last phase runs on to fill it. A ramp counts
     as the straight line that it is, also where the budget ends part way along it.
+
+        plan({"web": 0.9, "math": 0.1}, {"web": "1.4T", "math": "12B"}, "300B")["epochs"]["math"]  # 2.5
     """
     held = {name: size for name, size in read_sizes(sizes).items() if size}
     written = load_mixture(mixture).spelt_as(held)
@@ -176,6 +86,8 @@ def temperature(sizes: SizesLike, tau: float = 1.0) -> dict[str, float]:
 
     `sizes` gives each source's tokens, as {source: size}, a Series, a DataFrame, a CSV file or a `Corpus`.
     A `tau` of 1 gives the natural weights, and a higher one gives more even weights.
+
+        temperature({"web": "9B", "math": "1B"}, tau=2)  # {"web": 0.75, "math": 0.25}
     """
     held = read_sizes(sizes)
     largest = max(held.values())
@@ -190,6 +102,8 @@ def unimax(sizes: SizesLike, tokens: int | str, max_epochs: float) -> dict[str, 
 
     `sizes` gives each source's tokens, as {source: size}, a Series, a DataFrame, a CSV file or a `Corpus`.
     `tokens` is the run's budget, such as "300B". A budget that the sources cannot fill is an error.
+
+        unimax({"web": "1T", "math": "5B"}, "100B", max_epochs=4)  # {"web": 0.8, "math": 0.2}
     """
     held = read_sizes(sizes)
     caps = epoch_caps(list(held.values()), check_budget(tokens), max_epochs)
@@ -231,6 +145,87 @@ def check_positive(name: str, value: object) -> float:
     if number <= 0:
         raise ValueError(f"{name} must be above 0, not {value!r}")
     return number
+
+
+def read_sizes(sizes: SizesLike) -> dict[str, int]:
+    """Tokens by source."""
+    if isinstance(sizes, Corpus):
+        return sizes.sizes
+    if isinstance(sizes, Mapping | pd.Series):
+        pairs = [(str(name).strip(), parse_count(size, f"size of {name!r}")) for name, size in sizes.items()]
+        where = "sizes"
+    else:
+        table = read_table(sizes, "sizes")
+        pairs, where = _size_rows(table), table.where
+    if not any(size for _, size in pairs):
+        raise DataError("no source has any tokens. Give each source's size, as in `web: 1.4T`.", place=where)
+    return unique_keys(pairs, where)
+
+
+def _size_rows(table: Table) -> list[tuple[str, int]]:
+    names, tokens = _size_columns(table)
+    unit = _unit_of(tokens, table.where)
+    rows = zip(
+        table.texts(names), table.texts(tokens), table.numbers([tokens])[tokens], table.places, strict=True
+    )
+    pairs = []
+    for name, cell, number, place in rows:
+        if SUMMARY.fullmatch(name) and place in (table.places[0], table.places[-1]):
+            continue
+        if table.decimal is None and unit == 1 and re.fullmatch(r"[1-9]\d{0,2}\.000", cell):
+            raise DataError(
+                f"in {cell!r} the point may mark thousands or decimals. Leave it out.", place=place
+            )
+        size = float(number) if cell[-1:].isalpha() else round(float(number) * unit, 3)
+        if not name or not (size >= 0 and size.is_integer()):
+            raise DataError(
+                "expected a name and a whole number of tokens, as in `web,1.4T`. "
+                "If the sizes are in billions, name the column `tokens (B)`.",
+                place=place,
+            )
+        pairs.append((name, int(size)))
+    return pairs
+
+
+def _size_columns(table: Table) -> tuple[str, str]:
+    """The column of names and the column of tokens."""
+    columns = list(table.cells)
+    if len(columns) == 2 and all(map(UNNAMED.fullmatch, columns)):
+        return columns[0], columns[1]
+
+    def holding(words: Sequence[str], among: list[str]) -> list[str]:
+        """The columns that hold the first of the words that any holds."""
+        matches = ([name for name in among if word in fold(name)] for word in words)
+        return next(filter(None, matches), [])
+
+    texts = [name for name in columns if name not in table.numeric]
+    names = holding(_NAME_WORDS, texts) or texts or holding(_NAME_WORDS, columns)
+    others = [name for name in columns if name not in names[:1] and not _NOT_TOKENS.search(fold(name))]
+    tokens = [name for name in others if fold(name) == "tokens"]
+    tokens = tokens or holding(_SIZE_WORDS, [name for name in others if "tokenizer" not in fold(name)])
+    if not names or len(tokens) != 1:
+        raise DataError(
+            "expected one column named `source` and one named `tokens`, "
+            f"but the columns are {some(map(repr, columns), 10)}. Rename them.",
+            place=table.where,
+        )
+    return names[0], tokens[0]
+
+
+def _unit_of(header: str, where: str) -> float:
+    """1e9 for "tokens (B)" or "billions of tokens", and 1 for "tokens (cl100k)" or "T5 tokens"."""
+    words = [word for word in re.findall(r"[a-z\d-]+", fold(header)) if word not in ("in", "of")]
+    for at, word in enumerate(words):
+        if _UNIT.fullmatch(word):
+            is_beside_size = any(other.startswith(_SIZE_WORDS) for other in words[max(at - 1, 0) : at + 2])
+            if len(word) == 1 and not is_beside_size:
+                raise DataError(
+                    f"the {word.upper()} in {header!r} may be a unit. Name the column `tokens` or "
+                    f"`tokens ({word.upper()})`.",
+                    place=where,
+                )
+            return parse_number(f"1{word.removesuffix('s')}", where)
+    return 1
 
 
 def _default_budget(mixture: Mixture, sizes: dict[str, int]) -> int:

@@ -1,37 +1,96 @@
-"""A mixing law, fitted to training runs: what it predicts, how sure it is, and what to run next."""
+"""A mixing law, fitted to training runs: what it predicts, how sure it is, and what to run next.
+
+Its error bars are those of `law_form`'s posterior, widened until they fit its misses on runs it had not seen.
+"""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pandas as pd
+from scipy.special import stdtrit
 
 from nbkit.analysis.weights.budget import SizesLike
-from nbkit.analysis.weights.calibration import calibrated
-from nbkit.analysis.weights.law_form import fit_posterior
-from nbkit.analysis.weights.law_model import LawModel
-from nbkit.analysis.weights.name_patterns import Names, as_list, matching
-from nbkit.analysis.weights.next_runs import next_runs
+from nbkit.analysis.weights.law_form import Posterior, calibrated, fit_posterior, spreads
 from nbkit.analysis.weights.predictor import (
     LEVEL,
     PULL,
+    Change,
+    LossModel,
     Mixtures,
     Predictor,
     Targets,
+    allowed,
     find_names,
-    weigh_targets,
 )
-from nbkit.analysis.weights.run_tables import read_runs
+from nbkit.analysis.weights.runs import Names, Where, as_list, check_directions, matching, read_runs
 from nbkit.core.errors import DataError, check_int, some, warn
 from nbkit.core.quantities import parse_number
-from nbkit.formats.tables import SpreadsheetLike
+from nbkit.formats.tables import TableLike
 
 _LEAST_RUNS = 4
 _LEAST_LARGER_RUNS = 3
 _MOST_SUGGESTIONS = 500
 _RUNS_A_SOURCE = 3
 _TRUSTED_RANKING = 0.5
+_FOLDS = 5
+# Misses follow Student's t, since some runs go astray. With 4 degrees of freedom its mean size is 1.
+_DEGREES = 4
+_CAUTION = 2  # deviations that a search adds to the estimate
+_BORROWED_RUNS = 3  # what the other targets' misses count for, beside a target's own
+_UNLIKE_SIZES = 10
+_CANDIDATES = 600
+_CONTENDERS = 60
+_APART = 0.05  # of the free weight, which must move for two runs to count as different
+
+
+def fit_law(
+    weights: TableLike,
+    losses: TableLike | None = None,
+    *,
+    sources: Names | None = None,
+    targets: Names | None = None,
+    maximise: Names | None = None,
+    where: Where = None,
+) -> "MixingLaw":
+    """Fit a `MixingLaw` to training runs of one model size.
+
+    `weights` is a DataFrame or a CSV file with a row a run. It may hold the results too, or `losses` may, as
+    a second table. A column such as `run`, `name` or `index` then matches their rows.
+
+    `sources` and `targets` choose the columns of weights and of results, by names or patterns such as
+    "eval/*". By default the sources are the columns that sum to 1 or to 100, and the targets are those named
+    as a loss, `bpb` or `ppl`, or all the results in a second table. A training loss is left out.
+
+    `maximise` chooses the targets for which higher is better, and in a single table makes them targets. It
+    is needed if one is named as a score, or lies within 0 to 1 and is not named as a loss. [] means none.
+
+    `where` chooses rows, as {column: value}. A value may be a pattern, or a list of values. It is needed if
+    a column such as `model`, `params` or `step` says that the runs are of several sizes.
+
+        law = fit_law("runs.csv", maximise="*/acc", where={"model": "30M"})
+        law.best()
+    """
+    raised = [] if maximise is None else as_list(maximise)
+    run_weights, run_losses = read_runs(
+        weights, losses, sources=sources, targets=targets, maximise=raised, where=where
+    )
+    if maximise is None:
+        check_directions(run_losses)
+    runs, width = _count_mixtures(run_weights, _LEAST_RUNS, "a law"), run_weights.shape[1]
+    law = MixingLaw(run_weights, run_losses, maximise=raised)
+    ranking = law.scores["spearman"].drop("mean")
+    poor = list(ranking.index[ranking < _TRUSTED_RANKING])
+    if runs < _RUNS_A_SOURCE * width:
+        warn(
+            f"Too few runs to trust the law: {runs} mixtures of {width} sources. "
+            f"Aim for {_RUNS_A_SOURCE * width} or more, and read its `scores`."
+        )
+    elif poor:
+        warn(f"The law ranks unseen runs poorly for {some(poor)}. See its `scores`.")
+    return law
 
 
 class MixingLaw(Predictor):
@@ -42,7 +101,7 @@ class MixingLaw(Predictor):
     `maximise` names the targets for which higher is better. Every figure is in its target's own units.
     """
 
-    _model: LawModel
+    model: "LawModel"
 
     def __init__(self, weights: pd.DataFrame, losses: pd.DataFrame, *, maximise: Names = ()) -> None:
         x, y = weights.to_numpy(float), losses.to_numpy(float)
@@ -53,7 +112,7 @@ class MixingLaw(Predictor):
     @property
     def maximise(self) -> list[str]:
         """The targets for which higher is better."""
-        return [name for name, sign in zip(self.targets, self._model.signs, strict=True) if sign < 0]
+        return [name for name, sign in zip(self.targets, self.model.signs, strict=True) if sign < 0]
 
     @property
     def scores(self) -> pd.DataFrame:
@@ -61,8 +120,8 @@ class MixingLaw(Predictor):
 
         If only some targets are maximised, the mean is in units of each one's spread, as in `best`.
         """
-        signs = self._model.signs
-        rates = signs / self._model.spreads if len(set(signs)) > 1 else 1
+        signs = self.model.signs
+        rates = signs / self.model.spreads if len(set(signs)) > 1 else 1
         guess = self.held_out.assign(mean=(self.held_out * rates).mean(axis=1))
         truth = self.losses.assign(mean=(self.losses * rates).mean(axis=1))
         with np.errstate(invalid="ignore", divide="ignore"):  # a loss that never changes has no ranking
@@ -74,24 +133,30 @@ class MixingLaw(Predictor):
 
         A new run lands between them with probability `level`. They cover the doubt in the fit and the noise
         of a run, and widen away from the runs that the law saw.
+
+            low, high = law.interval({"web": 0.8, "math": 0.2})
         """
         chance = parse_number(level, "level")
         if not 0 < chance < 1:
             raise ValueError(f"level must be between 0 and 1, such as 0.9, not {level!r}")
         mixtures = self._rows(weights)
         rows = mixtures.to_numpy()
-        estimate = pd.DataFrame(self._model.losses(rows), mixtures.index, self.targets)
-        margins = self._model.margins(rows, chance)
+        estimate = pd.DataFrame(self.model.losses(rows), mixtures.index, self.targets)
+        margins = self.model.margins(rows, chance)
         return estimate - margins, estimate + margins
 
-    def calibrate(self, weights: SpreadsheetLike, losses: SpreadsheetLike | None = None) -> "MixingLaw":
+    def calibrate(
+        self, weights: TableLike, losses: TableLike | None = None, *, where: Where = None
+    ) -> "MixingLaw":
         """A new law in the units of a larger model, from a few of its runs. Eight or more is best.
 
-        `weights` and `losses` are tables of those runs, as `fit_law` takes them. The new law has the targets
-        that they share with this one. Its `weights`, `losses`, `held_out` and `scores` are of those runs.
+        `weights`, `losses` and `where` give those runs, as in `fit_law`. The new law has the targets that
+        they share with this one. Its `weights`, `losses`, `held_out` and `scores` are of those runs.
+
+            larger = law.calibrate("runs.csv", where={"model": "1B"})
         """
         run_weights, run_losses = read_runs(
-            weights, losses, known_sources=self.sources, known_targets=self.targets
+            weights, losses, where=where, known_sources=self.sources, known_targets=self.targets
         )
         run_weights = self._over_sources(run_weights)
         _count_mixtures(run_weights, _LEAST_LARGER_RUNS, "calibration")
@@ -107,7 +172,7 @@ class MixingLaw(Predictor):
             lacking = [name for name in self.targets if name not in names]
             warn(f"The larger runs have no {some(lacking)}, so the calibrated law has none either.")
         run_losses = run_losses.iloc[:, [columns[target] for target in kept]].set_axis(names, axis=1)
-        small, x, y = self._model, run_weights.to_numpy(), run_losses.to_numpy(float)
+        small, x, y = self.model, run_weights.to_numpy(), run_losses.to_numpy(float)
         fit = partial(calibrated, small.posterior.of(kept), small.seen)
         law = copy.copy(self)
         law._adopt(
@@ -132,8 +197,10 @@ class MixingLaw(Predictor):
         They are the runs that would most reduce the doubt near the optimum, the most telling first.
         `targets`, `sizes`, `tokens`, `max_epochs`, `locked`, `prior` and `pull` are as in `best`. The runs
         keep to its locks and caps, but may lie outside the runs so far.
+
+            law.suggest(4).to_csv("next.csv")
         """
-        count, importance = check_int("n", n), weigh_targets(self, targets)
+        count, importance = check_int("n", n), self.importance(targets)
         if count > _MOST_SUGGESTIONS:
             raise ValueError(
                 f"n must be {_MOST_SUGGESTIONS} or fewer, not {count}. Run those, and fit again."
@@ -144,10 +211,10 @@ class MixingLaw(Predictor):
             left_out = ~(self._fixed(prior) > 0) & np.isnan(fixed)
             fixed[left_out] = 0
         return pd.DataFrame(
-            next_runs(self._model, importance, best, caps, fixed, count), columns=self.sources
+            _next_runs(self.model, importance, best, caps, fixed, count), columns=self.sources
         )
 
-    def _adopt(self, weights: pd.DataFrame, losses: pd.DataFrame, model: LawModel) -> None:
+    def _adopt(self, weights: pd.DataFrame, losses: pd.DataFrame, model: "LawModel") -> None:
         super().__init__(list(weights.columns), list(losses.columns), model)
         self.weights, self.losses = weights, losses
         self.held_out = pd.DataFrame(model.held_out, losses.index, losses.columns)
@@ -156,39 +223,171 @@ class MixingLaw(Predictor):
         return f"MixingLaw({len(self.weights)} runs, {len(self.sources)} sources, {len(self.targets)} losses)"
 
 
-def fit_law(
-    weights: SpreadsheetLike,
-    losses: SpreadsheetLike | None = None,
-    *,
-    sources: Names | None = None,
-    targets: Names | None = None,
-    maximise: Names = (),
-) -> MixingLaw:
-    """Fit a `MixingLaw` to training runs, and warn if it should not be trusted.
+class LawModel(LossModel):
+    """What `fit` makes of runs with weights `x` [runs, sources] and losses `y` [runs, targets].
 
-    `weights` is a DataFrame or a CSV file with a row a run and a column a source. `losses` is another, with
-    a column a target. Without `losses`, they are the columns of `weights` that have `loss`, `bpb`, `ppl` or
-    `perplexity` in their names. A column such as `index` or `run` names the runs, and matches the rows of
-    the two tables.
-
-    `sources` and `targets` choose the columns, by names or patterns such as "eval/*". `maximise` chooses,
-    in the same way, the targets for which higher is better, such as accuracies. In a single table, those are
-    targets too. A table that seems to hold several model sizes gets a warning: see `calibrate`.
+    `seen` has the weights of every run that is evidence, which for a calibrated law includes the small ones.
     """
-    maximise = as_list(maximise)
-    run_weights, run_losses = read_runs(weights, losses, sources=sources, targets=targets, maximise=maximise)
-    runs, width = _count_mixtures(run_weights, _LEAST_RUNS, "a law"), run_weights.shape[1]
-    law = MixingLaw(run_weights, run_losses, maximise=maximise)
-    ranking = law.scores["spearman"].drop("mean")
-    poor = list(ranking.index[ranking < _TRUSTED_RANKING])
-    if runs < _RUNS_A_SOURCE * width:
-        warn(
-            f"Too few runs to trust the law: {runs} mixtures of {width} sources. "
-            f"Aim for {_RUNS_A_SOURCE * width} or more, and read its `scores`."
+
+    has_intervals = True
+
+    def __init__(
+        self,
+        fit: Callable[[np.ndarray, np.ndarray], Posterior],
+        x: np.ndarray,
+        y: np.ndarray,
+        signs: np.ndarray,
+        seen: np.ndarray,
+    ) -> None:
+        self.signs, self.seen, self.prior = signs, seen, seen.mean(axis=0)
+        self.spreads, self._sizes = spreads(y), np.abs(y).mean(axis=0)
+        self.held_out, deviations = _cross_validate(fit, x, y)
+        misses = (y - self.held_out) / deviations
+        widening = _widening(misses) ** 2
+        found = fit(x, y)
+        self.posterior = replace(
+            found, covariance=found.covariance * widening[:, None, None], noise=found.noise * widening
         )
-    elif poor:
-        warn(f"The law ranks unseen runs poorly for {some(poor)}. See its `scores`.")
-    return law
+        self._correlation = _correlation(misses)
+
+    def losses(self, rows: np.ndarray) -> np.ndarray:
+        return self.posterior.estimate(self.posterior.terms(rows))
+
+    def margins(self, rows: np.ndarray, level: float) -> np.ndarray:
+        """[n, targets]: how far from `losses` a run lands, at most, with probability `level`."""
+        posterior = self.posterior
+        return _quantile(level) * np.sqrt(posterior.doubt(posterior.terms(rows)) + posterior.noise)
+
+    def change(self, rows: np.ndarray, start: np.ndarray, importance: np.ndarray) -> Change:
+        posterior = self.posterior
+        terms = posterior.terms(rows) - posterior.terms(start[None])  # doubt that the two share cancels
+        changes = posterior.estimate(terms)
+        deviations = np.sqrt(posterior.doubt(terms) + 2 * posterior.noise)
+        return Change(
+            np.column_stack([changes, changes @ importance]),
+            _quantile(LEVEL) * np.column_stack([deviations, self._overall(deviations, importance)]),
+        )
+
+    def objective(self, weights: np.ndarray, importance: np.ndarray) -> float:
+        return self.cautious(weights[None], importance)[0]
+
+    def gradient(self, weights: np.ndarray, importance: np.ndarray) -> np.ndarray:
+        steps = 1e-6 * weights + 1e-10  # in proportion, since a loss is steep near a weight of 0
+        values = self.cautious(np.vstack([weights, weights + np.diag(steps)]), importance)
+        return (values[1:] - values[0]) / steps
+
+    def cautious(self, rows: np.ndarray, importance: np.ndarray, caution: float = _CAUTION) -> np.ndarray:
+        """[n]: the estimates summed by importance, plus `caution` deviations of that sum."""
+        terms = self.posterior.terms(rows)
+        deviation = self._overall(np.sqrt(self.posterior.doubt(terms)), importance)
+        return self.posterior.estimate(terms) @ importance + caution * deviation
+
+    def support(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.seen.min(axis=0), self.seen.max(axis=0)
+
+    def unlike_units(self, chosen: np.ndarray) -> np.ndarray | None:
+        sizes = self._sizes[chosen]
+        both_ways = len(set(self.signs[chosen])) > 1
+        return self.spreads if both_ways or sizes.max() > _UNLIKE_SIZES * sizes.min() else None
+
+    def check_range(self, rows: np.ndarray, sources: Sequence[str]) -> None:
+        low, high = self.support()
+        margin = 0.1 * (high - low) + 0.005
+        outside = (rows < low - margin) | (rows > high + margin)
+        if not outside.any():
+            return
+        details = []
+        for i in np.flatnonzero(outside.any(axis=0)).tolist():
+            example = rows[outside[:, i], i][0]
+            details.append(f"{sources[i]} at {example:.1%} (runs: {low[i]:.1%} to {high[i]:.1%})")
+        which = (
+            "This mixture lies"
+            if len(rows) == 1
+            else f"Of these mixtures, {outside.any(axis=1).sum()} would lie"
+        )
+        warn(f"{which} outside the runs that the law saw: {some(details, 3)}. Add runs near there.")
+
+    def _overall(self, deviations: np.ndarray, importance: np.ndarray) -> np.ndarray:
+        """The deviation of a sum of targets, whose errors go together as their misses did."""
+        parts = deviations * importance
+        return np.sqrt((parts @ self._correlation * parts).sum(axis=1))
+
+
+def _cross_validate(
+    fit: Callable[[np.ndarray, np.ndarray], Posterior], x: np.ndarray, y: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each run's losses from a fit to the other folds, and the deviations which that fit claimed."""
+    # Runs of one mixture share a fold, or a repeat with another seed would give the answer away.
+    mixtures, mixture_of_run = np.unique(x, axis=0, return_inverse=True)
+    fold_of_mixture = np.random.default_rng(0).permutation(len(mixtures)) % _FOLDS
+    folds = fold_of_mixture[mixture_of_run.ravel()]
+    guesses, deviations = np.empty(y.shape), np.empty(y.shape)
+    for fold in np.unique(folds):
+        unseen = folds == fold
+        posterior = fit(x[~unseen], y[~unseen])
+        terms = posterior.terms(x[unseen])
+        guesses[unseen] = posterior.estimate(terms)
+        deviations[unseen] = np.sqrt(posterior.doubt(terms) + posterior.noise)
+    return guesses, deviations
+
+
+def _widening(misses: np.ndarray) -> np.ndarray:
+    """By target: how many times larger the misses were than claimed. Few runs lean on the other targets."""
+    own = np.abs(misses).mean(axis=0) + 1e-9
+    borrowed = _BORROWED_RUNS / (_BORROWED_RUNS + len(misses))
+    return own ** (1 - borrowed) * np.median(own) ** borrowed
+
+
+def _correlation(misses: np.ndarray) -> np.ndarray:
+    """Between the targets' misses. With few runs, it is drawn towards none."""
+    scaled = misses / (np.sqrt(np.square(misses).mean(axis=0)) + 1e-12)
+    correlation = scaled.T @ scaled / (len(misses) + _BORROWED_RUNS)
+    np.fill_diagonal(correlation, 1)
+    return correlation
+
+
+def _quantile(level: float) -> float:
+    return stdtrit(_DEGREES, (1 + level) / 2)
+
+
+def _next_runs(
+    model: LawModel, importance: np.ndarray, best: np.ndarray, caps: np.ndarray, fixed: np.ndarray, n: int
+) -> np.ndarray:
+    """[n, sources]. Each run is the one that tells most about the contenders, given the runs before it.
+
+    The contenders are the mixtures that would beat `best` by most if the law's doubt fell their way.
+    """
+    candidates = _around(best, model.prior, caps, fixed, _CANDIDATES + 10 * n)
+    contenders = candidates[np.argsort(model.cautious(candidates, importance, caution=-2))[:_CONTENDERS]]
+    posterior, counted = model.posterior.of(np.flatnonzero(importance).tolist()), importance[importance != 0]
+    terms = posterior.terms(candidates)
+    rivalry = posterior.terms(contenders) - posterior.terms(best[None])
+    covariance = posterior.covariance
+    apart = _APART * (1 - np.nansum(fixed))
+    distance = np.full(len(candidates), np.inf)  # to the nearest run that is chosen
+    chosen = []
+    for _ in range(n):
+        if distance.max() < 1e-6:
+            raise ValueError(f"The locks and caps leave fewer than {n} different mixtures. Loosen them.")
+        while distance.max() < apart:
+            apart /= 2
+        moves = terms @ covariance  # how a run at each candidate would move the coefficients
+        variance = (moves * terms).sum(axis=2) + posterior.noise[:, None]
+        told = counted**2 @ (np.square(moves @ rivalry.mT).sum(axis=2) / variance)
+        pick = np.argmax(np.where(distance >= apart, told, -1))
+        move = moves[:, pick]
+        covariance = covariance - move[:, :, None] * move[:, None, :] / variance[:, pick, None, None]
+        distance = np.minimum(distance, np.abs(candidates - candidates[pick]).sum(axis=1) / 2)
+        chosen.append(pick)
+    return candidates[chosen]
+
+
+def _around(best: np.ndarray, usual: np.ndarray, caps: np.ndarray, fixed: np.ndarray, n: int) -> np.ndarray:
+    """Allowed mixtures, from very near `best` to several times its weights. One at 0 gets a chance too."""
+    centre = 0.9 * best + 0.1 * usual + 1e-6
+    reach = np.geomspace(0.1, 1.2, n)[:, None]
+    shares = centre * np.exp(reach * np.random.default_rng(0).normal(size=(n, len(best))))
+    return np.array([allowed(row, caps, fixed) for row in shares])
 
 
 def _count_mixtures(weights: pd.DataFrame, least: int, purpose: str) -> int:

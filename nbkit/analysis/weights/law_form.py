@@ -7,15 +7,21 @@ p < 1 gives diminishing returns. The u and v terms mend what that misses, and ar
 insist. `python -m benchmarks.mixing_law` cross-validates this form beside the usual ones.
 
 Near its fit, the law is linear in its derivatives by each parameter, which are called its terms here. A
-Gaussian over their coefficients then says what the runs leave in doubt.
+Gaussian over their coefficients then says what the runs leave in doubt, and lets a few runs of a larger model
+correct the law.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.optimize import minimize
 
 _TINY = 1e-15  # stands in for a weight of 0 under a logarithm
 _LINEAR = dict.fromkeys("cbuv", 1)  # the parameters that the law is linear in
+_MOST_RUNS = 32  # that choose the bends and the sizes of a calibration. Its cost is cubic
+_BENDS, _SIZES = 5, 5
+_FREE_OFFSET = 100  # spreads
+_BORROWED_RUNS = 3  # what the other targets' slopes count for, beside a target's own
 
 
 @dataclass
@@ -131,26 +137,94 @@ def _start_from(source: int, x: np.ndarray, y: np.ndarray) -> np.ndarray:
 def _least_squares(
     fit: np.ndarray, x: np.ndarray, y: np.ndarray, trust: np.ndarray, start: np.ndarray, stiffness: np.ndarray
 ) -> np.ndarray:
-    """Levenberg-Marquardt on the normal equations, which the stiffness keeps well conditioned."""
+    """Gauss-Newton in a trust region. The stiffness keeps the normal equations well conditioned.
 
-    def cost(point: np.ndarray) -> float:
-        with np.errstate(all="ignore"):  # a wild step costs inf or NaN, and is refused
-            misfit = np.square(trust * (_evaluate(point, x) - y)).sum()
-        return misfit + np.square(stiffness * (point - start)).sum()
+    scipy's `least_squares` gives the same fits, but takes four times as long at 100 sources.
+    """
 
-    damping, lowest = 0.01, cost(fit)
-    for _ in range(60):
-        jacobian = trust[:, None] * _jacobian(fit, x)
-        slope = jacobian.T @ (trust * (_evaluate(fit, x) - y)) + stiffness**2 * (fit - start)
-        curvature = jacobian.T @ jacobian + np.diag(stiffness**2 + damping)
-        point = fit - np.linalg.solve(curvature, slope)
-        value = cost(point)
-        if not value <= lowest:  # NaN is refused too
-            damping *= 5
-            continue
-        gain = lowest - value
-        fit, lowest = point, value
-        damping /= 4
-        if gain <= 1e-4 * lowest:
-            break
-    return fit
+    def misfit(point: np.ndarray) -> tuple[float, np.ndarray]:
+        misses, strays = trust * (_evaluate(point, x) - y), stiffness * (point - start)
+        slope = (trust * misses) @ _jacobian(point, x) + stiffness * strays
+        return (misses @ misses + strays @ strays) / 2, slope
+
+    def curvature(point: np.ndarray) -> np.ndarray:
+        jacobian = trust[:, None] * _jacobian(point, x)
+        return jacobian.T @ jacobian + np.diag(stiffness**2)
+
+    options = {"gtol": 0.01, "maxiter": 60, "initial_trust_radius": 4, "max_trust_radius": 8}
+    return minimize(misfit, fit, method="dogleg", jac=True, hess=curvature, options=options).x
+
+
+def calibrated(small: Posterior, seen: np.ndarray, x: np.ndarray, y: np.ndarray) -> Posterior:
+    """`small`, which was fitted at the weights `seen`, updated by larger runs with weights x and losses y.
+
+    A few runs cannot say much of one target, so the work is in two steps. First, all the targets' laws are
+    bent alike: in slope, in how fast returns diminish, in the cliff near a weight of 0, and in how well other
+    sources stand in. Then each target strays from its bent law along that law's terms, by a Gaussian update.
+    The bends, and the sizes of the strays, are those that make the larger runs likeliest.
+    """
+    small_spread = spreads(small.estimate(small.terms(seen)))
+    ratios = _ratios(small.estimate(small.terms(x)) / small_spread, y / small_spread)
+    scaled, spread = small.scaled(ratios), ratios * small_spread
+    few = np.random.default_rng(0).permutation(len(x))[:_MOST_RUNS]
+
+    def surprise(numbers: np.ndarray) -> float:
+        """Twice the negative log posterior. Each number is a standard normal beforehand."""
+        _, misses, kernel = _compare(_prior(scaled, spread, numbers), x[few], y[few])
+        misses -= misses.mean(axis=1, keepdims=True)  # the offset is free
+        misfit = np.vdot(misses, np.linalg.solve(kernel, misses[..., None]))
+        return misfit + np.linalg.slogdet(kernel).logabsdet.sum() + numbers @ numbers
+
+    count = _BENDS + _SIZES
+    found = minimize(surprise, np.zeros(count), bounds=[(-4, 4)] * count, options={"eps": 1e-4, "ftol": 1e-4})
+    return _updated(_prior(scaled, spread, found.x), x, y)
+
+
+def _ratios(guesses: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """By target: about how many times farther the larger runs' losses move than the small law's `guesses`."""
+    small, large = guesses.std(axis=0), y.std(axis=0)
+    usual = np.median(large) / np.median(small) if min(np.median(small), np.median(large)) > 1e-9 else 1.0
+    borrowed = _BORROWED_RUNS / len(y)
+    return np.sqrt((large**2 + borrowed * usual**2) / (small**2 + borrowed))
+
+
+def _prior(law: Posterior, spread: np.ndarray, numbers: np.ndarray) -> Posterior:
+    """What to expect of the larger model, given the `numbers` that the targets share."""
+    slope, mending, returns, cliff, transfer = numbers[:_BENDS]
+    in_slope, in_shape, in_transfer, in_mending, in_noise = np.exp(0.75 * numbers[_BENDS:])
+    sources = law.sources
+
+    fits = law.fits + by_term(sources, p=0.4 * returns, e=cliff)
+    log_t = by_term(sources, t=1) > 0
+    # The source that stands in best for a target stays, and the others move against it.
+    usefulness = np.exp(fits[:, log_t] - fits[:, log_t].max(axis=1, keepdims=True))
+    fits[:, log_t] += transfer * (1 - usefulness)
+    kept = 1 + 0.5 * mending  # what mends a small model's law may not carry over
+    bent = law.coefficients * by_term(sources, b=1, p=1, e=1, t=1, u=kept, v=kept) * np.exp(0.4 * slope)
+
+    along_law = 0.4 * in_slope * bent
+    strays = by_term(sources, p=0.25 * in_shape, e=in_shape, t=0.5 * in_transfer)
+    strays = strays + np.outer(
+        spread, by_term(sources, c=_FREE_OFFSET, u=0.3 * in_mending, v=0.3 * in_mending)
+    )
+    covariance = law.covariance + along_law[:, :, None] * along_law[:, None, :]
+    covariance += strays[:, :, None] ** 2 * np.eye(strays.shape[1])
+    return Posterior(fits, bent, covariance, in_noise**2 * (law.noise + (0.1 * spread) ** 2))
+
+
+def _compare(prior: Posterior, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """By target: the runs' terms, how far `prior` misses them, and the covariance of those misses."""
+    terms = prior.terms(x)
+    kernel = terms @ prior.covariance @ terms.mT + prior.noise[:, None, None] * np.eye(len(x))
+    return terms, (y - prior.estimate(terms)).T, kernel
+
+
+def _updated(prior: Posterior, x: np.ndarray, y: np.ndarray) -> Posterior:
+    terms, misses, kernel = _compare(prior, x, y)
+    offsets = misses.mean(axis=1, keepdims=True)
+    with_runs = terms @ prior.covariance
+    gain = np.linalg.solve(kernel, with_runs)
+    moves = np.einsum("tnk,tn->tk", gain, misses - offsets) + offsets * by_term(prior.sources, c=1)
+    return replace(
+        prior, coefficients=prior.coefficients + moves, covariance=prior.covariance - gain.mT @ with_runs
+    )

@@ -1,4 +1,7 @@
-"""What the count proxy and the mixing law share: predicting for any weights, and finding the best."""
+"""What the count proxy and the mixing law share: predicting for any weights, and finding the best.
+
+A `LossModel` is the arithmetic, on arrays. A `Predictor` gives it the names of sources and targets.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -6,20 +9,24 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
+from scipy.optimize import minimize
 
 from nbkit.analysis.weights.budget import SizesLike, check_budget, epoch_caps, fill, read_sizes
-from nbkit.analysis.weights.name_patterns import matching
-from nbkit.analysis.weights.run_tables import read_weights
+from nbkit.analysis.weights.runs import matching, normalised, read_weights
 from nbkit.core.errors import DataError, near_match, some, warn
 from nbkit.core.names import fold, spellings
 from nbkit.core.quantities import parse_number
-from nbkit.formats.tables import SpreadsheetLike
+from nbkit.formats.tables import TableLike
 from nbkit.mixture.spec import MIXTURES, Mixture
 
-# The arithmetic that the count proxy and the mixing law each supply, for the optimiser and the tuner.
-
+Mixtures: TypeAlias = TableLike | Mapping[str, float] | pd.Series
+Targets = str | Iterable[str] | Mapping[str, float] | None
 
 LEVEL = 0.9
+PULL = 0.01  # in the loss's own units, for each nat of divergence from the prior
+_DEFAULT_MAX_EPOCHS = 4
+_VANISHED = 1e-4  # of the weight that a source started with
+_EFFECT_STEP = 0.25  # of the range of weights that there is evidence for
 
 
 class Change(NamedTuple):
@@ -73,14 +80,6 @@ class LossModel(ABC):
     def sizes_and_budget(self) -> tuple[np.ndarray, int] | None:
         """Those of the run that is modelled, if the model knows them."""
         return None
-
-
-# The search for the best weights, which `best` and the tuner's Optimise share.
-
-
-PULL = 0.01  # in the loss's own units, for each nat of divergence from the prior
-_MOST_STEPS = 300
-_VANISHED = 1e-4  # of the weight that a source started with
 
 
 class Optimum(NamedTuple):
@@ -162,53 +161,54 @@ def minimise(
     pull: float = PULL,
     support: tuple[np.ndarray, np.ndarray] | None = None,
 ) -> np.ndarray:
-    """Exponentiated gradient descent from `prior`, over the weights where `fixed` is NaN.
+    """The weights with the least `loss` plus `pull` times their divergence from `prior`.
 
-    Its steps multiply, so tiny weights move as readily as large ones, and `fill` is its exact projection.
-    It stays between the bounds in `support`, as far as the caps and the fixed weights allow.
+    They are free where `fixed` is NaN, and stay within `support` as far as the caps and the locks allow.
+    The search is over their square roots, since a loss is steep near a weight of 0.
     """
     if pull < 0:
         raise ValueError(f"pull must be 0 or more, not {pull!r}")
-    weights = np.nan_to_num(fixed)
-    movable = np.isnan(fixed) & (prior > 0)
-    free = movable & (caps > 0)
-    room = 1 - weights.sum()
+    movable, room = np.isnan(fixed) & (prior > 0), 1 - np.nansum(fixed)
     if abs(room) < 1e-9:
-        return weights
+        return np.nan_to_num(fixed)
     if room < 0 or not movable.any():
         raise ValueError(f"The locked weights sum to {1 - room:.4g}, and no others can make that 1.")
-    anchor = prior[free] / prior.sum()
-    floors, ceilings = np.zeros(len(prior)), caps.copy()
-    if support is not None:
-        floors[free], ceilings[free] = _bounds(support[0][free], support[1][free], caps[free], room)
+    start, free = allowed(prior, caps, fixed), movable & (caps > 0)
+    anchor, least = prior[free] / prior.sum(), _VANISHED * start[free]
+    low, high = (np.zeros(len(caps)), caps) if support is None else support
+    floors, ceilings = _bounds(low[free], high[free], caps[free], room)
 
-    def project(shares: np.ndarray) -> tuple[np.ndarray, float]:
-        """The allowed weights nearest to these shares, and their loss with the pull added."""
-        point = weights.copy()
-        point[free] = _fill_between(np.maximum(shares, 1e-15), floors[free], ceilings[free], room)
-        return point, loss(point) + pull * point[free] @ np.log(point[free] / anchor)
+    def whole(parts: np.ndarray) -> np.ndarray:
+        weights = start.copy()
+        weights[free] = parts
+        return weights
 
-    weights, lowest = project(anchor)
-    step, least = 1.0, _VANISHED * weights
-    for _ in range(_MOST_STEPS):
-        slope = gradient(weights)[free] + pull * np.log(weights[free] / anchor)
-        # A weight at a bound may be pressed hard against it, and must not set the others' level.
-        inside = ((weights > floors) & (weights < ceilings))[free]
-        slope -= np.average(slope, weights=weights[free] * np.where(inside, 1, 1e-9))
-        for _ in range(30):
-            point, value = project(weights[free] * np.exp(np.clip(-step * slope, -2, 2)))
-            if value < lowest - 1e-11:
-                break
-            step /= 2
-        else:
-            break
-        weights, lowest, step = point, value, step * 1.5
-    # Multiplying never reaches 0, and a weight of 1e-11 is only clutter in a file or an export.
-    kept = free & ((weights >= least) | (floors > 0))
-    if ceilings[kept].sum() >= room:
-        weights[free & ~kept] = 0
-        weights[kept] = fill(weights[kept], ceilings[kept], room)
-    return weights
+    def within_bounds(shares: np.ndarray, tops: np.ndarray) -> np.ndarray:
+        spare = fill(np.maximum(shares - floors, 1e-15), tops - floors, max(room - floors.sum(), 0))
+        return np.minimum(floors + spare, tops)
+
+    def cost(roots: np.ndarray) -> float:
+        return loss(whole(roots**2)) + pull * roots**2 @ np.log(roots**2 / anchor)
+
+    def slope(roots: np.ndarray) -> np.ndarray:
+        return 2 * roots * (gradient(whole(roots**2))[free] + pull * (1 + np.log(roots**2 / anchor)))
+
+    bounds = np.sqrt(np.maximum([floors, ceilings], least / 100))
+    first = np.sqrt(within_bounds(anchor, ceilings)).clip(*bounds)
+    unit = np.linalg.norm(slope(first)) or 1.0  # so that the tolerance suits a loss in any units
+    found = minimize(
+        lambda roots: cost(roots) / unit,
+        first,
+        jac=lambda roots: slope(roots) / unit,
+        method="SLSQP",
+        bounds=bounds.T,
+        constraints={"type": "eq", "fun": lambda roots: roots @ roots - room, "jac": lambda roots: 2 * roots},
+        options={"ftol": 1e-9, "maxiter": 100},
+    )
+    parts = found.x**2
+    # A weight of 1e-11 is only clutter in a file or an export.
+    tops = np.where((parts < least) & (floors == 0), 0, ceilings)
+    return whole(within_bounds(parts, tops if tops.sum() >= room else ceilings))
 
 
 def _bounds(
@@ -223,38 +223,22 @@ def _bounds(
     return floors, ceilings
 
 
-def _fill_between(shares: np.ndarray, floors: np.ndarray, ceilings: np.ndarray, total: float) -> np.ndarray:
-    """As `fill`, with no part below its floor."""
-    parts = fill(shares, ceilings, total)
-    raised = np.zeros(len(shares), bool)
-    while (parts < floors).any():  # raising some only lowers the others, so none is raised in vain
-        raised |= parts < floors
-        parts[raised] = floors[raised]
-        if not raised.all():
-            parts[~raised] = fill(shares[~raised], ceilings[~raised], max(total - floors[raised].sum(), 0))
-    return parts
-
-
-Mixtures: TypeAlias = SpreadsheetLike | Mapping[str, float] | pd.Series
-Targets = str | Iterable[str] | Mapping[str, float] | None
-_DEFAULT_MAX_EPOCHS = 4
-
-
 class Predictor:
     """Estimates a loss for each of `targets` from the weights of `sources`: a `LossModel`, by name."""
 
     def __init__(self, sources: list[str], targets: list[str], model: LossModel) -> None:
-        self.sources, self.targets = sources, targets
-        self._model = model
+        self.sources, self.targets, self.model = sources, targets, model
 
     def predict(self, weights: Mixtures) -> pd.DataFrame:
         """The estimated losses, with a row for each mixture and a column for each target.
 
         `weights` is one mixture, as {source: weight}, a Series or a preset's name, or several, as a DataFrame
         or a CSV file with a column a source. Each is scaled to sum to 1. A source left out has weight 0.
+
+            law.predict({"web": 0.8, "math": 0.2})
         """
         rows = self._rows(weights)
-        return pd.DataFrame(self._model.losses(rows.to_numpy()), rows.index, self.targets)
+        return pd.DataFrame(self.model.losses(rows.to_numpy()), rows.index, self.targets)
 
     def best(
         self,
@@ -284,22 +268,49 @@ class Predictor:
 
         `pull` times the KL divergence from the weights `prior` is added to the loss, so that a gain too
         small to trust does not move the answer far. The prior is by default the mean of a law's runs, or
-        for the count proxy in proportion to size.
+        for the count proxy in proportion to size. A source that it leaves out gets 0.
+
+            law.best("eval/*", sizes={"web": "1.4T", "math": "12B"}, tokens="300B")
         """
         caps, fixed = self._caps(sizes, tokens, max_epochs), self._fixed(locked)
-        found = self._optimum(weigh_targets(self, targets), caps, fixed, prior, pull)
-        self._model.check_range(found.weights[None], self.sources)
-        if self._model.has_intervals and not found.clearly_better and np.isnan(fixed).sum() > 1:
+        found = self._optimum(self.importance(targets), caps, fixed, prior, pull)
+        self.model.check_range(found.weights[None], self.sources)
+        if self.model.has_intervals and not found.clearly_better and np.isnan(fixed).sum() > 1:
             warn(f"{found.verdict()} Part of that is the noise of a run. `suggest` helps with the rest.")
         return dict(zip(self.sources, found.weights.tolist(), strict=True))
 
-    def _rows(self, weights: Mixtures) -> pd.DataFrame:
+    def importance(self, targets: Targets) -> np.ndarray:
+        """How much each target counts, for `targets` as in `best`. It is negative for one to be raised."""
+        wanted = self.targets if targets is None else targets
+        rates = (
+            wanted
+            if isinstance(wanted, Mapping)
+            else dict.fromkeys(matching(wanted, self.targets, "target"), 1)
+        )
+        shares = _vector(rates, self.targets, "target", 0)
+        if not shares.any():
+            raise ValueError(f"targets must name at least one of {some(self.targets)}.")
+        spreads = None if isinstance(targets, Mapping) else self.model.unlike_units(shares > 0)
+        if spreads is not None:
+            warn(
+                "The targets are in unlike units, so each counts in units of its spread over the runs. "
+                "To set the rates yourself, give `best` {name: importance}."
+            )
+            shares = shares / spreads
+        return self.model.signs * shares / shares.sum()
+
+    def mixtures(self, weights: Mixtures) -> pd.DataFrame:
+        """`weights`, as `predict` takes them, with a row a mixture and a column for each of `sources`."""
         if isinstance(weights, str):
             weights = MIXTURES.get(weights, weights)
         if isinstance(weights, Mapping | pd.Series):
-            weights = pd.DataFrame([dict(weights)])
-        rows = self._over_sources(read_weights(weights))
-        self._model.check_range(rows.to_numpy(), self.sources)
+            shares = {str(name): parse_number(value, f"source {name!r}") for name, value in weights.items()}
+            return self._over_sources(normalised(pd.DataFrame([shares])))
+        return self._over_sources(read_weights(weights, self.sources))
+
+    def _rows(self, weights: Mixtures) -> pd.DataFrame:
+        rows = self.mixtures(weights)
+        self.model.check_range(rows.to_numpy(), self.sources)
         return rows
 
     def _over_sources(self, mixtures: pd.DataFrame) -> pd.DataFrame:
@@ -320,12 +331,12 @@ class Predictor:
         pull: float,
     ) -> Optimum:
         anchor = None if prior is None else _vector(prior, self.sources, "source", 0)
-        return find_optimum(self._model, importance, caps, fixed, prior=anchor, pull=pull)
+        return find_optimum(self.model, importance, caps, fixed, prior=anchor, pull=pull)
 
     def _caps(
         self, sizes: SizesLike | None, tokens: int | str | None, max_epochs: float | None
     ) -> np.ndarray:
-        known = self._model.sizes_and_budget()
+        known = self.model.sizes_and_budget()
         if known is not None:
             own_sizes, own_budget = known
             tokens = tokens or own_budget
@@ -343,34 +354,54 @@ class Predictor:
         return epoch_caps(in_order, check_budget(tokens), max_epochs)
 
 
+class Effects(NamedTuple):
+    """Each table has a column a source."""
+
+    steps: pd.DataFrame  # its weight "before" and "after"
+    change: pd.DataFrame  # a row a target, in that target's own units
+    margin: pd.DataFrame  # half the width of the interval for the change on average, without a run's noise
+    signs: np.ndarray  # by target: 1 if lower is better, and -1 if higher is
+
+
+def source_effects(predictor: Predictor, weights: np.ndarray) -> Effects:
+    """Raise each source in turn from `weights`, which are in the order of the predictor's sources.
+
+    A step that would pass the evidence starts lower down. The others make room in proportion.
+    """
+    model = predictor.model
+    low, high = model.support()
+    step = _EFFECT_STEP * (high - low)
+    before = np.clip(weights, low, high - step)
+    changes, margins = [], []
+    for source in range(len(weights)):
+        start, end = _with_weight(weights, model.prior, source, before[source] + [0, step[source]])
+        change = model.change(np.array([end, start]), start, model.signs)
+        whole, noise = change.margin[:, :-1]  # two runs of one mixture differ by noise alone
+        changes.append(change.estimate[0, :-1])
+        margins.append(np.sqrt(np.maximum(whole**2 - noise**2, 0)))
+    return Effects(
+        pd.DataFrame([before, before + step], ["before", "after"], predictor.sources),
+        pd.DataFrame(changes, predictor.sources, predictor.targets).T,
+        pd.DataFrame(margins, predictor.sources, predictor.targets).T,
+        model.signs,
+    )
+
+
+def _with_weight(weights: np.ndarray, prior: np.ndarray, source: int, wanted: np.ndarray) -> np.ndarray:
+    """A mixture for each `wanted` weight. If the source had everything, the others share by `prior`."""
+    own = np.arange(len(weights)) == source
+    others = np.where(own, 0, weights if weights[~own].any() else prior)
+    if not others.any():
+        return np.tile(weights, (len(wanted), 1))
+    return np.outer(wanted, own) + np.outer(1 - wanted, others / others.sum())
+
+
 def loss_model(predictor: Predictor) -> LossModel:
-    """For the rest of nbkit. As an attribute, it would be part of the public API."""
-    return predictor._model
+    return predictor.model
 
 
 def weigh_targets(predictor: Predictor, targets: Targets) -> np.ndarray:
-    """The `importance` that the predictor's model takes: negative for a target that is to be raised."""
-    model, shares = loss_model(predictor), target_importance(targets, predictor.targets)
-    spreads = None if isinstance(targets, Mapping) else model.unlike_units(shares > 0)
-    if spreads is not None:
-        warn(
-            "The targets are in unlike units, so each counts in units of its spread over the runs. "
-            "To set the rates yourself, give targets={name: importance}."
-        )
-        shares = shares / spreads
-    return model.signs * shares / shares.sum()
-
-
-def target_importance(targets: Targets, known: Sequence[str]) -> np.ndarray:
-    """How much each of the `known` targets counts, summing to 1."""
-    if targets is None:
-        targets = known
-    if not isinstance(targets, Mapping):
-        targets = dict.fromkeys(matching(targets, known, "target"), 1.0)
-    importance = _vector(targets, known, "target", 0)
-    if not importance.any():
-        raise ValueError(f"Choose at least one target, from {some(known)}.")
-    return importance / importance.sum()
+    return predictor.importance(targets)
 
 
 def find_names(names: Iterable[str], known: Sequence[str]) -> list[int | None]:

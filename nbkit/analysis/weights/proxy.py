@@ -14,7 +14,7 @@ from nbkit.analysis.weights.budget import check_budget, effective_tokens, margin
 from nbkit.analysis.weights.predictor import LossModel, Predictor
 from nbkit.core.errors import DataError, counted, some, warn
 from nbkit.core.files import StrPath
-from nbkit.mixture.corpus import Corpus, validation_split
+from nbkit.mixture.corpus import Corpus
 
 # Tokens to sample: at most for one source, and at most in all.
 _COUNTED = (1_000_000, 12_000_000)
@@ -31,6 +31,8 @@ class CountProxy(Predictor):
     `settings` are passed to `Corpus` with the folder, such as `eos_id`, `dtype` and `delimiter`.
 
     The estimate ranks mixtures for tiny models well. It is unproven for large ones, and is not their loss.
+
+        CountProxy("data", "2M").predict({"web": 0.8, "math": 0.2})
     """
 
     def __init__(self, data: StrPath | Corpus | None, tokens: int | str, **settings: Any) -> None:
@@ -105,7 +107,7 @@ class BigramModel(LossModel):
 def _samples(corpus: Corpus, tokens: int) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
     """Pairs to count for each source, and pairs to score for each target."""
     each = min(_HELD_OUT[0], _HELD_OUT[1] // len(corpus.sizes))
-    val = validation_split(corpus)
+    val = corpus.validation()
     held_out = {}
     if val:
         held_out = {name: _pairs(val, name, each) for name in val.sizes.keys() & corpus.sizes}

@@ -12,11 +12,11 @@ from torch.nn import functional
 
 from nbkit.analysis.tokens.stats import sample_runs
 from nbkit.analysis.weights.budget import check_budget
-from nbkit.analysis.weights.run_tables import read_weights
+from nbkit.analysis.weights.runs import read_weights
 from nbkit.core.errors import DataError, check_int, some
 from nbkit.core.files import StrPath
 from nbkit.core.progress import Progress
-from nbkit.formats.tables import SpreadsheetLike
+from nbkit.formats.tables import TableLike
 from nbkit.mixture.batch import TokenBatch
 from nbkit.mixture.corpus import Corpus
 from nbkit.mixture.loader import MixtureLoader
@@ -32,6 +32,8 @@ class TinyTransformer(nn.Module):
 
     It knows `vocab_size` token ids and reads up to `T` tokens at once. It has `layers` blocks of attention
     and MLP, each `width` wide. The width must be a multiple of 16, the width of a head.
+
+        logits = TinyTransformer(vocab_size=4096, T=64)(batch.inp)
     """
 
     def __init__(self, vocab_size: int, T: int, width: int = 64, layers: int = 1) -> None:
@@ -70,6 +72,8 @@ def sample_mixtures(sources: Iterable[str], n: int, seed: int = 0) -> pd.DataFra
     """`n` rows of weights from Dirichlet distributions, some lopsided and some nearly even.
 
     `sources` names the columns. The same `seed` gives the same rows.
+
+        weights = sample_mixtures(["web", "code", "math"], 12)
     """
     names, rng = list(sources), np.random.default_rng(seed)
     concentrations = np.geomspace(0.5, 3, check_int("n", n))
@@ -78,7 +82,7 @@ def sample_mixtures(sources: Iterable[str], n: int, seed: int = 0) -> pd.DataFra
 
 
 def run_trials(
-    weights: SpreadsheetLike,
+    weights: TableLike,
     tokens: int | str,
     data_dir: StrPath | None = None,
     *,
@@ -98,7 +102,10 @@ def run_trials(
     one. `data` is `eos_id`, `dtype` or `delimiter`, as `Corpus` takes them.
 
     `seed` sets the order of the data and the first parameters, which every model shares, so that only the
-    mixture differs. To stay quick with any vocabulary, all but the commonest tokens share a few classes.
+    mixture differs. To stay quick with any vocabulary, all but the commonest tokens share a few classes,
+    so losses compare only between runs over the same sources.
+
+        law = fit_law(weights, run_trials(weights, "1M", "data"))
     """
     mixtures, device = read_weights(weights), resolve_device(device)
     names = list(mixtures.columns)

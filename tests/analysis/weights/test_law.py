@@ -4,7 +4,6 @@ import pytest
 from scipy.optimize import approx_fprime
 
 from nbkit import DataError, DataWarning, fit_law, plot_agreement
-from nbkit.analysis.weights.predictor import loss_model
 from tests.analysis.weights.made_up_runs import SOURCES, mixtures, share_held, truth
 
 
@@ -37,12 +36,12 @@ def test_scores_come_from_runs_that_the_fit_did_not_see(law):
 
 def test_the_gradient_is_that_of_the_prediction(law):
     point, importance = np.array([0.7, 0.01, 0.29]), np.array([0.2, 0.3, 0.5])
-    expected = approx_fprime(point, lambda weights: loss_model(law).objective(weights, importance))
-    np.testing.assert_allclose(loss_model(law).gradient(point, importance), expected, rtol=1e-4)
+    expected = approx_fprime(point, lambda weights: law.model.objective(weights, importance))
+    np.testing.assert_allclose(law.model.gradient(point, importance), expected, rtol=1e-4)
 
 
 def test_many_rows_give_what_each_gives_alone(law):
-    model, rows = loss_model(law), mixtures(5, seed=2).to_numpy()
+    model, rows = law.model, mixtures(5, seed=2).to_numpy()
     np.testing.assert_allclose(model.losses(rows), [model.losses(row[None])[0] for row in rows])
 
 
@@ -93,8 +92,8 @@ def test_targets_in_unlike_units_count_by_their_spread():
 
 
 def test_a_loss_that_never_changes_is_predicted_as_it_is():
-    law = fit_law(mixtures(20), truth(mixtures(20)).assign(flat=0.1))
-    np.testing.assert_allclose([side["flat"] for side in law.interval(mixtures(3))], 0.1, atol=0.01)
+    law = fit_law(mixtures(20), truth(mixtures(20)).assign(flat=1.1))
+    np.testing.assert_allclose([side["flat"] for side in law.interval(mixtures(3))], 1.1, atol=0.01)
 
 
 def test_too_few_runs():

@@ -7,7 +7,6 @@ import pandas as pd
 import pytest
 
 from nbkit import DataWarning, fit_law
-from nbkit.analysis.weights.predictor import loss_model
 from tests.analysis.weights.made_up_runs import SOURCES, mixtures, noisy, share_held, truth
 
 UNIFORM = pd.DataFrame(1 / 3, [0], SOURCES)
@@ -54,7 +53,7 @@ def test_a_level_is_a_probability(level):
 
 
 def test_the_interval_of_a_change_holds_the_difference_of_two_runs():
-    model, importance = loss_model(law_of(mixtures(100))), np.full(3, 1 / 3)
+    model, importance = law_of(mixtures(100)).model, np.full(3, 1 / 3)
     new, starts = mixtures(500, seed=1), UNIFORM.loc[[0] * 500]
     real = noisy(truth(new), seed=1).to_numpy() - noisy(truth(starts), seed=2).to_numpy()
     change = model.change(new.to_numpy(), UNIFORM.to_numpy()[0], importance)

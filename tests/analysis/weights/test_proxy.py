@@ -8,7 +8,6 @@ import pytest
 from scipy.optimize import approx_fprime
 
 from nbkit import Corpus, CountProxy, DataWarning, plan, temperature
-from nbkit.analysis.weights.predictor import loss_model
 
 
 def write(folder, splits):
@@ -58,8 +57,8 @@ def test_a_source_at_a_path_is_never_scored_on_its_training_files(tmp_path):
 def test_the_gradient_is_that_of_the_prediction(tokens):
     proxy, rng = CountProxy(None, tokens), np.random.default_rng(0)
     point, importance = rng.dirichlet(np.ones(len(proxy.sources)), 2)
-    expected = approx_fprime(point, lambda weights: loss_model(proxy).objective(weights, importance))
-    np.testing.assert_allclose(loss_model(proxy).gradient(point, importance), expected, rtol=1e-3, atol=1e-5)
+    expected = approx_fprime(point, lambda weights: proxy.model.objective(weights, importance))
+    np.testing.assert_allclose(proxy.model.gradient(point, importance), expected, rtol=1e-3, atol=1e-5)
 
 
 def test_a_budget_far_past_the_data_does_not_wreck_the_estimate():

@@ -1,12 +1,14 @@
 """Choosing the sources and the targets among the other columns of people's tables."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
 
 from nbkit import DataError, DataWarning, fit_law
-from nbkit.analysis.weights.name_patterns import matching
-from nbkit.analysis.weights.run_tables import read_runs
+from nbkit.analysis.weights.runs import matching
+from tests.analysis.weights.made_up_runs import read_runs
 
 RNG = np.random.default_rng(0)
 WEIGHTS = pd.DataFrame(RNG.dirichlet([2, 2, 2], 12), columns=["weights.web", "weights.code", "weights.math"])
@@ -52,81 +54,112 @@ def test_a_name_is_matched_before_a_pattern_and_in_any_case():
 
 
 def test_chosen_columns_are_read_without_a_warning(export):
-    assert_read(read_runs(export, None, sources="weights.*", targets="eval/*/loss"))
+    assert_read(read_runs(export, sources="weights.*", targets="eval/*/loss"))
     assert_read(read_runs(export, export, sources=list(WEIGHTS), targets=LOSSES.columns))
 
 
 def test_an_export_is_read_as_it_is_and_the_rest_is_named(export):
-    with pytest.warns(DataWarning, match="Left out 12 columns") as said:
-        assert_read(read_runs(export, None))
+    with pytest.warns(DataWarning, match="Left out 6 columns") as said:
+        assert_read(read_runs(export))
     assert len(said) == 1
-    assert all(name in str(said[0].message) for name in [*OTHERS, *ACCURACY])
+    assert all(name in str(said[0].message) for name in [*OTHERS.columns[-5:], *ACCURACY])
 
 
 def test_a_maximised_column_is_a_target_beside_the_losses():
     table = WEIGHTS.join(ACCURACY).join(LOSSES)
-    assert_read(read_runs(table, None, maximise="*/acc"), losses=ACCURACY.join(LOSSES))
-    assert_read(read_runs(WEIGHTS.join(ACCURACY), None, maximise="*/acc"), losses=ACCURACY)
+    assert_read(read_runs(table, maximise="*/acc"), losses=ACCURACY.join(LOSSES))
+    assert_read(read_runs(WEIGHTS.join(ACCURACY), maximise="*/acc"), losses=ACCURACY)
 
 
 def test_a_pattern_for_the_sources_passes_over_the_losses():
-    assert_read(read_runs(WEIGHTS.join(LOSSES), None, sources=["*web*", "*code*", "*math*"]))
-    read = read_runs(WEIGHTS.join(LOSSES), None, targets="*web/loss")
+    assert_read(read_runs(WEIGHTS.join(LOSSES), sources=["*web*", "*code*", "*math*"]))
+    read = read_runs(WEIGHTS.join(LOSSES), targets="*web/loss")
     assert_read(read, losses=LOSSES[["eval/web/loss"]])
 
 
 def test_settings_in_the_table_of_losses_are_no_targets():
-    with pytest.warns(DataWarning, match="Left out 11 columns that hold no losses"):
+    with pytest.warns(DataWarning, match="Left out 5 columns"):
         assert_read(read_runs(WEIGHTS, LOSSES.join(OTHERS)))
 
 
 def test_sources_with_misleading_names_stay():
-    for names in (["id", "no", "en"], ["applications", "glossary", "proof_steps"]):
+    for names in (
+        ["id", "no", "en"],
+        ["applications", "glossary", "proof_steps"],
+        ["pubmed_suppl", "format", "cc_low_ppl"],
+    ):
         weights = WEIGHTS.set_axis(names, axis=1)
-        assert_read(read_runs(weights.join(LOSSES), None), weights)
+        assert_read(read_runs(weights.join(LOSSES)), weights)
         losses = LOSSES.set_axis(names, axis=1)
         assert_read(read_runs(weights, losses), weights, losses)
 
 
 def test_a_setting_or_an_empty_column_that_is_named_as_a_loss_is_no_target():
-    with pytest.warns(DataWarning, match="no losses: z_loss_weight, old/loss"):
-        assert_read(read_runs(WEIGHTS.join(LOSSES).assign(z_loss_weight=1e-4, **{"old/loss": None}), None))
+    with pytest.warns(DataWarning, match="1 column: z_loss_weight"):
+        assert_read(read_runs(WEIGHTS.join(LOSSES).assign(z_loss_weight=1e-4, **{"old/loss": None})))
 
 
-def test_targets_that_should_not_be_minimised_are_pointed_out():
-    with pytest.warns(DataWarning, match="Lower is taken to be better for eval/gsm8k/acc.*`maximise`"):
-        read_runs(WEIGHTS, ACCURACY)
+@pytest.mark.parametrize("whole", [100, 10**9])
+def test_a_source_named_id_may_be_in_whole_numbers(whole):
+    counts = (WEIGHTS.set_axis(["id", "no", "en"], axis=1) * whole).round()
+    counts["en"] = whole - counts["id"] - counts["no"]
+    assert_read(read_runs(counts.join(LOSSES)), counts / whole)
+
+
+@pytest.mark.parametrize(("name", "unit"), [("gsm8k_acc", 100), ("HumanEval pass@1", 100), ("arc::v2", 1)])
+def test_a_score_needs_a_direction(name, unit):
+    scores = unit * ACCURACY.set_axis([name], axis=1)
+    with pytest.raises(DataError, match=rf"{name} may be better higher.*maximise=\[\]"):
+        fit_law(WEIGHTS, scores)
+    with warnings.catch_warnings(action="ignore"):
+        raised, lowered = (fit_law(WEIGHTS, scores, maximise=each).best(pull=0) for each in (name, []))
+    assert raised["weights.math"] > WEIGHTS["weights.math"].mean() > lowered["weights.math"]
+
+
+def test_a_small_loss_needs_no_direction():
+    losses = (LOSSES / 10).rename(columns=lambda name: name.replace("loss", "bpb"))
+    assert_read(read_runs(WEIGHTS.join(losses)), losses=losses)
+
+
+def test_scores_alone_are_listed_with_the_way_to_choose_them():
+    with pytest.raises(DataError, match=r"among eval/gsm8k/acc\. .*maximise="):
+        fit_law(WEIGHTS.join(ACCURACY))
+
+
+def test_a_training_loss_is_a_target_only_if_it_is_chosen():
     losses = LOSSES.assign(**{"train/loss": LOSSES.mean(axis=1)})
-    with pytest.warns(DataWarning, match="train/loss seems to be a training loss"):
-        read_runs(WEIGHTS, losses)
+    for tables in ([WEIGHTS, losses], [WEIGHTS.join(losses)]):
+        with pytest.warns(DataWarning, match="Left out 1 column: train/loss"):
+            assert_read(read_runs(*tables))
     assert_read(read_runs(WEIGHTS, losses, targets="*"), losses=losses)
 
 
 @pytest.mark.parametrize(
     ("choice", "message"),
     [
-        ({"sources": "mix.*"}, r"no column for `sources` 'mix\.\*'"),
+        ({"sources": "mix.*"}, r"no `sources` column 'mix\.\*'"),
         ({"targets": "eval/web/los"}, "did you mean 'eval/web/loss'"),
-        ({"maximise": "mmlu"}, "no column for `maximise` 'mmlu'"),
+        ({"maximise": "mmlu"}, "no `maximise` column 'mmlu'"),
         ({"sources": "weights.*", "targets": "State"}, "column 'State': 'finished' is not a finite number"),
         ({"sources": "weights.*", "targets": "Tags"}, "No run has a value for Tags"),
         ({"sources": "weights.*", "targets": "*loss", "maximise": "*acc"}, r"no target '\*acc'"),
         ({"sources": list(WEIGHTS), "targets": "weights.web"}, "both a source and a target"),
-        ({"sources": []}, "must each name a column"),
+        ({"sources": []}, "must name a column"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The sources are")
 def test_a_wrong_choice_is_named(export, choice, message):
     with pytest.raises(ValueError, match=message):
-        read_runs(export, None, **choice)
+        read_runs(export, **choice)
 
 
 def test_a_bad_cell_matters_only_in_a_column_that_is_used():
     table = WEIGHTS.join(LOSSES).assign(seed=["?", *range(11)]).astype(object)
     with pytest.warns(DataWarning, match="Left out 1 column.*seed"):
-        assert_read(read_runs(table, None))
+        assert_read(read_runs(table))
     table.loc[3, "weights.code"] = "0.2x"
     with pytest.raises(DataError, match=r"row 3, column 'weights\.code'"):
-        read_runs(table, None)
+        read_runs(table)
 
 
 def test_a_law_finds_its_own_columns_among_the_larger_runs(export):
@@ -134,7 +167,7 @@ def test_a_law_finds_its_own_columns_among_the_larger_runs(export):
     larger = EXPORT.assign(model="olmo-1B", **(0.7 * LOSSES), **(ACCURACY + 0.2))[:8]
     moved = law.calibrate(larger)
     assert_read((moved.weights, moved.losses), WEIGHTS[:8], larger[[*LOSSES, *ACCURACY]])
-    with pytest.raises(DataError, match="no source 'books'"), pytest.warns(DataWarning, match="Left out"):
+    with pytest.raises(DataError, match="no source 'books'"):
         law.calibrate(
             larger.assign(**(WEIGHTS.mul(WEIGHTS["weights.web"], axis=0)), books=1 - WEIGHTS["weights.web"])
         )

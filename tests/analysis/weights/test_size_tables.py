@@ -1,7 +1,7 @@
 import pandas as pd
 import pytest
 
-from nbkit import DataError, DataWarning
+from nbkit import DataError, plan
 from nbkit.analysis.weights.budget import read_sizes
 
 
@@ -22,10 +22,17 @@ def test_size_tables(tmp_path, text):
     assert read_sizes(tmp_path / "sizes.csv") == {"web": 14 * 10**11, "code": 3 * 10**11}
 
 
-def test_a_total_under_another_name_is_pointed_out(tmp_path):
-    (tmp_path / "sizes.csv").write_text("source,tokens\nweb,7B\ncode,2B\nmath,1B\nGesamt,10B\n")
-    with pytest.warns(DataWarning, match="line 5: 'Gesamt' is the sum of the other rows"):
-        assert len(read_sizes(tmp_path / "sizes.csv")) == 4
+@pytest.mark.parametrize(
+    ("header", "unit"),
+    [
+        *[(header, 1) for header in ("tokens (cl100k)", "T5 tokens", "tokens (Llama 7B)", "tokens_o200k")],
+        *[(header, 10**9) for header in ("tokens [B]", "tokens_b", "B tokens", "T5 tokens (billions)")],
+        ("Millions of tokens", 10**6),
+    ],
+)
+def test_only_a_unit_in_the_header_multiplies(header, unit):
+    table = plan({"web": 1}, pd.DataFrame({"source": ["web"], header: [300]}), 600 * unit)
+    assert table.loc["web", "epochs"] == 2
 
 
 def test_sizes_in_memory():
@@ -37,13 +44,14 @@ def test_sizes_in_memory():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("source,tokens\nweb,1.4\n", "line 2: expected a name and a whole number"),
-        ("source,tokens\nweb,5\ncode,\n", "line 3: expected a name and a whole number"),
-        ("source,tokens\nweb,-5\n", "line 2: expected a name and a whole number"),
+        ("source,tokens\nweb,1.4\n", "row 2: expected a name and a whole number"),
+        ("source,tokens\nweb,5\ncode,\n", "row 3: expected a name and a whole number"),
+        ("source,tokens\nweb,-5\n", "row 2: expected a name and a whole number"),
         ("source;tokens\nweb;12.000\n", "thousands or decimals"),
         ("source,tokens\nweb,5\nweb,6\n", "'web' appears more than once"),
         ("source,train tokens,val tokens\nweb,5,6\n", "one named `tokens`"),
         ("source,size (GB)\nweb,5\n", "one named `tokens`"),
+        ("source,tokens (GPT-2; B)\nweb,5\ncode,6\n", "may be a unit"),
         ("source,tokens\nweb,0\n", "no source has any tokens"),
     ],
 )
