@@ -196,11 +196,10 @@ def _fit(sample: list[CsvRow], position: int) -> float:
     header, below = sample[position], sample[position + 1 :]
     is_prose = header.is_spaced and not (position == 0 and below[0].is_spaced)
     is_data = position > 0 and any(cell.strip().isdigit() for cell in header.cells)
-    if header.reach < 2 or is_prose or is_data:
+    if header.reach < max(2, below[0].reach) or is_prose or is_data:
         return 0
-    return sum(len(row.cells) == len(header.cells) and row.reach <= header.reach for row in below) / len(
-        below
-    )
+    fitting = [row for row in below if len(row.cells) == len(header.cells) and row.reach <= header.reach]
+    return len(fitting) / len(below)
 
 
 def _whole_lines(text: io.TextIOWrapper, path: StrPath) -> Iterator[str]:

@@ -83,13 +83,15 @@ def _draw_timeline(axes: Axes, mixture: Mixture, colours: Mapping[str, str]) -> 
     for number, phase in enumerate(mixture.phases):
         length, ramp = phase.tokens or 0, phase.ramp or 0
         corners = weights.iloc[[number - 1 if ramp else number, number, number]]
-        places = [start, start + ramp, start + max(length, ramp)]
+        places = [start, start + ramp, start + (max(length, ramp) or 1)]
         axes.stackplot(places, corners.to_numpy().T, colors=paint, linewidth=0)
         axes.axvline(start, color="white", linewidth=2)
-        titles.append(f"{literal(phase.name, 20)} {format_count(length)}")
+        titles.append(f"{literal(phase.name, 20)} {format_count(length) if length else ''}")
         start += length
     label(axes, " → ".join(titles))
-    axes.set(xlim=(0, start), ylim=(1, 0), yticks=[])
+    axes.set(xlim=(0, start or 1), ylim=(1, 0), yticks=[])
+    if not start:  # there is no budget
+        axes.set_xticks([])
     axes.xaxis.set_major_formatter(lambda tokens, _: format_count(tokens))
 
 

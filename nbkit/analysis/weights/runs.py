@@ -433,10 +433,8 @@ def _complete(weights: pd.DataFrame, losses: pd.DataFrame) -> np.ndarray:
     columns = some(weights.columns.append(losses.columns)[gaps.any(axis=0)])
     if lacking.all():
         raise DataError(f"Every run has an empty cell, in {columns}. Choose fewer results with targets=.")
-    if lacking.any():
-        warn(
-            f"Left out {counted(int(lacking.sum()), 'run')} with no {columns}: {some(weights.index[lacking], 10)}"
-        )
+    if len(runs := weights.index[lacking]):
+        warn(f"Left out {counted(len(runs), 'run')} with no {columns}: {some(runs, 10)}")
     return ~lacking
 
 
