@@ -11,10 +11,13 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.measure import Measured, by_turns, in_fresh_process, machine, seconds_per_call
+
+warnings.filterwarnings("ignore", "Training leaves out")  # ARC-AGI-1's two leaks
 
 STEPS = 100
 SHEET = ".nbkit-grids:not(.nbkit-cards)"
@@ -43,6 +46,24 @@ def build(tasks: Path, out: Path) -> str:
     )
 
 
+def opening(count: int) -> str:
+    """The worst case for the search for leaks: every grid has the same colour counts."""
+    import numpy as np
+
+    from nbkit import Pair, PuzzleDataset, Task
+
+    rng, cells = np.random.default_rng(0), np.arange(100, dtype=np.uint8) % 4
+
+    def task() -> Task:
+        pairs = [Pair(*(rng.permutation(cells).reshape(10, 10) for _ in range(2))) for _ in range(4)]
+        return Task(pairs[:3], pairs[3:])
+
+    training, held_out = ({f"{half}{n}": task() for n in range(count)} for half in "ab")
+    with Measured() as run:
+        PuzzleDataset(training, held_out=held_out)
+    return f"opening {count:,} + {count:,} tasks with equal colour counts: {run.seconds:.2f} s"
+
+
 def start(tasks: Path, augment: int) -> str:
     from nbkit import PuzzleDataset
 
@@ -61,7 +82,7 @@ def random_pairs(name: str, puzzles: Path, mode: str, augment: int = 0) -> str:
         dataset = PuzzleDataset(puzzles, epochs_per_iter=100, output_mode=mode, augment=augment, pairs=pairs)
         return itertools.chain.from_iterable(itertools.repeat(dataset)).__next__
 
-    seconds = by_turns({pairs: endless(pairs) for pairs in ("last", "random")}, rounds=9, budget=0.25)
+    seconds = by_turns({pairs: endless(pairs) for pairs in ("last", "random")}, rounds=5, budget=0.2)
     times = ", ".join(f"{pairs} {each * 1000:.3f} ms" for pairs, each in seconds.items())
     return f"a batch of 64, {name}, {mode}: {times}; random takes {seconds['random'] / seconds['last']:.2f}×"
 
@@ -121,6 +142,9 @@ def main() -> None:
         began = time.perf_counter()
         subprocess.run(command, check=True, capture_output=True)
         print(f"the same as a command, imports included: {time.perf_counter() - began:.2f} s")
+        for count in (100, 800):
+            print(in_fresh_process(opening, count))
+        print("arrays,", in_fresh_process(start, out, 0))
         for augment in (0, 1000, 1_000_000):
             print(in_fresh_process(start, tasks, augment))
         for mode in ("v3", "sequence"):

@@ -69,11 +69,9 @@ def train(model: Solver, loader: nbkit.PuzzleDataset, steps: int, checkpoint: Pa
             print(f"step {step}: loss {loss.item():.3f}", flush=True)
 
 
-@torch.no_grad()
 def evaluate(model: Solver, device: str, submission: Path) -> None:
-    with nbkit.PuzzleDataset(PUZZLES, "test", test_batch_size=32, device=device, **SETTINGS) as tests:
-        predictions = (batch | {"logits": model(batch["inputs"], batch["puzzle_id"])} for batch in tests)
-        nbkit.vote(predictions, tests).save(submission)
+    with nbkit.PuzzleDataset(PUZZLES, "test", device=device, **SETTINGS) as tests:
+        nbkit.vote(lambda batch: model(batch["inputs"], batch["puzzle_id"]), tests).save(submission)
     print(f"Solved {nbkit.score(submission, PUZZLES).solved:.0%} of the held-out tasks.")
     print(f"To see the misses, open notebook 07 and set SUBMISSION = {str(submission.resolve())!r}")
     print('and PUZZLES = nbkit.SAMPLES / "puzzles"')
@@ -90,7 +88,7 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)  # more threads gain little here, and stall on a busy machine
-    drawing = {"seed": args.seed, "global_batch_size": 16, "epochs_per_iter": 100, "pairs": "random"}
+    drawing = {"seed": args.seed, "global_batch_size": 16, "epochs_per_iter": 100}
     with nbkit.PuzzleDataset(PUZZLES, device=args.device, **drawing, **SETTINGS) as loader:
         model = Solver(loader.metadata["vocab_size"], loader.metadata["num_puzzle_identifiers"])
         train(model.to(args.device), loader, args.steps, args.out / "checkpoint.pt")

@@ -20,7 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="ARC JSON to evaluate on: its demos go to the train split and its tests to the test split",
     )
-    add("--drop-leaks", action="store_true", help="leave out training tasks that give away a held-out test")
+    add(
+        "--drop-leaks",
+        action=argparse.BooleanOptionalAction,
+        help="a training task that gives away a held-out test is not written, and keeps its ids. "
+        "--drop-leaks takes its ids too, and --no-drop-leaks writes it",
+    )
     add("--augment", type=int, default=0, metavar="N", help="variants of each task to add (default: 0)")
     add("--layout", choices=LAYOUTS, default="trm", help="whose loader will read the arrays (default: trm)")
     add("--img-size", type=int, default=SIDE, metavar="N", help=f"the canvas's side (default: {SIDE})")

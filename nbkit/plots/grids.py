@@ -1,4 +1,4 @@
-"""What is drawn of grids. A sheet is blocks, a block is rows of tiles, and a tile is one grid.
+"""Drawing grids. A sheet is blocks, a block is rows of tiles, and a tile is one grid.
 
 The widgets' view shows a sheet through `svg`, and `plot_sheet` makes a Figure of it.
 """
@@ -7,7 +7,13 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection, PatchCollection
+from matplotlib.colors import to_rgba_array
+from matplotlib.figure import Figure
+from matplotlib.patches import Circle, Rectangle
 
+from nbkit.plots.style import DPI, GREEN, GREY, RED, WIDTH, literal, new_figure
 from nbkit.puzzles.grids import BLACK, EDGE, PAD, Box
 
 ARC = (
@@ -30,6 +36,8 @@ _MAZE_NAMES = ("padding", "wall", "open", "start", "goal", "path")
 MARGIN, GAP = 7, 6  # around a block, and after a tile
 LETTER = 6  # of a caption
 LARGEST_CELL, DIGIT_CELL, RULED_CELL = 56, 10, 5
+_LINE, _WIDTH = 18, int(WIDTH * DPI)  # of a figure's text, and of the figure
+_POINT = 72 / DPI
 
 Tone = Literal["plain", "good", "bad", "dropped"]
 Segment = tuple[float, float, float, float]
@@ -114,24 +122,18 @@ class Sheet(NamedTuple):
     dot: str = ""  # what a dot means
 
 
-class KeyEntry(NamedTuple):
-    symbol: str
-    colour: str
-    text: str
-
-
-def key_of(sheet: Sheet, style: Style) -> list[KeyEntry]:
-    """What the sheet holds that does not explain itself."""
+def key_of(sheet: Sheet, style: Style) -> list[tuple[str, str, str]]:
+    """What the sheet holds that does not explain itself: a symbol, its colour and its meaning."""
     tiles = [tile for block in sheet.blocks for tile in block.tiles]
     present = {token for tile in tiles for token in np.unique(tile.tokens).tolist()}
     named = {"arc": (PAD, EDGE), "sudoku": (PAD, 1), "maze": range(len(_MAZE))}.get(style.kind, (PAD,))
-    key = [KeyEntry("■", style.palette[token], style.name(token)) for token in named if token in present]
+    key = [("■", style.palette[token], style.name(token)) for token in named if token in present]
     if style.kind == "sudoku" and tiles:
-        key.append(KeyEntry("■", _SUDOKU[-1], "filled"))
+        key.append(("■", _SUDOKU[-1], "filled"))
     if any(tile.frame for tile in tiles):
-        key.append(KeyEntry("□", LOSS, "loss mask"))
+        key.append(("□", LOSS, "loss mask"))
     if any(tile.dots is not None and tile.dots.any() for tile in tiles):
-        key.append(KeyEntry("○", "#808080", sheet.dot))
+        key.append(("○", "#808080", sheet.dot))
     return key
 
 
@@ -196,6 +198,80 @@ def svg(tile: Tile, style: Style) -> str:
     parts += [f'<circle cx="{x}" cy="{y}" r="{radius}"/>' for x, y, radius in dots(tile, style)]
     height, width = tile.tokens.shape
     return f'<svg viewBox="0 0 {width} {height}" font-size=".72">{"".join(parts)}</svg>'
+
+
+def plot_sheet(sheet: Sheet, style: Style, title: str = "") -> Figure:
+    """Blocks flow left to right and wrap, in whole pixels, so that every cell of a grid is the same size."""
+    figure = new_figure(1)
+    figure.set_layout_engine("none")
+    axes = figure.add_axes((0, 0, 1, 1))
+    axes.set_axis_off()
+    axes.text(MARGIN, _LINE, literal(title, 130), fontsize=9)
+    left, right, top, bottom = 0, _WIDTH, _LINE + MARGIN, _LINE
+    for block in sheet.blocks:
+        width = 2 * MARGIN + max(sum(_fit(tile, block, style)[1] for tile in row.tiles) for row in block.rows)
+        if left and left + width > _WIDTH:
+            left, top = 0, bottom + MARGIN
+        bottom = max(bottom, _draw_block(axes, block, style, left, top, width))
+        left += width
+        right = max(right, left)
+    left, bottom = MARGIN, bottom + MARGIN + _LINE
+    for symbol, colour, text in key_of(sheet, style):
+        axes.text(left, bottom - 6, symbol, color=colour, fontsize=10)
+        axes.text(left + _LINE, bottom - 6, text, fontsize=8)
+        left += 2 * _LINE + LETTER * len(text)
+    axes.set(xlim=(0, right), ylim=(bottom, 0), aspect="auto")
+    figure.set_size_inches(right / DPI, bottom / DPI)
+    return figure
+
+
+def _fit(tile: Tile, block: Block, style: Style) -> tuple[int, int]:
+    """The pixels of one of a tile's cells, and of its slot in a row."""
+    slot = int((int(block.share * _WIDTH) - 2 * MARGIN) * tile.share / block.share)
+    cell = int(np.clip((slot - GAP) // max(*tile.tokens.shape, 1), style.least_cell, LARGEST_CELL))
+    return cell, max(slot, tile.tokens.shape[1] * cell + GAP)
+
+
+def _draw_block(axes: Axes, block: Block, style: Style, left: int, top: int, width: int) -> int:
+    """Returns where the block ends."""
+    y = top + _LINE * bool(block.title)
+    axes.text(left + MARGIN, y - 2, literal(block.title, width // 7), fontsize=8.5, fontweight="bold")
+    for row in block.rows:
+        x, y = left + MARGIN, y + _LINE * (1 + bool(row.label))
+        axes.text(x, y - _LINE - 2, literal(row.label, width // 7), fontsize=8.5)
+        heights = []
+        for tile in row.tiles:
+            cell, slot = _fit(tile, block, style)
+            colour = {"good": GREEN, "bad": RED}.get(tile.tone, "#555555")
+            axes.text(x, y - 5, literal(tile.caption, int(1.1 * slot / LETTER)), fontsize=7, color=colour)
+            if tile.tokens.size:
+                _draw_tile(axes, tile, style, cell, x, y)
+            needed = max(tile.tokens.shape[1] * cell, len(tile.caption) * LETTER) + 2 * GAP
+            x += min(slot, needed) if block.snug else slot
+            heights.append(len(tile.tokens) * cell)
+        y += max(heights)
+    if block.tone == "dropped":
+        axes.add_patch(Rectangle((left + 2, top), width - 4, y + GAP - top, fill=False, color=GREY, ls="--"))
+    return y + GAP
+
+
+def _draw_tile(axes: Axes, tile: Tile, style: Style, cell: int, left: int, top: int) -> None:
+    height, width = tile.tokens.shape
+    pixels = to_rgba_array(style.palette)[tile.fills(style)]
+    # Enlarged here too, because some PDF and SVG viewers smooth a small image.
+    extent = (left, left + width * cell, top + height * cell, top)
+    axes.imshow(pixels.repeat(cell, 0).repeat(cell, 1), extent=extent, interpolation="none")
+    for colour, thickness, segments, fine in lines(tile, style):
+        if cell >= RULED_CELL or not fine:
+            ends = list(np.reshape(segments, (-1, 2, 2)) * cell + (left, top))
+            axes.add_collection(
+                LineCollection(ends, colors=colour, lw=thickness * _POINT, capstyle="projecting")
+            )
+    for x, y, text, ink in letters(tile, style):
+        size = 0.72 * cell * _POINT
+        axes.text(left + x * cell, top + y * cell, text, color=ink or "black", fontsize=size, ha="center")
+    marks = [Circle((left + x * cell, top + y * cell), radius * cell) for x, y, radius in dots(tile, style)]
+    axes.add_collection(PatchCollection(marks, facecolor="white", edgecolor="black", lw=0.08 * cell * _POINT))
 
 
 def _lattice(xs: Sequence[float], ys: Sequence[float]) -> list[Segment]:

@@ -1,160 +1,163 @@
-"""Figures of grids, and of a set's sizes and colours."""
+"""What to draw of puzzles: a task, the model's view of it, a match, a prediction, and a set's statistics."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.collections import LineCollection, PatchCollection
-from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure
-from matplotlib.patches import Circle, Rectangle
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from nbkit.analysis.puzzles.audit import Shared
+from nbkit.analysis.puzzles.catalog import Example, Item, Pick
+from nbkit.analysis.puzzles.score import wrong_cells
 from nbkit.core.errors import counted
-from nbkit.plots.grids import (
-    GAP,
-    LARGEST_CELL,
-    LETTER,
-    MARGIN,
-    RULED_CELL,
-    Block,
-    Sheet,
-    Style,
-    Tile,
-    dots,
-    key_of,
-    letters,
-    lines,
-)
-from nbkit.plots.style import (
-    BLUE,
-    DPI,
-    GREEN,
-    GREY,
-    RED,
-    WIDTH,
-    add_marks,
-    label,
-    literal,
-    new_figure,
-    unthemed,
-)
-from nbkit.puzzles.grids import BLACK
+from nbkit.plots.grids import Block, Row, Sheet, Style, Tile, Tone
+from nbkit.plots.style import BLUE, GREY, add_marks, label, new_figure, unthemed
+from nbkit.puzzles.grids import BLACK, SYMMETRY_NAMES, Variant, box_of, cropped, turn
+from nbkit.puzzles.leaks import upright
+from nbkit.puzzles.tasks import Pair
 
-_LINE, _LETTER = 18, 5.5  # pixels
-_POINT = 72 / DPI
-_WIDTH = int(WIDTH * DPI)
+CARDS_ACROSS = 6
+_MOST_SHARED, _MOST_VOTED = 4, 6
+_NO_GRID = np.zeros((0, 0), int)
+_STRIDE = 1 << 12  # between the places of two rows; no grid is as wide
+
+Ranked = Sequence[tuple[np.ndarray, int]]
 
 
-class _Fit(NamedTuple):
-    """A tile's pixels: of one cell, and of its slot in a row."""
-
-    cell: int
-    width: int
-    height: int
-
-
-def plot_sheet(sheet: Sheet, style: Style, title: str = "") -> Figure:
-    """Laid out in whole pixels, as in the widgets, so that every cell of a grid is the same size."""
-    figure = new_figure(1)
-    figure.set_layout_engine("none")
-    axes = figure.add_axes((0, 0, 1, 1))
-    axes.set_axis_off()
-    axes.text(MARGIN, _LINE, literal(title, 130), fontsize=9)
-    right, top = _WIDTH, _LINE + MARGIN
-    for line in _wrap(sheet, style):
-        depth = max(len(block.rows) for block in line)
-        heights = [max(_row_height(block, at, style) for block in line) for at in range(depth)]
-        left, bottom = 0, top
-        for block in line:
-            bottom = max(bottom, _draw_block(axes, block, style, left, top, heights))
-            left += _block_width(block, style)
-        right, top = max(right, left), bottom + MARGIN
-    left = MARGIN
-    for symbol, colour, text in key_of(sheet, style):
-        axes.text(left, top + _LINE - 6, symbol, color=colour, fontsize=10)
-        axes.text(left + _LINE, top + _LINE - 6, text, fontsize=8)
-        left += 2 * _LINE + int(_LETTER * len(text))
-    axes.set(xlim=(0, right), ylim=(top + _LINE, 0), aspect="auto")
-    figure.set_size_inches(right / DPI, (top + _LINE) / DPI)
-    return figure
+def titles(examples: Sequence[Example]) -> list[str]:
+    if any(example.role == "pair" for example in examples):
+        return [f"pair {at}" for at in range(len(examples))]
+    demos = sum(example.role != "test" for example in examples)
+    marks = [" (dropped)" if example.role == "dropped" else "" for example in examples]
+    return [f"demo {at}{mark}" if at < demos else f"test {at - demos}" for at, mark in enumerate(marks)]
 
 
-def _fit(tile: Tile, block: Block, style: Style) -> _Fit:
-    slot = int((int(block.share * _WIDTH) - 2 * MARGIN) * tile.share / block.share)
-    height, width = tile.tokens.shape
-    cell = int(np.clip((slot - GAP) // max(height, width, 1), style.least_cell, LARGEST_CELL))
-    return _Fit(cell, max(slot, width * cell + GAP), height * cell)
+def origin(variant: Variant | None) -> str:
+    if variant is None:
+        return "as stored, since there is no identifiers.json to undo it by"
+    if variant == Variant(variant.task):
+        return "as written"
+    return f"{SYMMETRY_NAMES[variant.symmetry]}, colours 0123456789 → {''.join(map(str, variant.colours))}"
 
 
-def _block_width(block: Block, style: Style) -> int:
-    return 2 * MARGIN + max(sum(_fit(tile, block, style).width for tile in row.tiles) for row in block.rows)
+def grids(example: Example, kind: str, undo: Variant | None = None) -> list[np.ndarray]:
+    """A pair's tokens as people see them: for ARC, off the canvas, and with any `undo` undone."""
+    if kind != "arc":
+        return list(example[1:])
+    pair = [cropped(canvas) for canvas in example[1:]]
+    # A damaged grid has holes, which have no colour to undo.
+    return [undo.undo(grid - BLACK) + BLACK if undo and (grid >= BLACK).all() else grid for grid in pair]
 
 
-def _row_height(block: Block, at: int, style: Style) -> int:
-    tiles = block.rows[at].tiles if at < len(block.rows) else ()
-    return max((_fit(tile, block, style).height for tile in tiles), default=0)
+def card(title: str, pair: Sequence[np.ndarray], tone: Tone = "plain") -> Block:
+    return Block(title, [Row([Tile(grid, share=1 / (2 * CARDS_ACROSS)) for grid in pair])], tone)
 
 
-def _wrap(sheet: Sheet, style: Style) -> list[list[Block]]:
-    wrapped: list[list[Block]] = []
-    room = 0
-    for block in sheet.blocks:
-        width = _block_width(block, style)
-        if width > room:
-            wrapped.append([])
-            room = _WIDTH
-        wrapped[-1].append(block)
-        room -= width
-    return wrapped
+def task_sheet(pairs: Sequence[tuple[str, list[np.ndarray]]], compare: bool) -> Sheet:
+    """Each input above its output. One or two pairs have the room to lie side by side."""
+    side_by_side = len(pairs) <= 2
+    across = 2 * len(pairs) if side_by_side else min(len(pairs), 6)
+    blocks = []
+    for title, (before, after) in pairs:
+        dots, note = None, ""
+        if compare and after.size:
+            dots = before != after if before.shape == after.shape else None
+            note = ", reshaped" if dots is None else f", {dots.sum()} changed"
+        tiles = [
+            Tile(before, _sized("input", before), 1 / across),
+            Tile(after, _sized("output", after) + note, 1 / across, dots),
+        ]
+        rows = [Row(tiles)] if side_by_side else [Row([tile]) for tile in tiles]
+        blocks.append(Block(title, rows, snug=True))
+    return Sheet(blocks, dot="differs from the input")
 
 
-def _draw_block(axes: Axes, block: Block, style: Style, left: int, top: int, heights: list[int]) -> int:
-    """Returns where the block ends."""
-    width, y = _block_width(block, style), top
-    if block.title:
-        y += _LINE
-        axes.text(left + MARGIN, y - 2, literal(block.title, width // 7), fontsize=8.5, fontweight="bold")
-    if block.snug:
-        heights = [_row_height(block, at, style) for at in range(len(block.rows))]
-    for row, height in zip(block.rows, heights, strict=False):
-        x = left + MARGIN
-        if row.label:
-            y += _LINE
-            axes.text(x, y - 2, literal(row.label, width // 7), fontsize=8.5)
-        y += _LINE
-        for tile in row.tiles:
-            fit = _fit(tile, block, style)
-            colour = {"good": GREEN, "bad": RED}.get(tile.tone, "#555555")
-            axes.text(x, y - 5, literal(tile.caption, int(fit.width / _LETTER)), fontsize=7, color=colour)
-            if tile.tokens.size:
-                _draw_tile(axes, tile, style, fit.cell, x, y)
-            needed = max(tile.tokens.shape[1] * fit.cell, len(tile.caption) * LETTER) + 2 * GAP
-            x += min(fit.width, needed) if block.snug else fit.width
-        y += height
-    if block.tone == "dropped":
-        axes.add_patch(Rectangle((left + 2, top), width - 4, y + GAP - top, fill=False, color=GREY, ls="--"))
-    return y + GAP
+def model_sheet(
+    examples: Sequence[Example], pick: Pick, item: Item, kind: str, variant: Variant | None, most: int
+) -> Sheet:
+    """Each pair that the item holds, under its source. Then those left out, to `most` blocks in all."""
+    at_random = pick.demos is not None
+    others = [at for at, example in enumerate(examples) if example.role != "test" and at != pick.target]
+    demos = others if pick.demos is None else pick.demos
+    *slots, target = item.examples
+    share = 1 / 4 if len(slots) < 4 else 1 / 5
+
+    def sources(example: Example, share: float) -> list[Tile]:
+        return _source_tiles(example, kind, variant, share)
+
+    def title(role: str, pair: int) -> str:
+        return f"{role}: pair {pair}" if at_random else role
+
+    blocks = []
+    for at, slot in enumerate(slots):
+        if slot.role == "padded":
+            nothing = Row([Tile(_NO_GRID, "no demo left", share)])
+            rows = [Row([Tile(grid, "all padding", share)]) for grid in slot[1:]]
+            blocks.append(Block(f"slot {at}: padded", [nothing, *rows]))
+        else:
+            rows = [Row([tile]) for tile in _tensor_tiles(slot, kind, share)]
+            source = Row(sources(examples[demos[at]], share / 2))
+            blocks.append(Block(title(f"demo {at}", demos[at]), [source, *rows]))
+    question, answer = _tensor_tiles(target, kind, share)
+    caption = f"target, {counted(item.loss_mask.sum(), 'cell')} in the loss"
+    answer = answer._replace(caption=caption, frame=box_of(item.loss_mask))
+    test = examples[pick.target]
+    if slots:
+        rows = [Row(sources(test, share / 2)), Row([question]), Row([answer])]
+    else:
+        rows = [Row([*sources(test, share), question, answer])]
+    blocks.append(Block(title("test", pick.target), rows))
+    left_out = [at for at in others if at not in demos[: len(slots)]]
+    for at in left_out[: most - len(blocks)]:
+        name = f"pair {at}: not drawn" if at_random else f"demo {at}: dropped"
+        blocks.append(Block(name, [Row(sources(examples[at], share / 2))], "dropped"))
+    return Sheet(blocks)
 
 
-def _draw_tile(axes: Axes, tile: Tile, style: Style, cell: int, left: int, top: int) -> None:
-    height, width = tile.tokens.shape
-    pixels = to_rgba_array(style.palette)[tile.fills(style)]
-    # Enlarged here too, because some PDF and SVG viewers smooth a small image.
-    extent = (left, left + width * cell, top + height * cell, top)
-    axes.imshow(pixels.repeat(cell, 0).repeat(cell, 1), extent=extent, interpolation="none")
-    for colour, thickness, segments, fine in lines(tile, style):
-        if cell >= RULED_CELL or not fine:
-            ends = list(np.reshape(segments, (-1, 2, 2)) * cell + (left, top))
-            axes.add_collection(
-                LineCollection(ends, colors=colour, lw=thickness * _POINT, capstyle="projecting")
-            )
-    for x, y, text, ink in letters(tile, style):
-        size = 0.72 * cell * _POINT
-        axes.text(left + x * cell, top + y * cell, text, color=ink or "black", fontsize=size, ha="center")
-    marks = [Circle((left + x * cell, top + y * cell), radius * cell) for x, y, radius in dots(tile, style)]
-    axes.add_collection(PatchCollection(marks, facecolor="white", edgecolor="black", lw=0.08 * cell * _POINT))
+def match_block(shared: Shared, set_names: Sequence[str]) -> Block:
+    """A row for each of the two tasks, with the pairs that they share one above the other."""
+    match, rows = shared.match, []
+    for side, name in enumerate((match.left, match.right)):
+        tiles, share = [], 1 / (2 * _MOST_SHARED)
+        for number, both in enumerate(match.pairs[:_MOST_SHARED]):
+            pair, symmetry = both[side], upright(both[side])
+            for role, grid in zip(Pair._fields, map(np.asarray, pair), strict=True):
+                places = _turned_back(_places(turn(grid, symmetry)), symmetry) + number * _STRIDE**2
+                tiles.append(Tile(grid + BLACK, _sized(role, grid), share, places=places))
+        tiles += [Tile(_NO_GRID, share=share)] * (2 * _MOST_SHARED - len(tiles))  # a line a match
+        rows.append(Row(tiles, f"{name} in {set_names[side]}"))
+    cut = f" ({_MOST_SHARED} of {len(match.pairs)} pairs drawn)" if len(match.pairs) > _MOST_SHARED else ""
+    return Block(f"{shared}{cut}", rows)
+
+
+def prediction_sheet(
+    pair: Pair, runs: Sequence[tuple[str, Sequence[np.ndarray | None]]], ranked: Ranked
+) -> Sheet:
+    """The attempts of one run in a row, or of two runs one above the other. Then the votes, if any."""
+    share = 1 / 4 if len(runs) == 1 else 1 / 3
+    expected = _NO_GRID if pair.output is None else pair.output
+    question = Tile(pair.input + BLACK, _sized("input", pair.input), share)
+    answer = Tile(expected + BLACK, _sized("answer", expected), share)
+    tried = []
+    for name, attempts in runs:
+        tiles = [_attempt(f"attempt {at}", grid, pair.output, share) for at, grid in enumerate(attempts, 1)]
+        if len(runs) > 1:
+            tiles = [tile._replace(caption=f"{tile.caption} · {name}") for tile in tiles]
+        tried.append(tiles)
+    if len(runs) == 1:
+        rows, answer_at = [Row([question, answer, *tried[0]])], 1
+    else:
+        rows, answer_at = [Row([question, *tried[0]]), Row([answer, *tried[1]])], 3
+    # The leaders, and the true answer wherever it came.
+    voted = [
+        _attempt(f"#{rank}, {counted(count, 'vote')}", grid, pair.output, 1 / (_MOST_VOTED + 1))
+        for rank, (grid, count) in enumerate(ranked, 1)
+        if rank <= _MOST_VOTED or np.array_equal(grid, expected)
+    ]
+    if voted:
+        rows.append(Row(voted, f"The votes, over {counted(len(ranked), 'distinct grid')}"))
+    return Sheet([Block("", rows, anchor=answer_at if expected.size else 0)], dot="wrong cell")
 
 
 def plot_dataset(pairs: pd.DataFrame, tasks: pd.DataFrame, style: Style) -> Figure:
@@ -201,3 +204,54 @@ def plot_dataset(pairs: pd.DataFrame, tasks: pd.DataFrame, style: Style) -> Figu
         for axis in (axes[key].xaxis, axes[key].yaxis):
             axis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
     return figure
+
+
+def _attempt(name: str, grid: np.ndarray | None, answer: np.ndarray | None, share: float) -> Tile:
+    """An attempt, with a dot on each wrong cell."""
+    if grid is None:
+        return Tile(_NO_GRID, f"{name}: none made", share)
+    if answer is None:
+        return Tile(grid + BLACK, _sized(f"{name}:", grid), share)
+    wrong = wrong_cells(grid, answer)
+    if wrong == np.inf:
+        return Tile(grid + BLACK, _sized(f"{name}: wrong shape,", grid), share, tone="bad")
+    if wrong:
+        return Tile(grid + BLACK, f"{name}: {wrong:.0f} wrong", share, grid != answer, tone="bad")
+    return Tile(grid + BLACK, f"{name}: right", share, tone="good")
+
+
+def _sized(role: str, grid: np.ndarray) -> str:
+    return f"{role} {grid.shape[0]}×{grid.shape[1]}" if grid.size else f"{role} unknown"
+
+
+def _places(grid: np.ndarray) -> np.ndarray:
+    height, width = grid.shape
+    return np.add.outer(np.arange(height) * _STRIDE, np.arange(width))
+
+
+def _turned_back(grid: np.ndarray, symmetry: int) -> np.ndarray:
+    original = np.empty(turn(grid, symmetry).shape, grid.dtype)
+    turn(original, symmetry)[...] = grid  # a view, so this fills `original`
+    return original
+
+
+def _source_tiles(example: Example, kind: str, variant: Variant | None, share: float) -> list[Tile]:
+    """A pair as written. Each cell has the place on the canvas that the variant takes it to."""
+    tiles = []
+    for role, canvas, grid in zip(("source", "→"), example[1:], grids(example, kind, variant), strict=True):
+        places = _places(canvas)
+        if kind == "arc":
+            places = box_of(canvas >= BLACK).cut(places)
+            if variant and (grid >= BLACK).all():
+                places = _turned_back(places, variant.symmetry)
+        tiles.append(Tile(grid, _sized(role, grid), share, places=places))
+    return tiles
+
+
+def _tensor_tiles(example: Example, kind: str, share: float) -> list[Tile]:
+    top, left, _, _ = box_of(example.input >= BLACK)
+    shift = f", shifted {top}↓ {left}→" if kind == "arc" and (top or left) else ""
+    return [
+        Tile(example.input, f"input as fed{shift}", share, places=_places(example.input)),
+        Tile(example.output, "output as fed", share, places=_places(example.output)),
+    ]

@@ -4,9 +4,8 @@ A set's rows are input and label pairs. A run of rows is a puzzle, and a run of 
 variants of one task.
 """
 
-import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from nbkit.core.errors import DataError, near_match, some
-from nbkit.core.files import MAX_SETTINGS_BYTES, content_digest, reading
-from nbkit.formats.npy import read_header
+from nbkit.core.files import MAX_SETTINGS_BYTES, StrPath, content_digest, local_path
+from nbkit.formats.npy import map_npy
 from nbkit.formats.text import read_json
+from nbkit.puzzles.tasks import halves
 
 FORMAT = 1  # of what `nbkit build-puzzles` adds to dataset.json
 FIELDS = ("inputs", "labels", "puzzle_identifiers", "puzzle_indices", "group_indices")
@@ -27,6 +27,23 @@ def splits_of(folder: Path) -> list[str]:
     """The splits in a folder of arrays, train first. Empty, if it is something else."""
     found = [file.parent.name for file in folder.glob("*/dataset.json")] if folder.is_dir() else []
     return sorted(found, key=lambda split: (split != "train", split))
+
+
+def array_folder(path: StrPath | Mapping[str, Any]) -> Path | None:
+    """The folder, if it is one of arrays. One that is nearly so is an error."""
+    if isinstance(path, Mapping) or not os.path.isdir(folder := local_path(path)):
+        return None
+    if os.path.isfile(folder / "dataset.json") and any(folder.glob("*__inputs.npy")):
+        whole = folder.resolve().parent
+        raise DataError(f"this is one split of a folder of arrays. Give {whole}.", place=folder)
+    if splits_of(folder):
+        return folder
+    if inputs := next(folder.glob("*/*__inputs.npy"), None):
+        raise DataError(f"this file is missing. {_REBUILD}", place=inputs.parent / "dataset.json")
+    inner = sorted({str(file.parents[1]) for file in folder.glob("*/*/*__inputs.npy")})
+    if inner and not halves(folder):  # ARC's own folder may have a build beside its JSON
+        raise DataError(f"this holds folders of arrays. Give one or more of {some(inner)}.", place=folder)
+    return None
 
 
 def read_metadata(folder: Path, split: str) -> dict[str, Any]:
@@ -60,23 +77,12 @@ def _is_set_name(name: object) -> bool:
     return isinstance(name, str) and name.isprintable() and not set(name) & set("/\\")
 
 
-def map_npy(path: Path, dimensions: int) -> np.ndarray:
-    """Map an array of integers. Its header is checked against the file's size, and pickles are refused."""
-    with reading(path) as file:
-        shape, fortran, dtype = read_header(file, path)
-        if dtype.kind not in "iu" or len(shape) != dimensions or min(shape) < 1:
-            raise DataError(
-                f"holds {dtype} of shape {shape}, not {dimensions}-dimensional integers. {_REBUILD}",
-                place=path,
-            )
-        claimed = math.prod(shape) * dtype.itemsize
-        present = os.fstat(file.fileno()).st_size - file.tell()
-        if claimed != present:
-            raise DataError(
-                f"its header claims {claimed:,} bytes, but {present:,} follow. {_REBUILD}", place=path
-            )
-        # A plain view, because indexing a memmap costs several times as much.
-        return np.asarray(np.memmap(file, dtype, "r", file.tell(), shape, "F" if fortran else "C"))
+def map_integers(path: Path, dimensions: int) -> np.ndarray:
+    array = np.asarray(map_npy(path))  # a plain view, because indexing a memmap costs several times as much
+    if array.dtype.kind not in "iu" or array.ndim != dimensions or not array.size:
+        found = f"{array.dtype} of shape {array.shape}"
+        raise DataError(f"holds {found}, not {dimensions}-dimensional integers. {_REBUILD}", place=path)
+    return array
 
 
 class MappedArrays:
@@ -89,7 +95,7 @@ class MappedArrays:
         ignored = metadata.get("ignore_label_id")
         self._lowest = ignored if type(ignored) is int and -(2**31) <= ignored < 0 else 0
         self._dtype = np.uint8 if self._lowest == 0 and self.vocabulary <= 256 else np.int32
-        self._shape = len(map_npy(self.files["inputs"], 2)), self.length
+        self._shape = len(map_integers(self.files["inputs"], 2)), self.length
         self._map()
         self._starts = self._indices("puzzle_indices", self._shape[0], "examples")
         puzzles = len(self._starts) - 1
@@ -141,7 +147,7 @@ class MappedArrays:
         return self._map()
 
     def _map(self) -> dict[str, np.ndarray]:
-        maps = {field: map_npy(self.files[field], 2) for field in ("inputs", "labels")}
+        maps = {field: map_integers(self.files[field], 2) for field in ("inputs", "labels")}
         for field, array in maps.items():
             if array.shape != self._shape:
                 raise DataError(
@@ -152,25 +158,20 @@ class MappedArrays:
         return maps
 
     def _indices(self, field: str, total: int, unit: str) -> np.ndarray:
-        indices = map_npy(self.files[field], 1).astype(np.int64)
-        stalls = np.flatnonzero(indices[1:] <= indices[:-1]) + 1
-        if indices[0] != 0 or indices[-1] != total or stalls.size:
-            if indices[0] != 0:
-                at = 0
-            elif stalls.size:
-                at = stalls[0]
-            else:
-                at = len(indices) - 1
+        indices = map_integers(self.files[field], 1).astype(np.int64)
+        is_wrong = np.append(indices[0] != 0, indices[1:] <= indices[:-1])
+        is_wrong[-1] |= indices[-1] != total
+        if is_wrong.any():
+            at = is_wrong.argmax()
             raise DataError(
-                f"index {at} is {indices[at]}, but the indices must rise "
-                f"from 0 to the {total:,} {unit}. {_REBUILD}",
+                f"index {at} is {indices[at]}, but they must rise from 0 to the {total:,} {unit}. {_REBUILD}",
                 place=self.files[field],
             )
         return indices
 
     def _identifiers(self, puzzles: int) -> np.ndarray:
         path = self.files["puzzle_identifiers"]
-        ids = map_npy(path, 1).astype(np.int64)
+        ids = map_integers(path, 1).astype(np.int64)
         if len(ids) not in (puzzles, self._shape[0]):
             raise DataError(
                 f"holds {len(ids):,} ids, for {puzzles:,} puzzles and {self._shape[0]:,} examples. "

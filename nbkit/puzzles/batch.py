@@ -1,15 +1,18 @@
-"""From canvases of uint8 tokens to the tensors that a model takes, on the CPU or on a device."""
+"""From canvases of uint8 tokens to the tensors that a model takes, on whichever device they have reached."""
 
-import itertools
-from functools import cache, partial
+import contextlib
+import math
+import mmap
+import sys
+import weakref
+from collections import deque
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from nbkit.puzzles.buffers import Buffers
 from nbkit.puzzles.grids import BLACK, COLOURS, EDGE
-from nbkit.runtime.device import CPU, Compact
 
 PAD_CLASS = COLOURS
 
@@ -26,33 +29,51 @@ class PuzzleBatch(NamedTuple):
     content_mask: torch.Tensor  # bool [B, img_size, img_size]: the cells of the test output
 
 
-def one_hot_batch(parts: tuple[np.ndarray, ...], channels: int, buffers: Buffers) -> Compact:
+class Buffers:
+    """The CPU's memory for one-hot grids, taken back once nothing refers to it.
+
+    A batch is tens of megabytes. malloc gives blocks that large back to the system, and faulting them in
+    again costs up to as much as filling them.
+    """
+
+    def __init__(self) -> None:
+        self.spare: deque[mmap.mmap] = deque(maxlen=2)  # a steady loop frees one for each that it takes
+
+    def floats(self, count: int) -> torch.Tensor:
+        """Uninitialised float32s. Their memory is not reused while any view of them lives."""
+        try:
+            block = self.spare.pop()
+        except IndexError:
+            block = None
+        if block is None or len(block) < 4 * count:
+            # Private, or a forked worker would write into its parent's.
+            block = mmap.mmap(-1, 4 * count, *([] if sys.platform == "win32" else [mmap.MAP_PRIVATE]))
+            with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages, and not always
+                block.madvise(mmap.MADV_HUGEPAGE)
+        array = np.frombuffer(block, np.float32, count)
+        weakref.finalize(array, self.spare.append, block).atexit = False
+        return torch.from_numpy(array)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Buffers, ()
+
+
+def one_hot(channels: int, buffers: Buffers, *parts: torch.Tensor) -> PuzzleBatch:
     """`parts` are a PuzzleBatch's, but the four grids are tokens, with EDGE wherever there is no colour."""
-    return Compact(parts, partial(_one_hot_on_cpu, channels, buffers), partial(_one_hot, channels))
-
-
-def sequence_batch(inputs: np.ndarray, labels: np.ndarray, ids: np.ndarray) -> Compact:
-    return Compact((inputs, labels, ids), _sequence_on_cpu, _sequence)
-
-
-def _one_hot_on_cpu(channels: int, buffers: Buffers, *parts: np.ndarray) -> PuzzleBatch:
-    ends = list(itertools.accumulate(tokens.size * channels for tokens in parts[:4]))
-    memory = buffers.floats(ends[-1])
-    levels = _levels(channels, CPU)
-    grids = []
-    for tokens, start, end in zip(parts, [0, *ends], ends, strict=False):
-        shape = (*tokens.shape[:-2], channels, *tokens.shape[-2:])
-        out = torch.from_numpy(memory[start:end].reshape(shape))
-        # With floats in and out, this is one vectorised pass that costs little more than its writes.
-        floats = torch.from_numpy(tokens[..., None, :, :].astype(np.float32))
-        grids.append(torch.eq(floats, levels, out=out))
-    return PuzzleBatch(*grids, *map(torch.from_numpy, parts[4:]))
-
-
-def _one_hot(channels: int, *parts: torch.Tensor) -> PuzzleBatch:
     levels = _levels(channels, parts[0].device)
-    grids = [(tokens.unsqueeze(-3) == levels).float() for tokens in parts[:4]]
-    return PuzzleBatch(*grids, *parts[4:])
+    tokens = [grids.unsqueeze(-3) for grids in parts[:4]]
+    if not levels.is_cpu:
+        return PuzzleBatch(*((grids == levels).float() for grids in tokens), *parts[4:])
+    shapes = [(*grids.shape[:-3], channels, *grids.shape[-2:]) for grids in tokens]
+    sizes = list(map(math.prod, shapes))
+    outs = map(torch.Tensor.view, buffers.floats(sum(sizes)).split(sizes), shapes)
+    # With floats in and out, this is one vectorised pass that costs little more than its writes.
+    widened = [torch.eq(grids.float(), levels, out=out) for grids, out in zip(tokens, outs, strict=True)]
+    return PuzzleBatch(*widened, *parts[4:])
+
+
+def sequences(inputs: torch.Tensor, labels: torch.Tensor, ids: torch.Tensor) -> dict[str, torch.Tensor]:
+    return {"inputs": inputs.long(), "labels": labels.long(), "puzzle_id": ids}
 
 
 @cache
@@ -60,15 +81,3 @@ def _levels(channels: int, device: torch.device) -> torch.Tensor:
     """The token of each channel. Channels past the padding's match none."""
     levels = torch.arange(BLACK, BLACK + channels, dtype=torch.float32, device=device)
     return levels.masked_fill(levels == BLACK + PAD_CLASS, EDGE)[:, None, None]
-
-
-def _sequence_on_cpu(inputs: np.ndarray, labels: np.ndarray, ids: np.ndarray) -> dict[str, torch.Tensor]:
-    return {
-        "inputs": torch.from_numpy(inputs.astype(np.int64)),
-        "labels": torch.from_numpy(labels.astype(np.int64)),
-        "puzzle_id": torch.from_numpy(ids),
-    }
-
-
-def _sequence(inputs: torch.Tensor, labels: torch.Tensor, ids: torch.Tensor) -> dict[str, torch.Tensor]:
-    return {"inputs": inputs.long(), "labels": labels.long(), "puzzle_id": ids}

@@ -13,10 +13,10 @@ from nbkit.core.errors import DataError, check_choice, check_int, counted, some,
 from nbkit.core.files import StrPath, local_path, replacing, writing
 from nbkit.core.progress import Progress
 from nbkit.puzzles.arrays import FIELDS, FORMAT
-from nbkit.puzzles.collection import JsonTasks, PuzzlePaths, all_ids, count_rows, totals
 from nbkit.puzzles.grids import SIDE
+from nbkit.puzzles.split import Arrays, JsonTasks, PuzzlePaths, Split, all_ids, count_rows, listed, totals
 from nbkit.puzzles.tasks import Pair
-from nbkit.puzzles.variants import VariantArrays
+from nbkit.puzzles.variants import Augmentations
 
 LAYOUTS = ("trm", "topas")
 _CHUNK = 1024
@@ -29,19 +29,21 @@ def build_puzzles(
     out: StrPath,
     *,
     held_out: PuzzlePaths = (),
-    drop_leaks: bool = False,
+    drop_leaks: bool | None = None,
     augment: int = 0,
     layout: str = "trm",
     img_size: int = SIDE,
 ) -> dict[str, dict[str, Any]]:
     """Write the variants that `PuzzleDataset` draws from the same arguments. Returns each split's metadata.
 
+        build_puzzles("arc/training", "arrays", held_out="arc/evaluation", augment=1000)
+
     Args:
         paths: ARC JSON to train on: a path, several, or what `load_tasks` returns.
         out: The folder to write. An earlier build of nbkit's is replaced, and anything else is an error.
         held_out: ARC JSON to evaluate on. Its demos go to the train split and its tests to the test split.
-        drop_leaks: Leave out each training task that gives away a held-out test. Without this, a warning
-            names them.
+        drop_leaks: By default, a training task that gives away a held-out test keeps its ids and is not
+            written. True removes it before ids are given. False writes it.
         augment: How many variants to add to each task.
         layout: "trm" suits TRM's and HRM's loaders. "topas" suits TOPAS's, which joins no demos and finds
             grids only at the top left: nothing is shifted, and each test pair is a puzzle that starts
@@ -51,20 +53,17 @@ def build_puzzles(
     topas = check_choice("layout", layout, LAYOUTS) == "topas"
     augment = check_int("augment", augment, least=0)
     img_size = check_int("img_size", img_size)
-    collection = JsonTasks(paths, held_out, augment, img_size, shift=not topas, drop_leaks=drop_leaks)
-    tested = {name: task for name, task in collection.tested.items() if name in collection.held_out}
-    by_split = {"train": collection.arrays_of("train")[0]}
-    if tested:
-        by_split["test"] = collection.arrays_of("test")[0]
+    collection = JsonTasks(listed(paths), listed(held_out), augment, img_size, not topas, bool(drop_leaks))
+    tested = {name: task for name, task in sorted(collection.held_out.items()) if task.test}
+    by_split = {"train": Split([collection], "train", drop_leaks=drop_leaks).sets[0].arrays}
     if tested and topas:
         runs = [(name, [*task.train, pair]) for name, task in tested.items() for pair in task.test]
-        by_split["test"] = collection.arrays_from(runs, shift=False)
+        by_split["test"] = collection.arrays(runs, "test")
+    elif tested:
+        by_split["test"] = collection.test_sets()[0].arrays
     unanswered = sum(pair.output is None for task in tested.values() for pair in task.test)
     if unanswered:
-        warn(
-            f"There is no output for {counted(unanswered, 'test pair')}. "
-            "Such labels are padding, and such answers [[0]]."
-        )
+        warn(f"There is no output for {counted(unanswered, 'test pair')}, whose labels are all padding.")
 
     written = {}
     rows = sum(map(count_rows, by_split.values()))
@@ -85,17 +84,16 @@ def build_puzzles(
                 metadata["demos"] = "own"
             _write_text(folder / split / "dataset.json", [json.dumps(metadata, indent=1), "\n"])
             written[split] = metadata
-        _write_text(folder / "identifiers.json", _identifiers(collection))
+        _write_text(folder / "identifiers.json", _identifiers(collection.augmentations))
         answers = {
             name: {"train": list(map(_as_json, task.train)), "test": list(map(_as_json, task.test))}
             for name, task in tested.items()
-            if task.test
         }
         _write_text(folder / "test_puzzles.json", [json.dumps(answers, separators=(",", ":"))])
     return written
 
 
-def _write_set(stem: Path, arrays: VariantArrays, per_example: bool, bar: Progress) -> None:
+def _write_set(stem: Path, arrays: Arrays, per_example: bool, bar: Progress) -> None:
     files = {field: stem.with_name(f"{stem.name}__{field}.npy") for field in FIELDS}
     rows = count_rows(arrays)
     with writing(files["inputs"]) as inputs, writing(files["labels"]) as labels:
@@ -114,12 +112,10 @@ def _write_set(stem: Path, arrays: VariantArrays, per_example: bool, bar: Progre
             np.save(file, array.astype("<i4"))
 
 
-def _identifiers(collection: JsonTasks) -> Iterator[str]:
+def _identifiers(augmentations: Augmentations) -> Iterator[str]:
     yield '["<blank>"'
-    for start in range(1, collection.augmentations.identifiers, _CHUNK):
-        variants = collection.augmentations.named(
-            np.arange(start, min(start + _CHUNK, collection.augmentations.identifiers))
-        )
+    for start in range(1, augmentations.identifiers, _CHUNK):
+        variants = augmentations.named(np.arange(start, min(start + _CHUNK, augmentations.identifiers)))
         yield ", " + json.dumps([variant.name for variant in variants])[1:-1]
     yield "]\n"
 

@@ -1,22 +1,27 @@
-"""ARC tasks from JSON, in the shapes that public sets use."""
+"""ARC tasks from JSON: where they lie, the shapes that public sets use, and which are held out."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nbkit.core.errors import DataError, check_choice, check_int, counted, some, warn
-from nbkit.core.files import StrPath
+from nbkit.core.files import StrPath, held_out_among, is_visible, local_path, matching, walk
 from nbkit.core.names import fold, fold_keys
 from nbkit.core.progress import Progress
+from nbkit.formats.records import PACKED, RECORD_FILE, Records
 from nbkit.formats.text import read_json
 from nbkit.puzzles.grids import COLOURS, SIDE
-from nbkit.puzzles.layouts import solutions_of, task_files
 
 ANY_SIZE = 1000  # for work that needs no canvas
 _SHAPES = 'Expected {"train": [{"input": grid, "output": grid}, ...], "test": [...]}.'
+_ENDING = re.compile(rf"\.\w+{PACKED}$", re.IGNORECASE)
+_ROWS_FILE = re.compile(rf".*\.(jsonl|ndjson|parquet){PACKED}", re.IGNORECASE)
 
 
 class Pair(NamedTuple):
@@ -27,19 +32,21 @@ class Pair(NamedTuple):
 
 
 class Task(NamedTuple):
-    """An ARC task. Each pair has an `input` and an `output`, which are uint8 grids of colours 0 to 9.
-
-    Attributes:
-        train: The demo pairs.
-        test: The test pairs. One whose answer is not known has the output None.
-    """
+    """An ARC task: its demo pairs in `train`, and the pairs to be solved in `test`."""
 
     train: list[Pair]
     test: list[Pair]
 
 
+class LoadedTasks(dict[str, Task]):
+    """Tasks by id, which remember those that their files hold out."""
+
+    held_out: frozenset[str] = frozenset()
+
+
 Tasks = Mapping[str, Task]
 PathOrTasks = StrPath | Tasks
+Reject = Callable[[DataError], None]
 
 
 class _Entry(NamedTuple):
@@ -52,64 +59,172 @@ class _Entry(NamedTuple):
 
 
 def load_tasks(path: StrPath, *, max_size: int = SIDE, on_bad_task: str = "error") -> dict[str, Task]:
-    """Read ARC tasks from JSON, and return them by id.
+    """Read ARC tasks, and return them by id. A loader that is given the result holds out what the path does.
+
+        tasks = load_tasks("arc/training")
+        tasks["007bbfb7"].train[0].input
 
     Args:
-        path: A task, a list of pairs, a Kaggle challenges file, arckit's file of splits, or a folder or
-            glob of these. Kaggle's solutions file is read too if it lies beside the challenges. A bare
-            list of pairs is a task with demos only.
+        path: A task, a list of tasks, a task a line, a Kaggle challenges file, arckit's file of splits, or
+            a folder or glob of these. Kaggle's solutions file is read too if it lies beside the challenges.
+            A bare list of pairs is a task with demos only.
         max_size: The longest side that a grid may have.
         on_bad_task: "error" stops at the first broken task or file. "skip" leaves it out, with a warning.
     """
     check_int("max_size", max_size)
-    check_choice("on_bad_task", on_bad_task, ("error", "skip"))
+    skipping = check_choice("on_bad_task", on_bad_task, ("error", "skip")) == "skip"
     skipped: list[DataError] = []
-
-    def reject(error: DataError) -> None:
-        if on_bad_task == "error":
-            raise error from None
-        skipped.append(error)
-
-    tasks = merge((entry.name, task) for entry, task in _read_tasks(path, max_size, reject))
-    if not tasks:
+    files = task_files(path)
+    found = _read(files, set(_held_out_files(path, files)), max_size, skipped.append if skipping else _refuse)
+    if not found:
         raise skipped[0]
     if skipped:
         warn(f"Skipped {counted(len(skipped), 'bad task')}. The first is {skipped[0]}")
+    tasks = LoadedTasks(merge((entry.name, task) for entry, task in found))
+    held_out = {entry.name for entry, _ in found if entry.is_held_out}
+    tasks.held_out = frozenset(name for name in tasks if name in held_out or own_id(name) in held_out)
     return tasks
 
 
-def as_tasks(given: PathOrTasks, max_size: int = SIDE) -> Tasks:
-    if not isinstance(given, Mapping):
-        return load_tasks(given, max_size=max_size)
-    if _is_pairs(fields_of(given).get("train")):
-        raise DataError('This is one task, with no id. Give {"its id": task}.')
-    return {str(name): _task(task, f"task {name}", max_size) for name, task in given.items()}
-
-
-def read_splits(
-    path: StrPath, max_size: int, reject: Callable[[DataError], None] | None = None
-) -> tuple[dict[str, Task], dict[str, Task]]:
-    """The tasks under a path: those to train on, and those that their own file holds out."""
-    found = _read_tasks(path, max_size, reject or _refuse)
+def divide(given: PathOrTasks, max_size: int, reject: Reject | None = None) -> tuple[Tasks, Tasks]:
+    """The tasks to train on and those that are held out. Each bad file or task goes to `reject`."""
+    if isinstance(given, Mapping):
+        if _is_pairs(fields_of(given).get("train")):
+            raise DataError('This is one task, with no id. Give {"its id": task}.')
+        held = given.held_out if isinstance(given, LoadedTasks) else ()
+        found = [
+            (_Entry(str(name), raw, is_held_out=name in held), _task(raw, f"task {name}", max_size))
+            for name, raw in given.items()
+        ]
+    else:
+        both = halves(given)  # which are read alone: Kaggle's test file, beside them, copies tasks
+        parts = [*both[0], *both[1]] if both else [given]
+        files = [file for part in parts for file in task_files(part)]
+        held_files = _held_out_files(given, files)
+        if held_files and not both:
+            warn(
+                f"Held out, as named for evaluation: {some(held_files)}. To train on one, give its own path."
+            )
+        found = _read(files, set(held_files), max_size, reject or _refuse)
     training = merge((entry.name, task) for entry, task in found if not entry.is_held_out)
     return training, merge((entry.name, task) for entry, task in found if entry.is_held_out)
+
+
+def as_tasks(given: PathOrTasks, max_size: int) -> Tasks:
+    """All the tasks, held out or not."""
+    if isinstance(given, Mapping):
+        return divide(dict(given), max_size)[0]
+    return load_tasks(given, max_size=max_size)
+
+
+def merge(named: Iterable[tuple[str, Task]]) -> dict[str, Task]:
+    """Collect tasks by name. Of two with one name, a copy is dropped and another task is renamed."""
+    tasks: dict[str, Task] = {}
+    namesakes: Counter[str] = Counter()
+    renamed = []
+    for name, task in named:
+        copy = fuller(tasks[name], task) if name in tasks else task
+        free = name
+        while not copy and free in tasks:
+            namesakes[name] += 1
+            free = f"{name}~{namesakes[name] + 1}"
+        tasks[free] = copy or task
+        if free != name:
+            renamed.append(free)
+    if renamed:
+        warn(f"Renamed {counted(len(renamed), 'task')} with the id of a different task: {some(renamed)}.")
+    return tasks
+
+
+def own_id(name: str) -> str:
+    """As it was before `merge`."""
+    return re.sub(r"~\d+$", "", name)
+
+
+def fuller(a: Task, b: Task) -> Task | None:
+    """Of two copies of a task, the one with more answers. None, if they differ in anything else."""
+    if (len(a.train), len(a.test)) != (len(b.train), len(b.test)):
+        return None
+    grids = zip(itertools.chain(*a.train, *a.test), itertools.chain(*b.train, *b.test), strict=True)
+    if not all(x is None or y is None or np.array_equal(x, y) for x, y in grids):
+        return None
+    return max(a, b, key=lambda task: len(answered(task)))
+
+
+def answered(task: Task) -> list[Pair]:
+    return [pair for pair in task.train + task.test if pair.output is not None]
+
+
+def without_stand_ins(task: Task) -> Task:
+    """TRM's builder writes one black cell for an answer that it lacks, and so does test_puzzles.json.
+
+    A few tasks do have that answer, and then a demo's output is a single cell too.
+    """
+    if not task.train or any(np.asarray(demo.output).size == 1 for demo in task.train):
+        return task
+    is_black_cell = [np.asarray(test.output).tolist() == [[0]] for test in task.test]
+    return Task(task.train, [Pair(test.input, None) for test in task.test]) if all(is_black_cell) else task
+
+
+def task_files(path: StrPath) -> list[Path]:
+    matches = matching(path)
+    if not matches:
+        raise DataError("no file or folder matches this. Check the path.", place=path)
+    files = [file for match in matches for file in walk(_data_folder(match), _may_hold_tasks)]
+    if not files:
+        raise DataError("there are no .json files here. Give ARC tasks, or a folder of arrays.", place=path)
+    answers = set(map(_solutions_of, files))
+    return [file for file in files if file not in answers]
+
+
+def halves(path: StrPath) -> tuple[list[Path], list[Path]] | None:
+    """The training and the evaluation tasks of ARC's own folder, a clone's root or Kaggle's folder."""
+    return _halves(_data_folder(local_path(path)))
+
+
+def _data_folder(path: Path) -> Path:
+    is_clone = _halves(path / "data") and not _halves(path)
+    return path / "data" if is_clone else path
+
+
+def _halves(folder: Path) -> tuple[list[Path], list[Path]] | None:
+    if not os.path.isdir(folder):
+        return None
+    training, evaluation = (
+        sorted([*folder.glob(name), *folder.glob(f"*{name}*challenges.json")], key=Path.as_posix)
+        for name in ("training", "evaluation")
+    )
+    return (training, evaluation) if training and evaluation else None
+
+
+def _held_out_files(path: StrPath, files: list[Path]) -> list[Path]:
+    both = halves(path)
+    return [file for part in both[1] for file in task_files(part)] if both else held_out_among(files)
+
+
+def _may_hold_tasks(entry: Path) -> bool:
+    if os.path.isdir(entry):
+        return is_visible(entry) and not any(entry.glob("*/*__inputs.npy"))  # a build's JSON describes it
+    is_data = RECORD_FILE.fullmatch(entry.name) and entry.name != "sample_submission.json"
+    return is_visible(entry) and bool(is_data)
+
+
+def _solutions_of(file: Path) -> Path | None:
+    before, found, after = file.name.rpartition("challenges")
+    return file.with_name(f"{before}solutions{after}") if found else None
 
 
 def _refuse(error: DataError) -> None:
     raise error from None
 
 
-def _read_tasks(
-    path: StrPath, max_size: int, reject: Callable[[DataError], None]
-) -> list[tuple[_Entry, Task]]:
-    """The good tasks under a path. Each bad file or task goes to `reject`."""
-    files = task_files(path)
+def _read(files: list[Path], held_out: set[Path], max_size: int, reject: Reject) -> list[tuple[_Entry, Task]]:
     good = []
     with Progress("reading tasks", " files", len(files)) as bar:
         for file in files:
             bar.update()
             try:
-                entries = _entries(file)
+                entries = _entries(file, reject)
             except DataError as error:
                 reject(error)
                 continue
@@ -119,87 +234,34 @@ def _read_tasks(
                 reject(DataError(f"this holds no ARC tasks. {hint}", place=file))
             for entry in entries:
                 try:
-                    good.append(
-                        (entry, _task(entry.raw, f"{file}, task {entry.name}", max_size, entry.answers))
-                    )
+                    task = _task(entry.raw, f"{file}, task {entry.name}", max_size, entry.answers)
+                    good.append((entry._replace(is_held_out=entry.is_held_out or file in held_out), task))
                 except DataError as error:
                     reject(error)
     return good
 
 
-def merge(named: Iterable[tuple[str, Task]]) -> dict[str, Task]:
-    """Collect tasks by name. Of two with one name, a copy is dropped and another task is renamed."""
-    tasks: dict[str, Task] = {}
-    copies, renamed = [], []
-    for name, task in named:
-        if name not in tasks:
-            tasks[name] = task
-            continue
-        copy = fuller(tasks[name], task)
-        if copy:
-            copies.append(name)
-            tasks[name] = copy
-        else:
-            candidates = (f"{name}~{number}" for number in itertools.count(2))
-            new_name = next(each for each in candidates if each not in tasks)
-            tasks[new_name] = task
-            renamed.append(new_name)
-    if copies:
-        warn(f"Kept one copy of {counted(len(copies), 'task')} given more than once: {some(copies)}.")
-    if renamed:
-        warn(f"Renamed {counted(len(renamed), 'task')} with the id of a different task: {some(renamed)}.")
-    return tasks
-
-
-def grids_of(task: Task) -> Iterator[np.ndarray]:
-    return (grid for pair in task.train + task.test for grid in pair if grid is not None)
-
-
-def parse_grid(raw: Any, where: str, max_size: int = SIDE) -> np.ndarray:
-    if isinstance(raw, np.ndarray):
-        raw = raw.tolist()
-    if not isinstance(raw, list) or not all(isinstance(row, list) for row in raw):
-        raise DataError("not a grid. Write a list of rows, each a list of colours.", place=where)
-    widths = sorted(set(map(len, raw)))
-    if len(widths) > 1:
-        raise DataError(
-            f"the grid is ragged, with rows of {some(widths)} cells. Make them equal.", place=where
-        )
-    if not any(widths):
-        raise DataError("the grid is empty. It needs at least one cell.", place=where)
-    if max(len(raw), widths[0]) > max_size:
-        raise DataError(
-            f"the grid is {len(raw)}×{widths[0]}, past the limit of {max_size} a side. "
-            "Remove it, or raise the limit: max_size, img_size or --img-size.",
-            place=where,
-        )
-    cells = list(itertools.chain.from_iterable(raw))
-    if not set(map(type, cells)) <= {int, float} or not set(cells) <= set(range(COLOURS)):
-        bad = next(cell for cell in cells if type(cell) not in (int, float) or cell not in range(COLOURS))
-        raise DataError(f"{repr(bad)[:20]} is not a colour. Use whole numbers from 0 to 9.", place=where)
-    return np.array(cells, np.uint8).reshape(len(raw), -1)
-
-
-def _entries(file: Path) -> list[_Entry]:
-    raw = read_json(file)
+def _entries(file: Path, reject: Reject) -> list[_Entry]:
+    stem = _ENDING.sub("", file.name)
+    if _ROWS_FILE.fullmatch(file.name):
+        return _entries_by_row(file, stem, reject)
+    try:
+        raw = read_json(file)
+    except DataError as error:
+        if "Extra data" not in error.problem:
+            raise
+        return _entries_by_row(file, stem, reject)  # `datasets` calls such a file .json too
     if isinstance(raw, list) and raw and all(map(_is_task, raw)):
-        return [_Entry(f"{file.stem}-{number}", task) for number, task in enumerate(raw, 1)]
+        return [_Entry(f"{stem}-{number}", task) for number, task in enumerate(raw, 1)]
     if isinstance(raw, list) or _is_task(raw):
-        return [_Entry(file.stem, raw)]
-    if not _is_tasks_by_id(raw):
-        return _entries_by_split(raw)
-    solutions = solutions_of(file)
-    answers = read_json(solutions) if solutions and solutions.exists() else {}
-    if not isinstance(answers, dict):
-        raise DataError("expected each task's id with a list of its test outputs.", place=solutions)
-    missing = [name for name in raw if name not in answers]
-    if answers and missing:
-        warn(f"{solutions} has no answers for {counted(len(missing), 'task')}: {some(missing)}.")
-    return [_Entry(name, task, answers.get(name)) for name, task in raw.items()]
-
-
-def _entries_by_split(raw: Any) -> list[_Entry]:
-    """arckit's {split: {id: task}}. Beside a training split, every other is held out."""
+        return [_Entry(stem, raw)]
+    if _is_tasks_by_id(raw):
+        solutions = _solutions_of(file)
+        answers = read_json(solutions) if solutions and solutions.exists() else {}
+        if not isinstance(answers, dict):
+            raise DataError("expected each task's id with a list of its test outputs.", place=solutions)
+        return [_Entry(name, task, answers.get(name)) for name, task in raw.items()]
+    # arckit's {split: {id: task}}. Beside a training split, every other is held out.
     splits = {split: tasks for split, tasks in fields_of(raw).items() if _is_tasks_by_id(tasks)}
     training = [split for split in splits if "train" in split] or list(splits)
     return [
@@ -209,15 +271,31 @@ def _entries_by_split(raw: Any) -> list[_Entry]:
     ]
 
 
+def _entries_by_row(file: Path, stem: str, reject: Reject) -> list[_Entry]:
+    """A row is a task, a task under its id, or one of a bare list's pairs."""
+    records = Records(file, "skip")
+    rows = [(row.row + 1, row.value) for row in records.read()]
+    if records.skipped:
+        reject(DataError(f"{counted(records.skipped, 'row')} cannot be read: {records.first_skipped}"))
+    if _is_pairs(pairs := [raw for _, raw in rows]) and not _is_task(pairs[0]):
+        return [_Entry(stem, pairs)]
+    entries = []
+    for number, raw in rows:
+        if not _is_task(raw) and len(raw) == 1 and _is_tasks_by_id(raw):
+            entries.append(_Entry(*raw.popitem()))
+        else:
+            ids = [each for each in map(fields_of(raw).get, ("id", "task_id", "name")) if each is not None]
+            entries.append(_Entry(str(ids[0]) if ids else f"{stem}-{number}", raw))
+    return entries
+
+
 def fields_of(raw: Any, where: str = "") -> dict[str, Any]:
     """An object's fields under their folded keys. Without `where` this only probes, so keys may clash."""
     if isinstance(raw, Task | Pair):
         return raw._asdict()
     if not isinstance(raw, Mapping):
         return {}
-    if where:
-        return fold_keys(raw, where)
-    return {fold(key): value for key, value in raw.items()}
+    return fold_keys(raw, where) if where else {fold(key): value for key, value in raw.items()}
 
 
 def _is_task(raw: Any) -> bool:
@@ -258,11 +336,26 @@ def _task(raw: Any, where: str, max_size: int, answers: Any = None) -> Task:
     return task
 
 
-def fuller(a: Task, b: Task) -> Task | None:
-    """Of two copies of a task, the one with more answers. None, if they differ in anything else."""
-    if (len(a.train), len(a.test)) != (len(b.train), len(b.test)):
-        return None
-    grids = zip(itertools.chain(*a.train, *a.test), itertools.chain(*b.train, *b.test), strict=True)
-    if not all(x is None or y is None or np.array_equal(x, y) for x, y in grids):
-        return None
-    return max(a, b, key=lambda task: len(list(grids_of(task))))
+def parse_grid(raw: Any, where: str, max_size: int = SIDE) -> np.ndarray:
+    if isinstance(raw, np.ndarray):
+        raw = raw.tolist()
+    if not isinstance(raw, list) or not all(isinstance(row, list) for row in raw):
+        raise DataError("not a grid. Write a list of rows, each a list of colours.", place=where)
+    widths = sorted(set(map(len, raw)))
+    if len(widths) > 1:
+        raise DataError(
+            f"the grid is ragged, with rows of {some(widths)} cells. Make them equal.", place=where
+        )
+    if not any(widths):
+        raise DataError("the grid is empty. It needs at least one cell.", place=where)
+    if max(len(raw), widths[0]) > max_size:
+        raise DataError(
+            f"the grid is {len(raw)}×{widths[0]}, past the limit of {max_size} a side. "
+            "Remove it, or raise the limit: img_size, or max_size for load_tasks.",
+            place=where,
+        )
+    cells = list(itertools.chain.from_iterable(raw))
+    if not set(map(type, cells)) <= {int, float} or not set(cells) <= set(range(COLOURS)):
+        bad = next(cell for cell in cells if type(cell) not in (int, float) or cell not in range(COLOURS))
+        raise DataError(f"{repr(bad)[:20]} is not a colour. Use whole numbers from 0 to 9.", place=where)
+    return np.array(cells, np.uint8).reshape(len(raw), -1)

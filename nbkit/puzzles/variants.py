@@ -78,6 +78,8 @@ class VariantArrays:
     but for one. That one shows the model a grid at the top left, where test grids lie.
     """
 
+    per_example = False
+
     def __init__(
         self,
         augmentations: Augmentations,

@@ -9,31 +9,33 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from nbkit.analysis.puzzles.answers import evaluated
-from nbkit.analysis.puzzles.audit import short_names
-from nbkit.analysis.puzzles.predictions import Predictions, is_submission
-from nbkit.analysis.puzzles.score import Score, outcomes, totals, wrong_cells
-from nbkit.analysis.puzzles.submissions import Attempts, Submission, read_attempts, write_submission
-from nbkit.analysis.puzzles.votes import Votes, leaders, vote
+from nbkit.analysis.puzzles.score import (
+    Score,
+    Submission,
+    is_submission,
+    outcomes,
+    read_attempts,
+    totals,
+    wrong_cells,
+)
+from nbkit.analysis.puzzles.votes import Attempts, Predictions, Votes, evaluated, vote, write_submission
 from nbkit.core.errors import counted
 from nbkit.core.files import StrPath
-from nbkit.plots import sheets
-from nbkit.plots.grids import Block, Sheet
-from nbkit.plots.puzzles import plot_sheet
-from nbkit.plots.style import escape, save_figure
-from nbkit.puzzles.collection import PuzzlePaths
+from nbkit.plots import puzzles as plots
+from nbkit.plots.grids import Block, Sheet, plot_sheet
+from nbkit.plots.style import escape
 from nbkit.puzzles.grids import BLACK
 from nbkit.puzzles.loader import PuzzleDataset
+from nbkit.puzzles.split import PuzzlePaths
+from nbkit.widgets.browser import Browser, Saver, checkbox, dropdown
 from nbkit.widgets.panel import note, row, table
-from nbkit.widgets.puzzle_parts import PuzzlePanel, checkbox, dropdown
-from nbkit.widgets.sheet_view import SheetView
+from nbkit.widgets.sheet_view import PuzzlePanel, SheetView, loader_options, short_names
 
 Run = Submission | Votes | Predictions
 
-_PAGE = sheets.CARDS_ACROSS
 _TOTALS = (
-    "Per task<br><small>mean share of a task's tests: ARC Prize, TRM</small>",
-    "Per output<br><small>right tests over all tests: Kaggle</small>",
+    "Per task<br><small>mean share of a task's tests: Kaggle, ARC Prize, TRM</small>",
+    "Per output<br><small>right tests over all tests</small>",
     "Solved<br><small>tasks with every test right: HRM, arckit</small>",
 )
 
@@ -41,11 +43,18 @@ _TOTALS = (
 class PredictionViewer(PuzzlePanel):
     """Look through a run's answers, alone or beside another run's.
 
+        viewer = PredictionViewer("new/submission.json", "arc", baseline="old/submission.json")
+        viewer.only.value = "lost"
+
+    Its controls are the attributes `only`, `order`, `search`, `index`, `digits` and `colour_blind`. `scores`
+    has the `Score` of "run" and of "baseline", and `votes` the run's `Votes`, unless it is a submission.
+
     Args:
-        run: A submission or its path, what `vote` returns, or the predictions that `vote` takes.
+        run: A submission or its path, what `vote` returns, or the predictions or function that `vote` takes.
         puzzles: The tasks, or the loader or path that the model was fed from. `Votes` bring their own.
-        baseline: A second run, in any of the same forms, to compare `run` with.
-        names: What to call the run and the baseline. By default, one given as a path has its file's name.
+        baseline: A second run, in any of the same forms. A function's is, by default, itself with no voting.
+        names: What to call the run and the baseline. By default, a path has its file's or folder's name.
+        **options: Arguments of the `PuzzleDataset` that predictions need, if `puzzles` is a path.
     """
 
     def __init__(
@@ -55,75 +64,93 @@ class PredictionViewer(PuzzlePanel):
         *,
         baseline: Run | None = None,
         names: Sequence[str | None] = (),
+        **options: Any,
     ) -> None:
-        self._demos = SheetView()
-        super().__init__(self._demos)
-        self.scores: dict[str, Score] = {}
-        shown = ["all", "wrong", "right"]
-        if baseline is not None:
-            shown += ["gained", "lost"]
-        self.only, self.order = dropdown("show", shown), dropdown("sort by", ["near miss", "task"])
-        self.search = w.Text(placeholder="search ids", layout={"width": "150px"})
-        self._count, self._with_demos = w.HTML(), checkbox("demos")
-        self._found = pd.DataFrame(columns=["task", "test"])
+        compared = ["gained", "lost"] if baseline is not None or callable(run) else []
+        self.only = dropdown("show", ["all", "wrong", "right", *compared])
+        self.order = dropdown("sort by", ["near miss", "task"])
+        controls = [self.only, self.order]
+        super().__init__(Browser("test", per_page=plots.CARDS_ACROSS, search=["task"], controls=controls))
+        self._demos, self._with_demos = SheetView(self._browser), checkbox("demos")
         self._heading.layout.flex = "1 1 40%"
         with self._opening():
             runs = {"run": run} if baseline is None else {"run": run, "baseline": baseline}
             self._names = _name_runs(runs, names)
-            self._read(runs, puzzles)
-            self._on([self.only, self.order, self.search], self._filter)
-            self._on([self.index, self.digits, self.colour_blind, self._with_demos], self._draw)
+            self._read(runs, puzzles, options)
+            self._on(controls, self._filter)
+            self._on([self._browser, self.digits, self.colour_blind, self._with_demos], self._draw)
             self._filter()
             self._show(
                 w.HTML(self._summary()),
-                row(self.only, self.order, self.search, *self._stepper, self._count),
+                self._browser,
                 self._gallery,
                 row(self._heading, self._with_demos, self.digits, self.colour_blind),
                 self._view,
                 self._demos,
-                self._saver("Save figure", "prediction.png", self.save),
-                self._saver("Write submission", "submission.json", self.write_submission),
+                Saver(self, "Save figure", "prediction.png", self.save),
+                Saver(self, "Write submission", "submission.json", self.write_submission),
             )
 
     @property
     def matches(self) -> list[tuple[str, int]]:
         """The (task, test) pairs on show, in order. `index` counts along them, from 1."""
-        return list(zip(self._found.task, self._found.test, strict=True))
+        return list(zip(self._browser.found.task, self._browser.found.test, strict=True))
+
+    def answer_places(self) -> pd.DataFrame:
+        """How many tests had their true answer at each place in the run's votes."""
+        tests = self._tests
+        if not self.votes:
+            places = pd.Series(np.where(tests.right, "one of the two attempts", "neither attempt"))
+        else:
+            ranks = {1: "first", 2: "second", 3: "third or lower"}
+            places = tests.answer_rank.clip(upper=3).map(ranks).fillna("no votes")
+        places = places.where(tests.wrong_cells.notna(), "answer unknown").rename("the true answer's place")
+        return places.value_counts().to_frame("tests")
 
     def figure(self) -> Figure:
         """The test on show as a matplotlib figure."""
         return plot_sheet(self._sheet(), self._style, self._describe())
 
-    def save(self, path: StrPath) -> None:
-        """Write the test on show to `path`, as a PNG, SVG or PDF by its ending."""
-        save_figure(self.figure(), path)
-
     def write_submission(self, path: StrPath) -> None:
         """Write the run to `path` in Kaggle's format, with two attempts at every test."""
         write_submission(self._attempts["run"], path)
 
-    def _read(self, runs: Mapping[str, Any], puzzles: PuzzleDataset | PuzzlePaths | None) -> None:
-        voted = {name: run for name, run in runs.items() if isinstance(run, Votes)}
-        if puzzles is None and not voted:
-            raise ValueError("pass the tasks too: PredictionViewer(submission, tasks)")
-        for name, run in runs.items():
-            if name not in voted and not is_submission(run):
-                if puzzles is None:
-                    raise ValueError("pass the loader that the predictions came from, or vote on them first")
-                voted[name] = vote(run, puzzles)
-        self._tasks = next(iter(voted.values())).tasks if puzzles is None else evaluated(puzzles)
+    def _read(self, runs: Mapping[str, Any], puzzles: Any, options: dict[str, Any]) -> None:
+        voted = {role: run for role, run in runs.items() if isinstance(run, Votes)}
+        unvoted = {role: run for role, run in runs.items() if role not in voted and not is_submission(run)}
+        if puzzles is None and (unvoted or not voted):
+            raise ValueError("pass the tasks too: PredictionViewer(run, puzzles)")
+        if puzzles is None:
+            self._tasks = next(iter(voted.values())).tasks
+        else:
+            self._tasks = evaluated(puzzles, options.get("held_out", ()))
+        if unvoted and not isinstance(puzzles, PuzzleDataset):
+            options = loader_options(puzzles, options) | {"split": "test"}
+            if not any(map(callable, unvoted.values())):
+                options["output_mode"] = "sequence"  # which takes a canvas of any size
+            puzzles = PuzzleDataset(puzzles, **options)
+        voted |= {role: vote(run, puzzles) for role, run in unvoted.items()}
+        self.votes = voted.get("run")
+        found = {
+            role: voted[role].leaders() if role in voted else read_attempts(run, self._tasks)
+            for role, run in runs.items()
+        }
+        if self.votes and callable(runs["run"]) and len(runs) == 1:
+            found["baseline"] = {test: [grid, None] for test, grid in self.votes.as_written.items()}
+            self._names["baseline"] = "no voting"
         tests = [(name, index) for name, task in self._tasks.items() for index in range(len(task.test))]
-        self._votes = voted.get("run")
-        self._attempts: dict[str, Attempts] = {}
-        for name, run in runs.items():
-            found = leaders(voted[name]) if name in voted else read_attempts(run, self._tasks)
-            self._attempts[name] = {test: found.get(test, [None, None]) for test in tests}
-        tables = {name: outcomes(attempts, self._tasks) for name, attempts in self._attempts.items()}
+        self._attempts: dict[str, Attempts] = {
+            role: {test: attempts.get(test, [None, None]) for test in tests}
+            for role, attempts in found.items()
+        }
+        tables = {role: outcomes(attempts, self._tasks) for role, attempts in self._attempts.items()}
         self._tests = tables["run"].assign(was_right=tables.get("baseline", tables["run"]).right)
-        if self._votes:
-            self._tests = self._tests.merge(self._votes.table(), how="left")
+        if self.votes:
+            self._tests = self._tests.merge(self.votes.table(), how="left")
+        self.scores: dict[str, Score] = {}
         if self._tests.wrong_cells.notna().all():
-            self.scores = {name: totals(each) for name, each in tables.items()}
+            shortfalls = {role: votes.shortfall for role, votes in voted.items()}
+            self.scores = {role: totals(each, shortfalls.get(role, "")) for role, each in tables.items()}
 
     def _summary(self) -> str:
         if not self.scores:
@@ -133,35 +160,30 @@ class PredictionViewer(PuzzlePanel):
                 "so there are no totals. Put the solutions file beside the challenges to get them."
             )
         corner = f"{counted(len(self._tasks), 'task')}<br><small>{counted(len(self._tests), 'test')}</small>"
-        rows = [
-            [f"<b>{escape(self._names[role])}</b>", *(f"{total:.1%}" for total in score)]
-            for role, score in self.scores.items()
-        ]
+        rows = []
+        for role, score in self.scores.items():
+            lacks = note(score.incomplete, "warning") if score.incomplete else ""
+            rows.append([f"<b>{escape(self._names[role])}</b>{lacks}", *(f"{total:.1%}" for total in score)])
         return table([corner, *_TOTALS], rows)
 
     def _filter(self) -> None:
         tests = self._tests
         right, was, known = tests.right, tests.was_right, tests.wrong_cells.notna()
         wanted = {"wrong": known & ~right, "right": right, "gained": right & ~was, "lost": was & ~right}
-        named = tests.task.str.contains(self.search.value.strip(), case=False, regex=False)
+        tests = tests[wanted[self.only.value]] if self.only.value in wanted else tests
         keys = ["right", "wrong_cells"] if self.order.value == "near miss" else []
-        self._found = tests[named & wanted.get(self.only.value, True)].sort_values([*keys, "task", "test"])
-        self.index.max, self.index.value = max(1, len(self._found)), 1
-        self._count.value = f"of {counted(len(self._found), 'test')}"
+        self._browser.show(tests.sort_values([*keys, "task", "test"]))
         self._draw()
 
     def _draw(self) -> None:
-        first = (self.index.value - 1) // _PAGE * _PAGE
-        cards = [self._card(test) for test in self._found[first : first + _PAGE].itertuples()]
-        self._gallery.show_cards(cards, self._style, first + 1, self.index.value)
+        cards = [self._card(test) for test in self._browser.on_page.itertuples()]
+        self._gallery.show(Sheet(cards), self._style, first=self._browser.first)
         self._heading.value = escape(self._describe())
         self._view.show(self._sheet(), self._style, self._describe())
-        demos = self._tasks[self._test.task].train if self._with_demos.value and len(self._found) else []
-        pairs = [
-            (f"demo {at}", [grid + BLACK for grid in pair if grid is not None])
-            for at, pair in enumerate(demos)
-        ]
-        self._demos.show(sheets.task_sheet(pairs, compare=False), self._style)
+        test = self._browser.current
+        demos = self._tasks[test.task].train if self._with_demos.value and test is not None else []
+        pairs = [(f"demo {at}", [np.asarray(grid) + BLACK for grid in pair]) for at, pair in enumerate(demos)]
+        self._demos.show(plots.task_sheet(pairs, compare=False), self._style)
 
     def _card(self, test: Any) -> Block:
         """The input beside the better attempt."""
@@ -173,38 +195,29 @@ class PredictionViewer(PuzzlePanel):
         pair = [question + BLACK, made[0] + BLACK if made else np.zeros((0, 0), int)]
         title = f"{test.task}, test {test.test}" if len(tests) > 1 else test.task
         if answer is None:
-            return sheets.card(title, pair)
-        if test.right:
-            return sheets.card(f"✓ {title}", pair, "good")
-        return sheets.card(f"✗ {title}", pair, "bad")
-
-    @property
-    def _test(self) -> pd.Series:
-        return self._found.iloc[self.index.value - 1]
+            return plots.card(title, pair)
+        return plots.card(f"✓ {title}", pair, "good") if test.right else plots.card(f"✗ {title}", pair, "bad")
 
     def _sheet(self) -> Sheet:
-        if not len(self._found):
+        if (test := self._browser.current) is None:
             return Sheet()
-        name, index = self._test.task, self._test.test
-        runs = [(self._names[role], attempts[name, index]) for role, attempts in self._attempts.items()]
-        ranked = self._votes.ranked.get((name, index), []) if self._votes else []
-        return sheets.prediction_sheet(self._tasks[name].test[index], runs, ranked)
+        runs = [(self._names[role], each[test.task, test.test]) for role, each in self._attempts.items()]
+        ranked = self.votes.ranked.get((test.task, test.test), []) if self.votes else []
+        return plots.prediction_sheet(self._tasks[test.task].test[test.test], runs, ranked)
 
     def _describe(self) -> str:
-        if not len(self._found):
+        if (test := self._browser.current) is None:
             return "No test matches."
-        test = self._test
         if np.isnan(test.wrong_cells):
             return f"{test.task}, test {test.test}: answer unknown."
         wrong = f"{counted(test.wrong_cells, 'cell')} wrong"
         if np.isinf(test.wrong_cells):
-            tried = any(grid is not None for grid in self._attempts["run"][test.task, test.test])
-            wrong = "no attempt has the right shape" if tried else "no attempt was made"
+            wrong = "no attempt has the right shape" if test.attempted else "no attempt was made"
         text = f"{test.task}, test {test.test}: {'right' if test.right else wrong}."
-        if self._votes and test.answer_votes > 0:
+        if self.votes and test.answer_votes > 0:
             share = f"{test.answer_votes:,.0f} of {counted(test.votes, 'vote')}"
             return f"{text} The true answer came #{test.answer_rank:.0f}, with {share}."
-        return f"{text} The true answer got none of {counted(test.votes, 'vote')}." if self._votes else text
+        return f"{text} The true answer got none of {counted(test.votes, 'vote')}." if self.votes else text
 
 
 def _name_runs(runs: Mapping[str, Run], given: Sequence[str | None]) -> dict[str, str]:
@@ -212,7 +225,6 @@ def _name_runs(runs: Mapping[str, Run], given: Sequence[str | None]) -> dict[str
         raise ValueError(
             f'names is one for the run and one for the baseline, as ("new", "old"), not {given!r}'
         )
-    paths = {role: os.fspath(run) for role, run in runs.items() if isinstance(run, str | os.PathLike)}
-    short = short_names(list(paths.values()))
-    names = {role: short[paths[role]] if role in paths else role for role in runs}
+    paths = {role: run for role, run in runs.items() if isinstance(run, str | os.PathLike)}
+    names = {role: role for role in runs} | dict(zip(paths, short_names(list(paths.values())), strict=True))
     return names | {role: name for role, name in zip(runs, given, strict=False) if name}

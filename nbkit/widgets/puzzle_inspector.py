@@ -1,32 +1,29 @@
 """What does the model really see for this task?"""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import ipywidgets as w
-import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 
-from nbkit.analysis.puzzles.audit import looks_like_puzzles
-from nbkit.analysis.puzzles.catalog import CHANGES, Catalog
+from nbkit.analysis.puzzles.audit import BETWEEN, LEAK, REPEAT, Audit, audit, puzzle_kind
+from nbkit.analysis.puzzles.catalog import CHANGES, Catalog, Pick
 from nbkit.core.errors import DataError, counted
-from nbkit.core.files import SAMPLES, StrPath
-from nbkit.plots import sheets
-from nbkit.plots.grids import Sheet
-from nbkit.plots.puzzles import plot_dataset, plot_sheet
-from nbkit.plots.style import escape, save_figure
-from nbkit.puzzles.collection import PuzzlePaths, array_folder, listed
-from nbkit.puzzles.coverage import warn_of_unseen_pairs
-from nbkit.puzzles.loader import PuzzleDataset, sampler_of
-from nbkit.puzzles.split import Split
-from nbkit.widgets.audit_pages import AuditPages
-from nbkit.widgets.batch_place import BatchPlace
+from nbkit.core.files import SAMPLES, matching
+from nbkit.plots import puzzles as plots
+from nbkit.plots.grids import Sheet, Style, plot_sheet
+from nbkit.plots.style import escape
+from nbkit.puzzles.loader import PuzzleDataset, Sampler, default_pairs
+from nbkit.puzzles.split import PuzzlePaths, Split, holds_tests, listed
+from nbkit.widgets.browser import Browser, Saver, button, checkbox, counter, dropdown
 from nbkit.widgets.chart import Chart
-from nbkit.widgets.panel import note, row, tabs
-from nbkit.widgets.puzzle_parts import PuzzlePanel, checkbox, counter, dropdown
+from nbkit.widgets.panel import findings_html, note, row, tabs
+from nbkit.widgets.sheet_view import PuzzlePanel, SheetView, loader_options, short_names
 
-_PAGE = 2 * sheets.CARDS_ACROSS
 _MOST_PAIRS = 12
 _TABS = ("Task", "Model's view", "Dataset", "Audit")
 _TASK, _MODEL, _DATASET, _AUDIT = range(4)
@@ -35,159 +32,166 @@ _TASK, _MODEL, _DATASET, _AUDIT = range(4)
 class PuzzleInspector(PuzzlePanel):
     """Browse puzzles, see each as the model gets it, and audit them.
 
+        inspector = PuzzleInspector("arc", augment=1000, max_demos=2)
+        inspector.search.value = "007bbfb7"
+
+    Its controls are attributes. `split`, `search`, `size`, `colours`, `demos` and `change` filter the tasks.
+    `page`, `index`, `variant` and `pair` select, and `step` and `row` go to a place in the loader's stream.
+    `tabs`, `undo`, `compare`, `sequence`, `digits` and `colour_blind` say what to draw.
+
     Args:
         puzzles: A `PuzzleDataset`, or the paths or tasks to make one from. By default, the samples.
-        against: Other paths or tasks, which the audit compares the puzzles with.
+        against: Evaluation sets, as paths or tasks, which the audit compares the puzzles with.
         **options: Arguments of the `PuzzleDataset` to make. `augment` applies to JSON only.
     """
 
     def __init__(
         self, puzzles: PuzzleDataset | PuzzlePaths | None = None, *, against: PuzzlePaths = (), **options: Any
     ) -> None:
-        super().__init__()
+        super().__init__(Browser("task", per_page=2 * plots.CARDS_ACROSS, search=["name"]))
         self.split, self.change = dropdown("split"), dropdown("output shape", ["any", *CHANGES])
-        self.search = w.Text(placeholder="search ids", layout={"width": "150px"})
         self.size, self.colours, self.demos = (
             w.IntRangeSlider(description=name, layout={"width": "290px"})
             for name in ("side", "colours", "demos")
         )
-        self.page, self.variant, self.pair = counter("page", 1), counter("variant"), dropdown("pair")
+        self.page, self.variant, self.pair = self._browser.page, counter("variant"), dropdown("pair")
         self.undo, self.compare = checkbox("undo augmentation"), checkbox("mark changed cells")
         self.sequence = checkbox("as token sequences")
-        self._place = BatchPlace()
-        self.step, self.row = self._place.step, self._place.row
-        self._count, self._more, self._plot = w.HTML(), w.HTML(), Chart()
+        self.step, self.row = counter("batch", most=10**9), counter("row")
         # Only a bar, since the first tabs share most of their controls: see `_parts`.
         self.tabs = tabs({title: w.Box() for title in _TABS}).add_class("nbkit-tab-bar")
-        self._found, self._against = np.zeros(0, int), listed(against)
+        self._place, self._more, self._plot = w.HTML(), w.HTML(), Chart()
+        # While `step` and `row` are followed: the selection that they led to, and its item (padding: None).
+        self._arrival: tuple[object, Pick | None] | None = None
         self._catalog: Catalog
         with self._opening():
             self._open(SAMPLES / "puzzles" if puzzles is None else puzzles, options)
+            self._audit = _AuditTab(self._dataset, against)
             self._lay_out()
             self._load_split()
 
     @property
     def matches(self) -> list[str]:
         """The ids of the tasks that pass the search and the filters. `index` counts along them, from 1."""
-        return list(self._catalog.tasks.name.iloc[self._found]) if len(self._found) else []
+        return list(self._browser.found["name"])
+
+    def loader(self) -> PuzzleDataset:
+        """The loader whose batches the model's view shows: the one that was given, or else a new one."""
+        if self._options is None:
+            return self._dataset
+        sampler = self._catalog.sampler
+        shown: dict[str, Any] = {
+            "split": sampler.split.name,
+            "epochs_per_iter": sampler.repeats,
+            "pairs": sampler.pairs,
+        }
+        shown["output_mode"] = "sequence" if self.sequence.value else "v3"
+        return PuzzleDataset(self._dataset.dataset_paths, **self._options | shown)
 
     def figure(self) -> Figure:
         """The open tab as a matplotlib figure."""
         if self.tabs.selected_index == _DATASET:
-            return plot_dataset(self._catalog.pairs, self._catalog.tasks, self._style)
+            return plots.plot_dataset(self._catalog.pairs, self._catalog.tasks, self._style)
         if self.tabs.selected_index == _AUDIT:
-            return plot_sheet(self._audit.sheet(), self._style, self._audit.title)
+            return plot_sheet(self._audit.sheet(), self._style, self._audit.headline()[0])
         return plot_sheet(self._sheet(), self._style, self._describe())
 
-    def save(self, path: StrPath) -> None:
-        """Write the open tab to `path`, as a PNG, SVG or PDF by its ending."""
-        save_figure(self.figure(), path)
-
     def _open(self, puzzles: PuzzleDataset | PuzzlePaths, options: dict[str, Any]) -> None:
-        for path in self._against:
-            if not isinstance(path, Mapping) and not array_folder(path) and not looks_like_puzzles(path):
-                raise DataError(
-                    "there are no puzzles here to compare with. Give ARC JSON or a folder of arrays.",
-                    place=path,
-                )
+        self._options: dict[str, Any] | None = None
         if isinstance(puzzles, PuzzleDataset):
             if options:
                 raise ValueError(f"a PuzzleDataset has its settings already; leave out {', '.join(options)}")
-            self._dataset, options = puzzles, vars(puzzles)
+            self._dataset, options = puzzles, {"output_mode": puzzles.output_mode}
         else:
-            paths = listed(puzzles)
-            if all(map(array_folder, paths)) and not options.get("held_out"):
-                options.pop("augment", None)
-            # These two modes take any kind and number of puzzles. The view picks its own.
+            self._options = loader_options(puzzles, options)
+            # These two modes take any kind and number of puzzles. `_sampler` puts the real ones back.
             lenient: dict[str, Any] = {"test_set_mode": True, "output_mode": "sequence"}
-            self._dataset = PuzzleDataset(paths, **options | lenient)
-        split = sampler_of(self._dataset).split
-        self._kind, self._in_order = split.kind, options.get("test_set_mode", split.name != "train")
-        sliders = {"side": self.size, "colours": self.colours, "demos": self.demos}
-        self._ranges = sliders if split.kind == "arc" else {}
-        self.sequence.disabled = self.undo.disabled = split.kind != "arc"
-        self.sequence.value = options.get("output_mode") == "sequence" or split.kind != "arc"
+            self._dataset = PuzzleDataset(puzzles, **self._options | lenient)
+        split = self._dataset.sampler.split
+        self._kind, is_arc = split.kind, split.kind == "arc"
+        self._ranges = {"side": self.size, "colours": self.colours, "demos": self.demos} if is_arc else {}
+        self.sequence.disabled = self.undo.disabled = not is_arc
+        self.sequence.value = options.get("output_mode") == "sequence" or not is_arc
         self.split.options, self.split.value = split.collections[0].splits, split.name
-        self._audit = AuditPages(
-            [*self._dataset.dataset_paths, *self._dataset.held_out, *self._against], self._dataset.img_size
+
+    def _sampler(self, name: str) -> Sampler:
+        """The loader's sampler for a split. A small set is gone through until it fills a batch."""
+        sampler, given = self._dataset.sampler, self._options or {}
+        split = sampler.split
+        if name == split.name and self._options is None:
+            return sampler
+        split = split if name == split.name else Split(split.collections, name, split.demos, split.drop_leaks)
+        pairs = sampler.pairs if self._options is None else given.get("pairs")
+        in_order = given.get("test_set_mode") if name == self._dataset.split else None
+        share = self._dataset.test_batch_size or max(1, sampler.batch_size // sampler.ranks)
+        sampler = replace(
+            sampler,
+            split=split,
+            evaluating=holds_tests(name) if in_order is None else in_order,
+            pairs=pairs or default_pairs(split, given.get("output_mode", "v3")),
+            test_batch_size=sampler.test_batch_size if in_order else share,
         )
+        sampler = replace(sampler, repeats=max(sampler.repeats, sampler.least_repeats))
+        sampler.check()
+        return sampler
 
     def _lay_out(self) -> None:
-        self._on(self.split, self._load_split)
-        self._on([self.search, self.change, *self._ranges.values()], self._filter)
-        self._on(self.page, self._turn_page)
-        self._on(self.index, self._select)
-        self._on([self.step, self.row, self._place.go], self._jump)
-        self._on([self.variant, self.pair, self.undo, self.compare, self.tabs], self._draw)
-        self._on([self.sequence, self.digits, self.colour_blind, *self._audit.controls], self._draw)
-
         def for_arc(*controls: w.Widget) -> tuple[w.Widget, ...]:
             return controls if self._kind == "arc" else ()
 
-        filters = w.HBox([self.search, *for_arc(self.change), self.page, self._count])
-        filters.layout.align_items = "center"
+        go, drawing = button("Go"), (self.undo, self.compare, self.sequence, self.digits, self.colour_blind)
+        self._on(self.split, self._load_split)
+        self._on([self.change, *self._ranges.values()], self._filter)
+        self._on(self._browser, self._select)
+        self._on([self.step, self.row, go], self._jump)
+        self._on([self.variant, self.pair, self.tabs, self._audit.browser, *drawing], self._draw)
+
+        top, filters = row(self.split), row(*for_arc(self.change))
+        cards = w.VBox([row(*self._ranges.values()), self._gallery])
+        selection = row(self.variant, self.pair, *for_arc(self.digits, self.colour_blind))
         task_options = row(*for_arc(self.undo), self.compare)
-        browser = w.VBox([row(*self._ranges.values()), self._gallery])
-        selection = row(*self._stepper, self.variant, self.pair, *for_arc(self.digits, self.colour_blind))
-        jump = row(self.step, self.row, self._place.go, *for_arc(self.sequence), self._place.text)
-        top, sheet = row(self.split, filters), w.VBox([self._heading, self._view, self._more])
-        self._parts = {
-            _TASK: [top, filters, browser, selection, task_options, sheet],
-            _MODEL: [top, filters, browser, selection, jump, sheet],
-            _DATASET: [top, self._plot],
-            _AUDIT: [self._audit],
-        }
-        saver = self._saver("Save figure", "puzzle.png", self.save)
-        self._show(
-            self.tabs, top, browser, selection, task_options, jump, sheet, self._plot, self._audit, saver
-        )
+        jump = row(self.step, self.row, go, *for_arc(self.sequence), self._place)
+        sheet = w.VBox([self._heading, self._view, self._more])
+        browsing: list[w.Widget] = [top, filters, self._browser, cards, selection, sheet]
+        self._parts: list[list[w.Widget]] = [
+            [*browsing, task_options],
+            [*browsing, jump],
+            [top, self._plot],
+            [self._audit],
+        ]
+        body = (cards, selection, task_options, jump, sheet, self._plot, self._audit)
+        saver = Saver(self, "Save figure", "puzzle.png", self.save)
+        self._show(self.tabs, row(top, filters, self._browser), *body, saver)
 
     def _load_split(self) -> None:
-        sampler, name = sampler_of(self._dataset), self.split.value
-        split = sampler.split
         try:
-            split = split if name == split.name else Split(split.collections, name, split.demos)
-        except DataError:
-            self.split.value = self._catalog.sampler.split.name
+            self._catalog = Catalog(self._sampler(self.split.value))
+        except ValueError:
+            if hasattr(self, "_catalog"):
+                self.split.value = self._catalog.sampler.split.name
             raise
-        in_order = self._in_order if name == self._dataset.split else name != "train"
-        pairs = "last" if split.holds_tests else sampler.pairs
-        sampler = replace(
-            sampler, split=split, evaluating=in_order, pairs=pairs, one_hot=not self.sequence.value
-        )
-        warn_of_unseen_pairs(sampler)
-        self._catalog = Catalog(self._place.fit(sampler))
+        self._arrival, self.row.max = None, self._catalog.sampler.rows - 1
         self._clear_filters()
-        self._filter()
+        self._select()
 
     def _clear_filters(self) -> None:
-        self.search.value, self.change.value = "", "any"
+        self.change.value = "any"
         for column, slider in self._ranges.items():
             slider.max = max(1, int(self._catalog.tasks[column].max()))
             slider.value = 0, slider.max
+        self._browser.clear()
+        self._browser.show(self._catalog.tasks)
 
     def _filter(self) -> None:
-        self._find()
-        self.index.value = 1
-        self._select()
-
-    def _find(self) -> None:
         tasks = self._catalog.tasks
-        keep = tasks.name.str.contains(self.search.value.strip(), case=False, regex=False)
         for column, slider in self._ranges.items():
-            keep &= tasks[column].between(*slider.value)
+            tasks = tasks[tasks[column].between(*slider.value)]
         if self._ranges and self.change.value != "any":
-            keep &= tasks.change == self.change.value
-        self._found = np.flatnonzero(keep)
-        self.index.max, self.page.max = max(1, len(self._found)), max(1, -(-len(self._found) // _PAGE))
-        self._count.value = f"of {self.page.max:,} ({len(self._found):,} of {counted(len(tasks), 'task')})"
-
-    def _turn_page(self) -> None:
-        self.index.value = (self.page.value - 1) * _PAGE + 1
+            tasks = tasks[tasks.change == self.change.value]
+        self._browser.show(tasks)
         self._select()
 
     def _select(self) -> None:
-        self._follow_index()
         if self.pair.options:
             self.pair.index = 0
         self._draw()
@@ -196,40 +200,31 @@ class PuzzleInspector(PuzzlePanel):
         pick = self._catalog.locate(self.step.value, self.row.value)
         if pick:
             self._clear_filters()
-            self._find()
             self.index.value = pick.task + 1
-            self._follow_index()
-            self.variant.value = pick.variant
-            self._list_pairs()
+            self._offer_variants_and_pairs(pick.variant)
             self.pair.index = 1 + pick.target
-        self._place.arrive(pick, self._selection)
+        self._arrival = self._selection, pick
         self._draw()
 
-    def _follow_index(self) -> None:
-        self.page.value = (self.index.value - 1) // _PAGE + 1
-        if len(self._found):
-            self.variant.max = self._catalog.count_variants(self._task) - 1
-
-    def _list_pairs(self) -> None:
-        examples = self._catalog.examples(self._task, self.variant.value) if len(self._found) else []
-        titles = ("all", *sheets.titles(examples))
-        if titles != tuple(self.pair.options):
+    def _offer_variants_and_pairs(self, variant: int) -> None:
+        titles = ["all"]
+        if self._selection:
+            task = self._selection[0]
+            self.variant.max, self.variant.value = self._catalog.count_variants(task) - 1, variant
+            titles += plots.titles(self._catalog.examples(task, self.variant.value))
+        if titles != list(self.pair.options):
             with self.pair.hold_sync():
                 self.pair.options, self.pair.value = titles, "all"
 
     @property
-    def _task(self) -> int:
-        return int(self._found[self.index.value - 1])
-
-    @property
     def _selection(self) -> tuple[int, int, int | None] | None:
         """The task, its variant, and the pair if one is chosen."""
-        pair = self.pair.index - 1 if self.pair.index else None
-        return (self._task, self.variant.value, pair) if len(self._found) else None
+        found, pair = self._browser.found, self.pair.index - 1 if self.pair.index else None
+        return (int(found.index[self.index.value - 1]), self.variant.value, pair) if len(found) else None
 
     @property
     def _shows_padding(self) -> bool:
-        return self._place.is_padding and self.tabs.selected_index == _MODEL
+        return self._arrival is not None and self._arrival[1] is None and self.tabs.selected_index == _MODEL
 
     @property
     def _most_pairs(self) -> int:
@@ -237,11 +232,10 @@ class PuzzleInspector(PuzzlePanel):
 
     def _draw(self) -> None:
         tab = self.tabs.selected_index
-        for parts in self._parts.values():
-            for part in parts:
-                part.layout.display = None if part in self._parts[tab] else "none"
-        self._list_pairs()
-        self._place.follow(self._selection)
+        for part in (part for parts in self._parts for part in parts):
+            part.layout.display = None if part in self._parts[tab] else "none"
+        self._offer_variants_and_pairs(self.variant.value)
+        self._say_place()
         if tab == _DATASET:
             self._plot.show(self.figure())
         elif tab == _AUDIT:
@@ -249,14 +243,27 @@ class PuzzleInspector(PuzzlePanel):
         else:
             self._draw_task()
 
+    def _say_place(self) -> None:
+        """The boxes for a batch and a row are empty while the item on show is one picked by hand."""
+        place = f"<b>Row {self.row.value:,} of batch {self.step.value:,}.</b>"
+        if not self._arrival or self._arrival[0] != self._selection:
+            self._arrival, self.step.value, self.row.value = None, 0, 0
+            place = "Picked by hand, from no batch."
+        sampler = self._catalog.sampler
+        is_small = not sampler.evaluating and sampler.repeats > self._dataset.epochs_per_iter
+        reason = f", which these tasks fill with epochs_per_iter={sampler.repeats}" if is_small else ""
+        self._place.value = f"{place} A batch has {counted(sampler.rows, 'row')}{reason}."
+        for box in (self.step, self.row):
+            (box.remove_class if self._arrival else box.add_class)("nbkit-unset")
+
     def _draw_task(self) -> None:
-        first = (self.page.value - 1) * _PAGE
-        tasks = self._found[first : first + _PAGE]
-        pairs = [sheets.grids(pair, self._kind) for pair in self._catalog.first_pairs(tasks)]
-        cards = list(map(sheets.card, self._catalog.tasks.name.iloc[tasks], pairs))
-        self._gallery.show_cards(cards, self._style, first + 1, self.index.value)
-        roles = self._catalog.explain_roles(self._task) if len(self._found) else ""
-        self._heading.value = f'{escape(self._describe())}<div class="nbkit-muted">{roles}</div>'
+        tasks = self._browser.on_page
+        pairs = [plots.grids(pair, self._kind) for pair in self._catalog.first_pairs(tasks.index.to_numpy())]
+        self._gallery.show(
+            Sheet(list(map(plots.card, tasks["name"], pairs))), self._style, first=self._browser.first
+        )
+        roles = self._catalog.explain_roles(self._selection[0]) if self._selection else ""
+        self._heading.value = f'{escape(self._describe())}<div class="nbkit-muted">{escape(roles)}</div>'
         sheet = self._sheet()
         self._view.show(sheet, self._style, self._describe())
         hidden = len(self.pair.options[1 + self._most_pairs :]) if len(sheet.blocks) > 1 else 0
@@ -265,28 +272,77 @@ class PuzzleInspector(PuzzlePanel):
     def _sheet(self) -> Sheet:
         if not self._selection or self._shows_padding:
             return Sheet()
-        examples = self._catalog.examples(self._task, self.variant.value)
-        variant = self._catalog.variant(self._task, self.variant.value)
+        task, number, _ = self._selection
+        examples, variant = self._catalog.examples(task, number), self._catalog.variant(task, number)
         if self.tabs.selected_index == _MODEL:
-            pick = self._place.pick or self._catalog.pick(*self._selection)
+            pick = (self._arrival and self._arrival[1]) or self._catalog.pick(*self._selection)
             item = self._catalog.item(pick, not self.sequence.value)
-            return sheets.model_sheet(examples, pick, item, self._kind, variant, self._most_pairs)
+            return plots.model_sheet(examples, pick, item, self._kind, variant, self._most_pairs)
+        titled = zip(plots.titles(examples), examples, strict=True)
+        chosen = [(title, each) for title, each in titled if self.pair.value in ("all", title)]
         undo = variant if self.undo.value else None
-        titled = zip(sheets.titles(examples), examples, strict=True)
-        pairs = [
-            (title, sheets.grids(each, self._kind, undo))
-            for title, each in titled
-            if self.pair.value in ("all", title)
-        ]
-        return sheets.task_sheet(pairs[: self._most_pairs], self.compare.value)
+        pairs = [(title, plots.grids(each, self._kind, undo)) for title, each in chosen[: self._most_pairs]]
+        return plots.task_sheet(pairs, self.compare.value)
 
     def _describe(self) -> str:
-        if not len(self._found):
+        if not self._selection:
             return "No task matches the search and the filters."
         if self._shows_padding:
             return "Padding, id 0: this row is past the last test, and has no cell in the loss."
-        name, number = self._catalog.tasks.name.iloc[self._task], self.variant.value
-        identifier = self._catalog.identifier(self._task, number)
+        task, number, _ = self._selection
+        name, identifier = self._catalog.tasks.name.iloc[task], self._catalog.identifier(task, number)
         text = f"{name}, variant {number:,} (the last is {self.variant.max:,}), id {identifier}"
-        origin = sheets.origin(self._catalog.variant(self._task, number))
-        return f"{text}: {origin}" if self._kind == "arc" else text
+        return f"{text}: {plots.origin(self._catalog.variant(task, number))}" if self._kind == "arc" else text
+
+
+class _AuditTab(w.VBox):
+    """The count of matches and any faults, then every match. It audits when it is first drawn."""
+
+    def __init__(self, dataset: PuzzleDataset, against: PuzzlePaths) -> None:
+        self._dataset, self._against = dataset, listed(against)
+        for path in self._against:
+            if not isinstance(path, Mapping) and "puzzles" not in map(puzzle_kind, matching(path)):
+                raise DataError(
+                    "there are no puzzles here. Give ARC JSON or arrays as `against`.", place=path
+                )
+        self.browser = Browser("match", "matches", per_page=4, search=["text"], kind="kind", select=False)
+        self.summary, self.view, self._about = w.HTML(), SheetView(self.browser), w.HTML()
+        super().__init__([self.summary, self.browser, self.view, self._about])
+
+    def draw(self, style: Style) -> None:
+        findings, _, shared = self._audit
+        faults = [finding for finding in findings if finding.level != "info"]
+        self.summary.value = note(*self.headline()) + findings_html(faults)
+        self._about.value = findings_html(finding for finding in findings if finding.level == "info")
+        self.browser.layout.display = None if shared else "none"
+        self.view.show(self.sheet(), style)
+
+    def sheet(self) -> Sheet:
+        shared = [self._audit.shared[at] for at in self.browser.on_page.index]
+        return Sheet(
+            [plots.match_block(each, short_names(each.sets[: len(set(each.sets))]) * 2) for each in shared]
+        )
+
+    def headline(self) -> tuple[str, str]:
+        """Its text and its level."""
+        findings, sets, shared = self._audit
+        if shared:
+            counts = Counter(each.kind for each in shared)
+            plurals = {LEAK: "leaks", BETWEEN: "matches between sets", REPEAT: "repeats inside a set"}
+            return ", ".join(
+                counted(count, kind, plurals[kind]) for kind, count in counts.items()
+            ) + ".", "warning"
+        if not sets:
+            return "There are no ARC tasks here to compare.", "info"
+        text = f"No task or pair is shared or repeated in {counted(len(sets), 'set')}"
+        # What could not be read was not compared, so finding nothing is then no clean bill.
+        is_flawed = any(finding.level == "error" for finding in findings)
+        return (f"{text}, in what could be read.", "info") if is_flawed else (f"{text}.", "good")
+
+    @cached_property
+    def _audit(self) -> Audit:
+        dataset = self._dataset
+        result = audit(dataset.dataset_paths, dataset.img_size, [*dataset.held_out, *self._against])
+        rows = [(each.kind, str(each)) for each in result.shared]
+        self.browser.show(pd.DataFrame(rows, columns=["kind", "text"]))
+        return result

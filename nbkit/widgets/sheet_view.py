@@ -1,26 +1,25 @@
-"""The one view of a sheet of grids."""
+"""The one view of a sheet of grids, and the panel that the inspector and the prediction viewer share."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+import ipywidgets as w
 import numpy as np
 import traitlets
 
-from nbkit.plots.grids import (
-    GAP,
-    LARGEST_CELL,
-    LETTER,
-    MARGIN,
-    RULED_CELL,
-    Block,
-    Sheet,
-    Style,
-    Tile,
-    key_of,
-    svg,
-)
-from nbkit.plots.style import sendable
-from nbkit.widgets.panel import View, script
+from nbkit.core.files import StrPath
+from nbkit.plots import grids
+from nbkit.plots.grids import Block, Sheet, Style, Tile
+from nbkit.plots.style import save_figure, sendable
+from nbkit.puzzles.arrays import array_folder
+from nbkit.puzzles.split import PuzzlePaths, listed
+from nbkit.widgets.browser import Browser, checkbox
+from nbkit.widgets.panel import Panel, View, module
+
+_PIXELS = {"margin": grids.MARGIN, "gap": grids.GAP, "letter": grids.LETTER}
+_PIXELS |= {"largest": grids.LARGEST_CELL, "ruled": grids.RULED_CELL}
 
 
 class SheetView(View):
@@ -29,28 +28,66 @@ class SheetView(View):
     `steps` adds up the arrow keys, so that none is lost when several reach a busy kernel as one message.
     """
 
-    _esm = script("sheet")
+    _esm = module("sheet")
     _scene: Any = traitlets.Dict({"blocks": [], "key": []}).tag(sync=True)
     cards = traitlets.Bool(False).tag(sync=True)
     chosen = traitlets.Int(1).tag(sync=True)
     steps = traitlets.Int(0).tag(sync=True)
 
-    def show(self, sheet: Sheet, style: Style, title: str = "") -> None:
-        """`title` heads an enlarged grid, which hides the rest of the panel."""
-        extras = {"key": key_of(sheet, style), "least": style.least_cell, "title": sendable(title)}
-        self._scene = _scene(sheet.blocks, style) | extras
+    def __init__(self, browser: Browser, cards: bool = False) -> None:
+        super().__init__(cards=cards)
+        self.observe(lambda change: browser.step(change["new"] - change["old"]), "steps")
+        if cards:
+            traitlets.link((browser.index, "value"), (self, "chosen"))
 
-    def show_cards(self, cards: Sequence[Block], style: Style, first: int, chosen: int) -> None:
-        """The cards are numbered from `first`."""
-        extras = {"key": [], "least": 1, "first": first}
-        with self.hold_sync():
-            self._scene = _scene(cards, style._replace(digits=False)) | extras
-            self.chosen = chosen
+    def show(self, sheet: Sheet, style: Style, title: str = "", first: int = 1) -> None:
+        """`title` heads an enlarged grid, which hides the rest of the panel. Cards count from `first`."""
+        style = style._replace(digits=False) if self.cards else style
+        self._scene = _PIXELS | {
+            "blocks": [_block(block, style) for block in sheet.blocks],
+            "key": grids.key_of(sheet, style),
+            "least": 1 if self.cards else style.least_cell,
+            "title": sendable(title),
+            "first": first,
+        }
 
 
-def _scene(blocks: Sequence[Block], style: Style) -> dict[str, Any]:
-    pixels = {"margin": MARGIN, "gap": GAP, "letter": LETTER, "largest": LARGEST_CELL, "ruled": RULED_CELL}
-    return {"blocks": [_block(block, style) for block in blocks], **pixels}
+class PuzzlePanel(Panel):
+    """A panel that goes through the cards of a `Browser`, and draws a sheet for the chosen one."""
+
+    def __init__(self, browser: Browser) -> None:
+        super().__init__()
+        self._browser, self.search, self.index = browser, browser.search, browser.index
+        self.digits, self.colour_blind = checkbox("digits"), checkbox("colour-blind palette")
+        self._gallery, self._view, self._heading = (
+            SheetView(browser, cards=True),
+            SheetView(browser),
+            w.HTML(),
+        )
+        self._kind = "arc"
+
+    def save(self, path: StrPath) -> None:
+        """Write what is on show to `path`, as a PNG, SVG or PDF by its ending."""
+        save_figure(self.figure(), path)
+
+    @property
+    def _style(self) -> Style:
+        return Style(self._kind, self.digits.value, self.colour_blind.value)
+
+
+def loader_options(puzzles: PuzzlePaths, options: Mapping[str, Any]) -> dict[str, Any]:
+    """A notebook's settings serve any data, so `augment` is passed on only where there is JSON."""
+    has_json = options.get("held_out") or not all(map(array_folder, listed(puzzles)))
+    return {name: value for name, value in options.items() if has_json or name != "augment"}
+
+
+def short_names(paths: Sequence[StrPath]) -> list[str]:
+    """The last part of each path, or where that is the same, the last that tells it from the others."""
+    parts = [Path(os.path.abspath(path)).parts[::-1] for path in paths]
+    for names in zip(*parts, strict=False):
+        if len(set(names)) == len(names):
+            return list(names)
+    return [os.fspath(path) for path in paths]
 
 
 def _block(block: Block, style: Style) -> dict[str, Any]:
@@ -64,7 +101,7 @@ def _block(block: Block, style: Style) -> dict[str, Any]:
 def _tile(tile: Tile, style: Style) -> dict[str, Any]:
     height, width = tile.tokens.shape
     return {
-        "svg": svg(tile, style),
+        "svg": grids.svg(tile, style),
         "caption": sendable(tile.caption),
         "tone": tile.tone,
         "share": tile.share,

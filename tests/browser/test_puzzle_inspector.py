@@ -44,11 +44,15 @@ def test_pointing_stepping_and_enlarging_then_reading_on(lab, tmp_path):
         tab.panel.get_by_text("Model's view").click()
         expect(sheet).to_contain_text("slot 1: padded")
         tab.panel.get_by_text("Audit", exact=True).click()
-        expect(tab.panel).to_contain_text("matches 1 to 4 of 6")
+        expect(tab.panel).to_contain_text("of 2 pages")
         tab.panel.locator("button[title=next]:visible").click()
         expect(tab.panel).to_contain_text("d and e are the same task")
         tab.run_rest()
-        assert tab.ask("[inspector.index.value, inspector._audit.page.value, len(batch)]") == [4, 2, 3]
+        assert tab.ask("[inspector.index.value, inspector._audit.browser.page.value, len(batch)]") == [
+            4,
+            2,
+            7,
+        ]
 
 
 def test_a_pair_lies_together_and_a_typed_batch_shows_its_draw(lab, tmp_path):

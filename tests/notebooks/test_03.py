@@ -2,7 +2,7 @@ import json
 
 import numpy as np
 
-from tests.notebooks.reader import run_notebook, text_of
+from tests.notebooks.reader import message_of, run_notebook, text_of
 from tests.puzzles.plain import write_json
 
 
@@ -19,7 +19,8 @@ def test_hundreds_of_matches_with_a_second_set(real_data, tmp_path):
     check = """
 assert len(inspector.matches) == 400 and "planted" not in dir()
 assert "300 matches between sets" in audit._audit.summary.value
-audit._audit.page.value = 75
+assert audit._audit.browser.page.max == 75
+audit._audit.browser.search.value = "copy-299"
 assert audit._audit.sheet().blocks[-1].rows[1].label == "copy-299 in second.json"
 """
     second = write_json(tmp_path / "second.json", copies)
@@ -38,18 +39,22 @@ assert dataset.pairs == "random"
 
 
 def test_a_few_boards_of_sudoku(real_data, tmp_path):
-    check = 'assert "Row 3 of batch 5.</b> A batch has 8 rows" in view._place.text.value'
+    check = 'assert "Row 3 of batch 5.</b> A batch has 64 rows" in view._place.value'
     outputs = run_notebook("03", tmp_path, check, PUZZLES=real_data / "puzzle_arrays/sudoku")
     assert "'inputs': (64, 81)" in text_of(outputs)
 
 
 def test_options_reach_every_cell_and_training_gets_the_batch_on_show(real_data, tmp_path):
     tasks = real_data / "arc1/tasks"
-    options = {"held_out": str(tasks / "evaluation"), "drop_leaks": True, "seed": 7, "device": "auto"}
+    options = {"held_out": str(tasks / "evaluation"), "seed": 7, "device": "auto"}
     check = """
 assert len(inspector.matches) == total == 35
-for row, identifier in enumerate(batch["puzzle_id"].tolist()):
+for row, identifier in enumerate(batch.task_id.tolist()):
     view.step.value, view.row.value = 0, row
     assert f"id {identifier}:" in view._heading.value
 """
-    run_notebook("03", tmp_path, check, PUZZLES=tasks / "training", BATCH_SIZE=8, OPTIONS=options)
+    run_notebook("03", tmp_path, check, PUZZLES=tasks / "training", OPTIONS=options)
+
+
+def test_a_message_names_the_setting(tmp_path):
+    assert "BATCH_SIZE must be a whole number" in message_of("03", tmp_path, BATCH_SIZE=0)

@@ -5,8 +5,9 @@ import torch
 
 from nbkit import SAMPLES, load_tasks
 from tests.notebooks.reader import message_of, run_notebook, text_of
+from tests.puzzles.plain import write_json
 
-NO_TOY = "import sys; assert 'toy_solver' not in sys.modules\n"
+NO_TOY = "assert 'toy solver' not in viewer._summary()\n"
 
 
 class Code(str):
@@ -19,17 +20,22 @@ class Code(str):
 def test_a_submission_comes_first_and_by_name(real_data, tmp_path):
     puzzles = real_data / "arc1/kaggle/arc-agi_evaluation_challenges.json"
     tasks = load_tasks(puzzles)
-    for name, tests in {"mine.json": slice(1), "theirs.json": slice(None)}.items():
+    for name, tests in {"mine/submission.json": slice(1), "theirs/submission.json": slice(None)}.items():
         answers = {
             id: [{"attempt_1": pair.output.tolist()} for pair in task.test[tests]]
             for id, task in tasks.items()
         }
-        (tmp_path / name).write_text(json.dumps(answers))
-    check = NO_TOY + "assert [each.solved for each in viewer.scores.values()] == [0.9525, 1]"
-    outputs = run_notebook(
-        "07", tmp_path, check, PUZZLES=puzzles, SUBMISSION="mine.json", BASELINE="theirs.json"
+        write_json(tmp_path / name, answers)
+    check = NO_TOY + "assert [each.solved for each in viewer.scores.values()] == [0.9525, 1]\n"
+    check += "assert '<b>mine</b>' in viewer._summary() and '<b>theirs</b>' in viewer._summary()"
+    run_notebook(
+        "07",
+        tmp_path,
+        check,
+        PUZZLES=puzzles,
+        SUBMISSION="mine/submission.json",
+        BASELINE="theirs/submission.json",
     )
-    assert "mine.json against theirs.json" in text_of(outputs)
 
 
 def test_trms_saved_predictions_over_its_arrays(real_data, tmp_path):
@@ -42,7 +48,7 @@ def test_trms_saved_predictions_over_its_arrays(real_data, tmp_path):
     for rank in range(2):
         own = {name: torch.tensor(rows[rank::2]) for name, rows in saved.items()}
         torch.save(own, tmp_path / f"step_9_all_preds.{rank}")
-    check = NO_TOY + "assert list(run.table().answer_votes) == [4] * 14 and list(places) == ['first'] * 14"
+    check = NO_TOY + "assert list(viewer.votes.table().answer_votes) == [4] * 14"
     run_notebook("07", tmp_path, check, PUZZLES=puzzles, SUBMISSION="step_9_all_preds.*")
 
 
@@ -50,10 +56,12 @@ def test_a_sequence_model_on_tasks_with_no_answers(tmp_path):
     task = json.loads(min((SAMPLES / "puzzles/evaluation").iterdir()).read_text())
     task["test"] = [{"input": pair["input"]} for pair in task["test"]]
     (tmp_path / "my_challenges.json").write_text(json.dumps({"secret": task}))
-    check = NO_TOY + "assert run.ranked['secret', 0][0][0].tolist() == " + str(task["test"][0]["input"])
+    check = (
+        NO_TOY + "assert viewer.votes.ranked['secret', 0][0][0].tolist() == " + str(task["test"][0]["input"])
+    )
     model = {"PREDICT": Code("lambda batch: batch['inputs']"), "OUTPUT_MODE": "sequence"}
     text = text_of(run_notebook("07", tmp_path, check, PUZZLES="my_challenges.json", **model))
-    assert "your model" in text and "answer unknown" in text and "no votes" not in text
+    assert "answer unknown" in text and "no votes" not in text
 
 
 def test_arc_prizes_folder_beside_the_toy_solver_with_the_loaders_options(real_data, tmp_path):
@@ -64,8 +72,7 @@ def test_arc_prizes_folder_beside_the_toy_solver_with_the_loaders_options(real_d
         (tmp_path / f"answers/{name}.json").write_text(json.dumps(answers))
     options = {"held_out": str(tasks / "evaluation"), "drop_leaks": True, "device": "auto"}
     check = """
-assert viewer.scores["baseline"].solved == 1 and list(run.table().votes) == [2] * 14
-assert dataset.metadata["num_puzzle_identifiers"] == 1 + 35 * 2
+assert viewer.scores["baseline"].solved == 1 and list(viewer.votes.table().votes) == [2] * 14
 """
     run_notebook(
         "07", tmp_path, check, PUZZLES=tasks / "training", BASELINE="answers", AUGMENT=1, OPTIONS=options

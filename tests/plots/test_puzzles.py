@@ -8,18 +8,16 @@ from matplotlib.image import imread
 
 from nbkit import SAMPLES, Pair, PuzzleDataset, load_tasks
 from nbkit.analysis.puzzles.catalog import Catalog
-from nbkit.plots import sheets
-from nbkit.plots.grids import LARGEST_CELL, Block, Row, Sheet, Style, Tile, svg
-from nbkit.plots.puzzles import plot_sheet
+from nbkit.plots import puzzles as sheets
+from nbkit.plots.grids import LARGEST_CELL, Block, Row, Sheet, Style, Tile, plot_sheet, svg
 from nbkit.plots.style import to_png
-from nbkit.puzzles.loader import sampler_of
 from tests.puzzles.plain import ARC
 
 TOKENS = np.array([[2, 3, 4, 5], [6, 7, 8, 9], [10, 11, 0, 1]])
 
 
 def catalog(path, split="train", **options):
-    return Catalog(sampler_of(PuzzleDataset(path, split, test_set_mode=True, **options)))
+    return Catalog(PuzzleDataset(path, split, test_set_mode=True, drop_leaks=False, **options).sampler)
 
 
 @pytest.mark.parametrize("colour_blind", [False, True])

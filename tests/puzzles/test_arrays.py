@@ -40,7 +40,7 @@ def test_a_declared_ignore_label_passes_through(tmp_path):
 @pytest.mark.parametrize(
     ("field", "change", "cause"),
     [
-        ("inputs", lambda array: array.astype(object), "holds object"),
+        ("inputs", lambda array: array.astype(object), "not an array of numbers"),
         ("inputs", np.float32, "holds float32"),
         ("inputs", lambda array: array + 1, "example 1: token 12"),
         ("labels", lambda array: array.astype(int) - 256, "token -2"),
@@ -62,10 +62,10 @@ def test_a_header_that_claims_too_much(folder):
     path = folder / "train/train__group_indices.npy"
     with open(path, "wb") as file:
         npy.write_array_header_1_0(file, {"descr": "<i8", "fortran_order": False, "shape": (2**60,)})
-    with pytest.raises(DataError, match=r"claims 9,223.* but 0 follow"):
+    with pytest.raises(DataError, match=r"group_indices.npy: damaged"):
         read(folder)
     path.write_bytes(b"\x93NUMPY\x02\x00\xff\xff\xff\xff")
-    with pytest.raises(DataError, match="header is damaged"):
+    with pytest.raises(DataError, match="damaged"):
         read(folder)
 
 

@@ -1,13 +1,11 @@
-import torch
-
-from nbkit.puzzles.buffers import Buffers
+from nbkit import SAMPLES, PuzzleDataset
 
 
 def test_memory_comes_back_only_when_its_last_view_is_gone():
-    buffers = Buffers()
-    view = torch.from_numpy(buffers.floats(100)[10:].reshape(9, 10))[3]
-    address = view.data_ptr() - 4 * 40
-    other = buffers.floats(100)
-    assert other.ctypes.data != address
+    batches = iter(PuzzleDataset(SAMPLES / "puzzles", global_batch_size=2))
+    view = next(batches).train_in[0, 0]
+    address = view.data_ptr()
+    others = [next(batches) for _ in range(3)]
+    assert address not in [batch.train_in.data_ptr() for batch in others]
     del view
-    assert buffers.floats(100).ctypes.data == address
+    assert next(batches).train_in.data_ptr() == address

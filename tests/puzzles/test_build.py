@@ -6,9 +6,8 @@ import sys
 import numpy as np
 import pytest
 
-from nbkit import SAMPLES, DataError, DataWarning, PuzzleDataset, cli
+from nbkit import SAMPLES, DataError, DataWarning, PuzzleDataset, build_puzzles, cli
 from nbkit.puzzles import build
-from nbkit.puzzles.build import build_puzzles
 from tests.puzzles import plain
 
 EVALUATION = SAMPLES / "puzzles/evaluation"

@@ -6,7 +6,7 @@ import pytest
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from nbkit import SAMPLES, DataError, DataWarning, PuzzleDataset, score, vote
+from nbkit import SAMPLES, PuzzleDataset, create_dataloader, score, vote
 from tests.puzzles import plain
 from tests.puzzles.plain import assert_same, collate
 
@@ -102,16 +102,40 @@ def test_padding_does_not_vote(mode):
     assert set(votes.table().votes) == {3} and score(votes.submission(), PUZZLES).solved == 1
 
 
-def test_the_training_sampler_on_a_test_split_warns(real_data):
-    path = real_data / "arc1/kaggle/arc-agi_evaluation_challenges.json"
-    with pytest.warns(DataWarning, match="384 rows at random, not its 3,352 tests.*test_batch_size"):
-        assert len(PuzzleDataset(path, "test", augment=7)) * 64 == 384
-    assert sum(batch["puzzle_id"].count_nonzero() for batch in make(path, 64, augment=7)) == 3352
+def test_a_test_split_gives_every_test_with_no_options(real_data):
+    dataset = PuzzleDataset(real_data / "arc1/kaggle", "test", augment=7, output_mode="sequence")
+    assert [len(batch["inputs"]) for batch in dataset] == [64] * 53
+    assert sum(batch["puzzle_id"].count_nonzero() for batch in dataset) == 8 * 419
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_by_default_the_ranks_share_the_global_batch(ranks):
+    for rank, expected in enumerate(plain.in_test_batches(items_of(PUZZLES / "arrays"), 12 // ranks, ranks)):
+        dataset = create_dataloader(PUZZLES / "arrays", "test", 12, rank=rank, num_replicas=ranks)
+        assert_same(dataset, map(collate, expected))
+
+
+def test_training_follows_the_job_and_evaluation_is_whole_unless_asked(monkeypatch):
+    whole = list(PuzzleDataset(PUZZLES, global_batch_size=8))
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "1")
+    assert_same(PuzzleDataset(PUZZLES, global_batch_size=8), [[part[4:] for part in each] for each in whole])
+    items = items_of(PUZZLES / "arrays")
+    for ranks, options in [(1, {}), (2, {"rank": None, "num_replicas": None})]:
+        dataset = PuzzleDataset(PUZZLES / "arrays", "test", global_batch_size=8, **options)
+        assert_same(dataset, map(collate, plain.in_test_batches(items, 8 // ranks, ranks)[-1]))
+
+
+def test_a_state_of_a_test_split_that_was_sampled_goes_on_so():
+    sampled = PuzzleDataset(PUZZLES, "test", 7, 4, test_set_mode=False)
+    batches = iter(sampled)
+    next(batches)
+    resumed = PuzzleDataset(PUZZLES, "test", global_batch_size=4)
+    resumed.load_state_dict(sampled.state_dict())
+    assert_same(resumed, batches)
 
 
 def test_mistakes():
-    with pytest.raises(DataError, match=r"cannot fill a batch.*test_batch_size"):
-        PuzzleDataset(PUZZLES, "test")
     with pytest.raises(ValueError, match="test_batch_size must be"):
         make(PUZZLES, 0)
     with pytest.raises(ValueError, match="test_batch_size is for evaluation"):

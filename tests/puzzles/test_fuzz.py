@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from nbkit import DataError, PuzzleDataset, load_tasks, score
-from nbkit.analysis.puzzles.audit import check_puzzles, looks_like_puzzles
+from nbkit.analysis.puzzles.audit import check_puzzles, puzzle_kind
 
 pytestmark = [pytest.mark.filterwarnings("ignore::nbkit.DataWarning"), pytest.mark.timeout(3000)]
 
@@ -92,7 +92,7 @@ def test_json(tmp_path):
     for _ in range(ROUNDS):
         with damaged(rng, path):
             results.add(attempt(iterate, path, rng.choice(["train", "test"]), augment=1))
-            assert isinstance(looks_like_puzzles(path), bool)
+            assert puzzle_kind(path) in ("puzzles", None)
             assert any(each.level == "error" for each in check_puzzles([path])) != attempt(load_tasks, path)
         with damaged(rng, submission):
             attempt(score, submission, tasks)

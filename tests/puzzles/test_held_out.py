@@ -1,7 +1,11 @@
+import json
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
 from nbkit import SAMPLES, DataError, DataWarning, PuzzleDataset, build_puzzles, cli, load_tasks, overlap
+from nbkit.puzzles import leaks
 from tests.puzzles import plain
 from tests.puzzles.plain import write_json
 
@@ -16,7 +20,7 @@ def new_task(side=6):
 
 HELD, CLEAN, OTHER = new_task(), new_task(), new_task()
 REORDERED = {"train": HELD["train"][::-1], "test": HELD["test"]}
-ONE_BATCH = {"global_batch_size": 1, "output_mode": "sequence"}
+ONE_BATCH = {"global_batch_size": 1, "output_mode": "sequence", "pairs": "last"}
 
 
 def without_answers(task):
@@ -43,27 +47,36 @@ SAFE = {"clean": CLEAN["test"][0]["output"], "held": HELD["train"][-1]["output"]
 @pytest.mark.parametrize("held", [HELD, without_answers(HELD)], ids=["answers", "none"])
 @pytest.mark.parametrize("copy", [HELD, REORDERED, {"train": HELD["test"], "test": OTHER["test"]}])
 def test_a_task_with_a_held_out_id_and_pair_is_that_task(held, copy):
-    with pytest.warns(DataWarning, match="1 held-out task is among the training tasks too.*: held"):
+    with pytest.warns(DataWarning, match="1 training task is held out too"):
         assert targets({"held": copy, "clean": CLEAN}, held_out={"held": held}) == SAFE
 
 
 def test_so_it_is_when_two_training_sets_have_the_id(tmp_path):
     write_json(tmp_path / "a/held.json", OTHER)
     write_json(tmp_path / "b/held.json", REORDERED)
-    with pytest.warns(DataWarning, match="Renamed"), pytest.warns(DataWarning, match="held-out copy"):
+    with pytest.warns(DataWarning, match="Renamed"), pytest.warns(DataWarning, match="held out too"):
         found = targets(tmp_path, held_out={"held": HELD})
     assert found == {"held": SAFE["held"], "held~2": OTHER["test"][0]["output"]}
 
 
 @pytest.mark.parametrize("held", [HELD, without_answers(HELD)], ids=["answers", "none"])
 @pytest.mark.parametrize("symmetry", range(8))
-def test_a_disguised_test_is_named_and_can_be_left_out(held, symmetry):
+def test_a_task_with_a_disguised_test_is_never_drawn(held, symmetry):
     leak = OTHER | {"train": [disguised(HELD["test"][0], symmetry), *OTHER["train"]]}
     training = {"leak": leak, "clean": CLEAN}
-    with pytest.warns(DataWarning, match=r"gives away a held-out test: leak \(of held\).*drop_leaks"):
-        assert set(targets(training, held_out={"held": held})) == {"leak", "clean", "held"}
-    with pytest.warns(DataWarning, match="Left out 1 training task"):
-        assert targets(training, held_out={"held": held}, drop_leaks=True) == SAFE
+    with pytest.warns(DataWarning, match=r"Training leaves out 1 task.*leak \(of held\)"):
+        assert targets(training, held_out={"held": held}) == SAFE
+    assert set(targets(training, held_out={"held": held}, drop_leaks=False)) == {"leak", "clean", "held"}
+
+
+@pytest.mark.filterwarnings("ignore:Training leaves out 1 task")
+@pytest.mark.parametrize(("drop_leaks", "ids"), [(None, {2, 3}), (False, {1, 2, 3}), (True, {1, 2})])
+def test_the_other_ids_stay_unless_the_leak_is_removed_outright(tmp_path, drop_leaks, ids):
+    paths, options = {"a": REORDERED, "clean": CLEAN}, {"held_out": {"held": HELD}, "drop_leaks": drop_leaks}
+    build_puzzles(paths, tmp_path, **options)
+    assert {each for [(each, _)] in plain.read_arrays(tmp_path, "train")} == ids
+    assert {batch["puzzle_id"].item() for batch in PuzzleDataset(paths, **ONE_BATCH, **options)} == ids
+    assert [batch.task_id.item() for batch in PuzzleDataset(paths, "test", 0, 1, **options)] == [max(ids)]
 
 
 def test_what_gives_no_answer_away_is_no_leak():
@@ -80,49 +93,91 @@ def test_what_gives_no_answer_away_is_no_leak():
         targets({"copy": small}, held_out=held_out)
 
 
-def test_a_held_out_demo_that_is_anothers_test():
-    with pytest.warns(DataWarning, match=r"Demos are trained on.*other \(of held\)"):
-        targets(held_out={"held": HELD, "other": OTHER | {"train": HELD["test"]}})
+@pytest.mark.parametrize("at", [0, 3])
+def test_a_held_out_demo_that_is_anothers_test_is_left_out_alone(at):
+    other = OTHER | {"train": [*OTHER["train"][:at], *HELD["test"], *OTHER["train"][at:]]}
+    with pytest.warns(DataWarning, match=r"other \(of held\)"):
+        dataset = PuzzleDataset(
+            [], held_out={"held": HELD, "other": other}, epochs_per_iter=32, output_mode="sequence"
+        )
+    assert outputs_of(dataset) == {str(pair["output"]) for pair in HELD["train"] + OTHER["train"]}
 
 
-def test_drop_leaks_with_nothing_to_do_is_refused():
-    for path in ({"clean": CLEAN}, SAMPLES / "puzzles/arrays"):
-        with pytest.raises(ValueError, match="drop_leaks needs"):
-            targets(path, drop_leaks=True)
+def outputs_of(dataset):
+    return {str(plain.locate(row.numpy())[0].tolist()) for batch in dataset for row in batch["labels"]}
+
+
+def test_drop_leaks_with_nothing_held_out_and_nothing_but_leaks_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="drop_leaks needs"):
+        targets({"clean": CLEAN}, drop_leaks=True)
+    with pytest.raises(DataError, match=r"Nothing is left.*drop_leaks=False"):
+        targets({"a": REORDERED}, held_out={"held": {"train": [], "test": HELD["test"]}})
 
 
 @pytest.mark.filterwarnings("ignore:.*collide")
-def test_arrays_beside_held_out_json(tmp_path):
-    held_out = {"held": HELD}
-    build_puzzles({"clean": CLEAN}, tmp_path, held_out=held_out, augment=2)
-    PuzzleDataset(tmp_path, held_out=held_out, drop_leaks=True, **ONE_BATCH)
-    build_puzzles({"clean": CLEAN, "copy": REORDERED}, tmp_path, augment=2)
-    with pytest.warns(DataWarning, match=r"copy \(of held\)"):
-        PuzzleDataset(tmp_path, held_out=held_out, **ONE_BATCH)
-    with pytest.raises(DataError, match="build them again"):
-        PuzzleDataset(tmp_path, held_out=held_out, drop_leaks=True, **ONE_BATCH)
+@pytest.mark.parametrize("layout", ["trm", "topas"])
+def test_a_leak_in_arrays_is_never_drawn_wherever_the_tests_are(tmp_path, layout):
+    training, held_out = {"clean": CLEAN, "copy": REORDERED}, {"held": HELD}
+    build_puzzles(training, tmp_path / "both", held_out=held_out, drop_leaks=False, layout=layout)
+    build_puzzles(training, tmp_path / "training", layout=layout)
+    build_puzzles([], tmp_path / "tests", held_out=held_out, layout=layout)
+    for paths, options in [
+        ([tmp_path / "both"], {}),
+        ([tmp_path / "training"], {"held_out": held_out}),
+        ([training, tmp_path / "tests"], {}),
+        ([tmp_path / "training", tmp_path / "tests"], {}),
+    ]:
+        with pytest.warns(DataWarning, match=r"copy \(of held\)"):
+            assert targets(*paths, **options) == SAFE
+        assert set(targets(*paths, **options, drop_leaks=False)) == {"clean", "copy", "held"}
 
 
-@pytest.mark.filterwarnings("ignore:.*held-out")
-def test_a_state_from_a_stream_with_the_leak_is_refused():
-    def dataset(name, **options):
-        return PuzzleDataset(
-            {name: REORDERED, "clean": CLEAN}, held_out={"held": HELD}, **ONE_BATCH, **options
-        )
-
-    state = dataset("held~x").state_dict()
-    for other in (dataset("held"), dataset("held~x", drop_leaks=True)):
-        with pytest.raises(DataError, match="saved with other data"):
-            other.load_state_dict(state)
+@pytest.mark.parametrize("layout", ["trm", "hrm", "topas"])
+def test_the_leak_in_real_arrays(real_data, layout):
+    folder = real_data / "puzzle_arrays" / layout
+    with pytest.warns(DataWarning, match="Training leaves out 1 task"):
+        dataset = PuzzleDataset(folder, epochs_per_iter=200, output_mode="sequence")
+    drawn = {each for batch in dataset for each in batch["puzzle_id"].tolist()}
+    names = json.loads((real_data / "puzzle_arrays/trm/identifiers.json").read_text())
+    assert len(drawn) == 140
+    assert layout == "hrm" or {names[each][:8] for each in set(range(1, 145)) - drawn} == {"40853293"}
 
 
-@pytest.mark.filterwarnings("ignore:Left out 1 training task")
-def test_the_builder_drops_leaks(tmp_path):
+@pytest.mark.filterwarnings("ignore:Training leaves out 1 task")
+@pytest.mark.parametrize("as_arrays", [False, True])
+def test_a_state_from_a_stream_with_the_leak_names_the_argument_that_goes_on(tmp_path, as_arrays):
+    paths, options = {"a": REORDERED, "clean": CLEAN}, {"held_out": {"held": HELD}}
+    if as_arrays:
+        build_puzzles(paths, tmp_path, drop_leaks=False, **options)
+        paths, options = tmp_path, {}
+    leaking = PuzzleDataset(paths, drop_leaks=False, **ONE_BATCH, **options)
+    next(iter(leaking))
+    with pytest.raises(DataError, match=r"saved with other data.*drop_leaks=False"):
+        PuzzleDataset(paths, **ONE_BATCH, **options).load_state_dict(leaking.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:Training leaves out 1 task")
+@pytest.mark.parametrize("flags", [[], ["--drop-leaks"], ["--no-drop-leaks"]])
+def test_the_command_builds_no_leak_unless_told_to(tmp_path, flags):
     training = write_json(tmp_path / "a.json", {"clean": CLEAN, "copy": REORDERED})
-    held = write_json(tmp_path / "held.json", HELD)
-    flags = [training, "--held-out", held, "--drop-leaks", "--out", tmp_path / "out"]
-    assert cli.main(["build-puzzles", *map(str, flags)]) == 0
-    assert targets(tmp_path / "out") == SAFE
+    paths = [training, "--held-out", write_json(tmp_path / "held.json", HELD), "--out", tmp_path / "out"]
+    assert cli.main(["build-puzzles", *map(str, paths), *flags]) == 0
+    assert (targets(tmp_path / "out", drop_leaks=False) == SAFE) == (flags != ["--no-drop-leaks"])
+
+
+def test_grids_with_equal_colour_counts_are_each_keyed_a_few_times(monkeypatch):
+    def pair():
+        return {
+            role: RNG.permutation(np.arange(36) % 3).reshape(6, 6).tolist() for role in ("input", "output")
+        }
+
+    training, held_out = (
+        {f"{at}{n}": {"train": [pair()], "test": [pair()]} for n in range(50)} for at in "ab"
+    )
+    forms = Mock(wraps=leaks._forms)
+    monkeypatch.setattr(leaks, "_forms", forms)
+    assert len(PuzzleDataset(training, held_out=held_out, **ONE_BATCH)) == 100
+    assert 50 < forms.call_count <= 2 * 200
 
 
 def test_the_root_of_a_clone_is_its_data_folder(tmp_path):
@@ -130,24 +185,29 @@ def test_the_root_of_a_clone_is_its_data_folder(tmp_path):
     write_json(tmp_path / "data/evaluation/held.json", HELD)
     write_json(tmp_path / "apps/package.json", {"name": "viewer"})
     build_puzzles(tmp_path, tmp_path / "data/built")
-    assert targets(tmp_path) == targets(tmp_path / "data/built") == SAFE
+    assert targets(tmp_path) == targets(tmp_path / "data/built") == targets(load_tasks(tmp_path)) == SAFE
     assert set(load_tasks(tmp_path)) == {"clean", "held"}
     assert overlap(tmp_path, {"mine": REORDERED}).values.tolist() == [["held", "mine", "task"]]
 
 
 def test_a_file_of_splits_holds_out_all_but_training(tmp_path):
     path = write_json(tmp_path / "arc.json", {"train": {"clean": CLEAN}, "eval": {"held": HELD}})
-    assert targets(path) == targets(tmp_path) == SAFE
+    assert targets(path) == targets(tmp_path) == targets(load_tasks(path)) == SAFE
     assert set(load_tasks(path)) == {"clean", "held"}
 
 
-def test_held_out_files_in_another_layout_are_named(tmp_path):
-    write_json(tmp_path / "train/clean.json", CLEAN)
-    write_json(tmp_path / "val/held.json", HELD)
-    with pytest.warns(DataWarning, match="named as held out.*held.json"):
-        assert targets(tmp_path)["held"] == HELD["test"][0]["output"]
-    with pytest.warns(DataWarning, match="held-out copy"):
-        assert targets(tmp_path, held_out=tmp_path / "val") == SAFE
+@pytest.mark.parametrize("name", ["val/held.json", "test.jsonl", "dev_set.json"])
+def test_files_named_for_evaluation_are_held_out_unless_named_directly(tmp_path, name):
+    both = write_json(tmp_path / "train/clean.json", CLEAN), write_json(tmp_path / name, {"held": HELD})
+    with pytest.warns(DataWarning, match="Held out, as named for evaluation"):
+        assert targets(tmp_path) == targets(tmp_path / "**/*.json*") == SAFE
+        [test] = PuzzleDataset(tmp_path, "test", global_batch_size=1)
+        assert test.task_id.tolist() == [2]
+        with pytest.raises(DataError, match="list them in dataset_paths"):
+            PuzzleDataset(tmp_path, **ONE_BATCH).load_state_dict(
+                PuzzleDataset(both, **ONE_BATCH).state_dict()
+            )
+    assert targets(*both)["held"] == HELD["test"][0]["output"]
 
 
 def test_re_arcs_metadata_is_no_task(tmp_path):
@@ -159,8 +219,9 @@ def test_re_arcs_metadata_is_no_task(tmp_path):
 
 
 def test_arc_agi_1s_leaks(real_data):
-    with pytest.warns(DataWarning, match=r"40853293 \(of 070dd51e\), caa06a1f \(of 50a16a69\)\.$"):
-        assert PuzzleDataset(real_data / "arc1/kaggle", drop_leaks=True).metadata["total_groups"] == 798
+    with pytest.warns(DataWarning, match=r"40853293 \(of 070dd51e\), caa06a1f \(of 50a16a69\)\. "):
+        metadata = PuzzleDataset(real_data / "arc1/kaggle").metadata
+    assert (metadata["total_groups"], metadata["num_puzzle_identifiers"]) == (798, 801)
 
 
 @pytest.mark.parametrize(

@@ -3,14 +3,13 @@ import json
 import pickle
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 from nbkit import SAMPLES, DataError, DataWarning, PuzzleDataset, create_dataloader
-from nbkit.puzzles.loader import sampler_of
-from nbkit.runtime.device import CPU, deliver, stage
 from tests.puzzles import plain
 from tests.puzzles.plain import assert_same, collate, encode, random_groups, write_arrays
 
@@ -34,7 +33,9 @@ def test_batches_equal_a_plain_loaders_over_paths_epochs_and_ranks(tmp_path, rng
     paths = [
         write_arrays(tmp_path / str(n), groups, per_example=per_example) for n, groups in enumerate(sets)
     ]
-    dataset = PuzzleDataset(paths, "train", 3, 4, 2, rank=1, num_replicas=2, max_demos=2, output_mode=mode)
+    dataset = PuzzleDataset(
+        paths, "train", 3, 4, 2, rank=1, num_replicas=2, max_demos=2, output_mode=mode, pairs="last"
+    )
     seeds = itertools.count(4)
     for _ in range(2):
         drawn = [batch for groups in sets for batch in plain.shuffled(groups, next(seeds), 4, repeats=2)]
@@ -86,8 +87,7 @@ def test_each_test_pair_is_an_item_with_its_demos_from_the_train_split(two_split
     folder, pairs = two_splits
     expected = [(1, [*pairs[2:4], pairs[4]]), (1, [*pairs[2:4], pairs[5]]), (9, pairs[6:])]
     assert_same(create_dataloader(folder, "test", test_mode=True), [collate([each]) for each in expected])
-    with pytest.warns(DataWarning, match="2 rows at random, not its 3 tests"):
-        [mixed] = create_dataloader(folder, "test", batch_size=2)
+    [mixed] = PuzzleDataset(folder, "test", global_batch_size=2, test_set_mode=False)
     assert_same([mixed], [collate(expected[1:] if mixed.task_id[0] == 1 else expected[:0:-1])])
 
 
@@ -99,11 +99,13 @@ def test_a_keyword_forces_where_demos_come_from(two_splits):
         PuzzleDataset(folder, "test", test_set_mode=True, demos="train")
 
 
-def test_an_id_that_several_training_puzzles_share_is_a_warning(two_splits):
+def test_an_id_that_several_training_puzzles_share_needs_a_choice(two_splits):
     folder, pairs = two_splits
     write_arrays(folder, [[(1, pairs[:2]), (1, pairs[2:4])]])
-    with pytest.warns(DataWarning, match="1 of its puzzles"):
-        dataset = PuzzleDataset(folder, "test", test_set_mode=True)
+    write_arrays(folder, [[(1, pairs[4:6])]], "test")
+    with pytest.raises(DataError, match=r'several puzzles .* ids 1.*demos="own"'):
+        PuzzleDataset(folder, "test")
+    dataset = PuzzleDataset(folder, "test", test_set_mode=True, demos="train")
     assert_same([next(iter(dataset))], [collate([(1, [*pairs[:2], pairs[4]])])])
 
 
@@ -173,7 +175,7 @@ def test_a_state_is_refused_once_a_task_changes(tmp_path, rng):
 
 
 def test_fewer_groups_than_a_batch():
-    with pytest.raises(DataError, match=r"22 group.*epochs_per_iter=3"):
+    with pytest.raises(DataError, match=r"22 task.*epochs_per_iter=3"):
         PuzzleDataset(PUZZLES / "evaluation")
     assert len(list(PuzzleDataset(PUZZLES / "evaluation", epochs_per_iter=3))) == 1
 
@@ -209,12 +211,12 @@ def test_a_held_batch_is_never_overwritten_and_the_callers_edits_go_nowhere(mode
 
 
 @pytest.mark.parametrize("options", [{}, {"num_colors": 13, "max_demos": 0}, {"output_mode": "sequence"}])
-def test_the_devices_expansion_of_compact_data_gives_the_cpus_values(options):
-    dataset = PuzzleDataset(PUZZLES / "arrays", **options)
-    [compact] = sampler_of(dataset)(0, range(1))
+def test_a_device_is_sent_compact_data_and_widens_it_as_the_cpu_does(options):
+    [compact] = PuzzleDataset(PUZZLES / "arrays", **options).sampler.batches(0, range(1))
     assert all(array.flags.c_contiguous and array.flags.writeable for array in compact.arrays)
-    on_cpu = deliver(stage(compact, CPU), CPU)
-    assert_same([compact.on_device(*map(torch.from_numpy, compact.arrays))], [on_cpu])
+    on_cpu = compact.expand()
+    with mock.patch.object(torch.Tensor, "is_cpu", False):
+        assert_same([compact.expand()], [on_cpu])
     if "output_mode" not in options:
         assert sum(each.nbytes for each in on_cpu) > 30 * sum(array.nbytes for array in compact.arrays)
         assert (on_cpu.test_in[:, :11].sum(dim=1) == 1).all() and not on_cpu.test_in[:, 11:].any()
@@ -223,7 +225,7 @@ def test_the_devices_expansion_of_compact_data_gives_the_cpus_values(options):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"num_replicas": 3}, "does not divide"),
+        ({"rank": 0, "num_replicas": 3}, "does not divide"),
         ({"output_mode": "sequnce"}, "did you mean 'sequence'"),
         ({"split": "tset"}, "no split 'tset'"),
         ({"img_size": 20}, "img_size=30"),
@@ -259,7 +261,9 @@ def test_version_1_of_a_build_and_of_a_state_still_open():
 def test_real_arrays_have_every_mask_and_every_demo(real_data, layout):
     folder = real_data / "puzzle_arrays" / layout
     train = [puzzle for group in plain.read_arrays(folder, "train") for puzzle in group]
-    assert_same(PuzzleDataset(folder, test_set_mode=True), [collate([puzzle]) for puzzle in train])
+    assert_same(
+        PuzzleDataset(folder, test_set_mode=True, drop_leaks=False), [collate([each]) for each in train]
+    )
     tests = [
         (each, pair) for group in plain.read_arrays(folder, "test") for each, pairs in group for pair in pairs
     ]

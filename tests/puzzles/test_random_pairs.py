@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from nbkit import SAMPLES, DataError, DataWarning, PuzzleDataset, build_puzzles
+from nbkit import SAMPLES, DataError, PuzzleDataset, build_puzzles
 from tests.puzzles import plain
 from tests.puzzles.plain import assert_same, collate
 
@@ -59,7 +59,7 @@ def test_real_arrays_equal_a_plain_loaders(real_data, layout):
     folder = real_data / "puzzle_arrays" / layout
     drawn = plain.with_random_pairs(plain.read_arrays(folder, "train"), 42, 0, 8, repeats=9)
     for mode in ["sequence"] if layout in ("sudoku", "maze") else ["sequence", "v3"]:
-        dataset = PuzzleDataset(folder, "train", 42, 8, 9, output_mode=mode, pairs="random")
+        dataset = PuzzleDataset(folder, "train", 42, 8, 9, output_mode=mode, pairs="random", drop_leaks=False)
         assert_same(dataset, [collate(batch, mode) for batch in drawn])
 
 
@@ -79,20 +79,20 @@ def test_every_target_and_order_of_demos_is_as_likely_and_none_repeats_a_pair():
     assert min(seen.values()) > 190 and max(seen.values()) < 310  # 250, and four standard deviations
 
 
-@pytest.mark.filterwarnings("ignore:.*away a")  # up to colours, these tiny pairs are all alike
 @pytest.mark.parametrize("layout", [None, "trm", "topas"])
 @pytest.mark.parametrize("training", [{}, {"trained": task(numbered(11, 1), numbered(22, 1))}])
 def test_a_held_out_tasks_tests_are_neither_targets_nor_demos(tmp_path, training, layout):
     options = {"held_out": {"held": task(numbered(1, 4), numbered(31, 2))}, "img_size": 3}
+    options["drop_leaks"] = False  # up to colours, these tiny pairs are all alike
     paths = [training] if training else []
     if layout:
         build_puzzles(paths, tmp_path / "arrays", layout=layout, **options)
-        paths, options = tmp_path / "arrays", {"img_size": 3}
+        paths, options = tmp_path / "arrays", {"img_size": 3, "drop_leaks": False}
     drawn = list(draws(PuzzleDataset(paths, "train", 0, 100, 200, max_demos=9, pairs="random", **options)))
     expected = {1, 2, 3, 4} | ({11, 22} if training else set())
     assert {target for target, *_ in drawn} == {demo for _, *demos in drawn for demo in demos} == expected
     with pytest.raises(ValueError, match="would train on the tests"):
-        PuzzleDataset(paths, "test", 0, 1, pairs="random", **options)
+        PuzzleDataset(paths, "test", 0, 1, test_set_mode=False, pairs="random", **options)
     in_order = PuzzleDataset(paths, "test", test_set_mode=True, pairs="random", **options)
     assert list(draws(in_order)) == [(31, 1, 2, 3), (32, 1, 2, 3)]
 
@@ -138,14 +138,42 @@ def test_a_stored_state_goes_on_with_the_same_draws():
     assert list(map(list, draws(dataset))) == stored["rest"]
 
 
-def test_the_default_warns_when_most_of_a_long_list_is_never_seen():
-    tasks = {"long": task(numbered(0, 100)), "longish": task(numbered(0, 20)), "usual": task(numbered(0, 12))}
-    with pytest.warns(DataWarning, match='112 of the 120 pairs of 2 long tasks .* pairs="random"'):
-        dataset = PuzzleDataset(tasks, "train", 0, 3, 50, img_size=2)
-    assert {pair for row in draws(dataset) for pair in row} == {0, 1, 2, 11, 19, 99}
-    with pytest.warns(DataWarning, match="118 of the 120"):
-        PuzzleDataset(tasks, global_batch_size=3, output_mode="sequence")
-    for quiet in [{"max_demos": 49}, {"test_set_mode": True}]:
-        PuzzleDataset(tasks, global_batch_size=3, **quiet)
-    dataset = PuzzleDataset(tasks, "train", 0, 300, 1500, img_size=2, pairs="random")
-    assert {target for target, *_ in draws(dataset)} == set(range(100))
+@pytest.mark.parametrize("saved", ["last", "random"])
+def test_a_state_supplies_what_was_not_chosen(saved):
+    stopped = make(pairs=saved, output_mode="sequence")
+    batches = iter(stopped)
+    next(batches)
+    resumed = PuzzleDataset(PUZZLES / "arrays", global_batch_size=12, output_mode="sequence")
+    resumed.load_state_dict(stopped.state_dict())
+    assert (resumed.seed, resumed.pairs) == (1, saved)
+    assert_same(resumed, batches)
+    with pytest.raises(DataError, match="seed was 1 and is now 42"):
+        PuzzleDataset(PUZZLES / "arrays", "train", 42, 12, output_mode="sequence").load_state_dict(
+            stopped.state_dict()
+        )
+
+
+@pytest.mark.parametrize(
+    ("puzzle", "layout", "mode", "targets"),
+    [
+        (task(numbered(0, 4), numbered(4, 1)), None, "v3", [4]),
+        (task(numbered(0, 4), numbered(4, 1)), None, "sequence", range(5)),
+        (task(numbered(0, 4), numbered(4, 1)), "trm", "sequence", range(5)),
+        (task(numbered(0, 4), numbered(4, 1)), "topas", "sequence", [4]),
+        (task(numbered(0, 6))["train"], None, "v3", range(6)),
+        (task(numbered(0, 40))["train"], "trm", "v3", range(40)),
+        (task(numbered(0, 40))["train"], "topas", "v3", [39]),
+    ],
+)
+def test_by_default_sequences_and_lists_reach_every_pair(tmp_path, puzzle, layout, mode, targets):
+    if layout:
+        build_puzzles({"a": puzzle}, tmp_path, layout=layout, img_size=2)
+    [batch] = PuzzleDataset(
+        tmp_path if layout else {"a": puzzle}, "train", 0, 500, 500, img_size=2, output_mode=mode
+    )
+    seen = (
+        numbers(batch.test_out)
+        if mode == "v3"
+        else ((batch["labels"][:, :2] - 2) @ torch.tensor([10, 1])).tolist()
+    )
+    assert set(seen) == set(targets)

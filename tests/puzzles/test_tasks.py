@@ -1,6 +1,8 @@
+import gzip
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from nbkit import DataError, DataWarning, PuzzleDataset, load_tasks
@@ -70,7 +72,7 @@ def test_kaggles_files_and_nested_folders(tmp_path):
 def test_two_tasks_with_one_id_lose_nothing(tmp_path):
     for folder, task in zip("abc", [QUESTIONS, TASK, OTHER], strict=True):
         write_json(tmp_path / folder / "t.json", task)
-    with pytest.warns(DataWarning, match="one copy"), pytest.warns(DataWarning, match="different task: t~2"):
+    with pytest.warns(DataWarning, match="different task: t~2"):
         assert loaded(tmp_path) == {"t": TASK, "t~2": OTHER}
 
 
@@ -139,21 +141,46 @@ def test_arc_agi_1(real_data, path, counts):
     assert (len(tasks), sum(len(task.train) for task in tasks), answered) == counts
 
 
-def test_a_folder_is_read_in_the_order_of_its_paths_and_says_what_it_cannot_list(tmp_path, monkeypatch):
+def test_a_folder_is_read_in_the_order_of_its_paths(tmp_path):
     task = {"train": [{"input": [[1]], "output": [[2]]}]}
-    for name in ["a-b.json", "a/z.JSON", "b.json", ".old/c.json", "sample_submission.json", "locked/d.json"]:
+    for name in ["a-b.json", "a/z.JSON", "B.json", ".old/c.json", "sample_submission.json", "c/d.json"]:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         write_json(tmp_path / name, task)
     (tmp_path / "loop").symlink_to(tmp_path)
-    assert list(load_tasks(tmp_path)) == ["z", "a-b", "b", "d"]
-    monkeypatch.setattr("os.access", lambda path, _: path.name != "locked")  # root may list any folder
-    with pytest.warns(DataWarning, match="locked cannot be listed"):
-        assert list(load_tasks(tmp_path)) == ["z", "a-b", "b"]
+    assert list(load_tasks(tmp_path)) == ["B", "z", "a-b", "d"]
 
 
-def test_data_in_a_folder_that_is_not_read_as_tasks_is_named(tmp_path):
+def lines(*rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+@pytest.mark.parametrize("name", ["t.jsonl", "t.json", "t.jsonl.gz"])
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ([TASK | {"id": "x"}, {"task_id": 0} | OTHER], {"x": TASK, "0": OTHER}),
+        ([TASK, OTHER], {"t-1": TASK, "t-2": OTHER}),
+        ([{"x": TASK}, {"y": OTHER}], {"x": TASK, "y": OTHER}),
+        (TASK["train"], {"t": {"train": TASK["train"], "test": []}}),
+    ],
+)
+def test_a_task_or_a_pair_a_line(tmp_path, name, rows, expected):
+    text = lines(*rows).encode()
+    (tmp_path / name).write_bytes(gzip.compress(text) if name.endswith("gz") else text)
+    assert loaded(tmp_path / name) == loaded(tmp_path) == expected
+
+
+def test_a_broken_line_is_named_or_skipped(tmp_path):
+    (tmp_path / "t.jsonl").write_text(lines(TASK) + '{"train": [\n' + lines(OTHER))
+    with pytest.raises(DataError, match=r"t\.jsonl, line 2"):
+        load_tasks(tmp_path)
+    with pytest.warns(DataWarning, match="Skipped 1"):
+        assert loaded(tmp_path, on_bad_task="skip") == {"t-1": TASK, "t-3": OTHER}
+
+
+def test_a_folders_files_of_every_kind_are_read(tmp_path):
     write_json(tmp_path / "t.json", TASK)
-    for name in ("more.jsonl", "packed.json.gz", "README.md"):
-        (tmp_path / name).write_text(json.dumps(OTHER))
-    with pytest.warns(DataWarning, match=r"passed over: more.jsonl, packed.json.gz\.$"):
-        assert loaded(tmp_path) == {"t": TASK}
+    (tmp_path / "packed.json.gz").write_bytes(gzip.compress(json.dumps(OTHER).encode()))
+    (tmp_path / "README.md").write_text("Tasks.")
+    pd.DataFrame([OTHER | {"id": "x"}]).to_parquet(tmp_path / "more.parquet")
+    assert loaded(tmp_path) == {"t": TASK, "packed": OTHER, "x": OTHER}

@@ -3,7 +3,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from nbkit import SAMPLES, DataWarning, PuzzleDataset, load_tasks
+from nbkit import SAMPLES, PuzzleDataset, load_tasks
 from nbkit.puzzles.grids import Variant, decode
 from tests.puzzles.plain import TURNS, encode, random_grid, random_task
 
@@ -74,15 +74,14 @@ def test_a_folder_with_training_and_evaluation_keeps_the_evaluation_answers_out_
         assert bool(labels & answers) == leaks
 
 
-def test_a_task_with_no_demos_gets_none_and_one_with_no_tests_is_counted():
+def test_a_task_with_no_demos_gets_none_and_one_with_no_tests_is_not_evaluated():
     rng = np.random.default_rng(0)
     tasks = {
         "a": random_task(rng, demos=0, tests=2),
         "b": random_task(rng, demos=1),
         "c": random_task(rng, tests=0),
     }
-    with pytest.warns(DataWarning, match="1 task.* no test pairs"):
-        dataset = PuzzleDataset(tasks, "test", test_set_mode=True)
+    dataset = PuzzleDataset(tasks, "test", test_set_mode=True)
     assert [int((~batch.demo_mask).sum()) for batch in dataset] == [0, 0, 1]
     alone = PuzzleDataset({"a": tasks["a"]}, "test", test_set_mode=True, augment=1)
     assert [batch.train_out[:, :, 10].all() for batch in alone] == [True] * 4

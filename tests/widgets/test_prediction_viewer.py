@@ -30,7 +30,10 @@ def test_near_misses_come_first_and_two_runs_compare(tmp_path):
     assert viewer._gallery._scene["blocks"][0]["rows"][0]["tiles"][1]["tokens"] == [4, 2, 4]  # attempt 2
     viewer._gallery.chosen = 3
     assert "&lt;i&gt;, test 0: no attempt was made" in viewer._heading.value
-    assert "1 of 5 tests are missing" in viewer._standing.value
+    assert (
+        "1 of 5 tests are missing" in viewer._summary()
+        and "Kaggle" in viewer._summary().split("Per output")[0]
+    )
     viewer.index.value += 1
     assert "shape, test 0: no attempt has the right shape" in viewer._heading.value
     for viewer.only.value, expected in [("gained", ["right"]), ("lost", ["far", "shape"])]:
@@ -43,7 +46,7 @@ def test_runs_are_named_by_their_files_or_as_asked(tmp_path):
     (tmp_path / "old").mkdir()
     new, old = write_json(tmp_path / "run.json", RUN), write_json(tmp_path / "old/run.json", RUN)
     assert "<b>run.json</b>" in PredictionViewer(new, TASKS)._summary()
-    assert "<b>old/run.json</b>" in PredictionViewer(new, TASKS, baseline=old)._summary()
+    assert "<b>old</b>" in PredictionViewer(new, TASKS, baseline=old)._summary()
     viewer = PredictionViewer(new, TASKS, baseline=old, names=("<mine>", "other"))
     assert "&lt;mine&gt;" in viewer._summary() and list(viewer.scores) == ["run", "baseline"]
     assert viewer._sheet().blocks[0].tiles[-1].caption.endswith("other")
@@ -71,18 +74,27 @@ def test_tasks_with_no_answers_can_still_be_seen_and_submitted(tmp_path):
     assert json.loads((tmp_path / "out.json").read_text()) == submission(a=[[5]])
 
 
-def test_replacing_a_file_takes_a_second_click(tmp_path):
+def test_replacing_a_file_takes_another_button(tmp_path):
     mine = write_json(tmp_path / "mine.json", {"precious": []})
     viewer = PredictionViewer(RUN, TASKS)
     saver = viewer._body.children[-1]
-    path, write = saver.children[0].children
-    path.value = str(mine)
-    write.click()
-    assert "Click again" in saver.messages.value and "precious" in mine.read_text()
-    write.click()
+    saver.path.value = str(mine)
+    for _ in range(2):
+        saver.button.click()
+    assert "precious" in mine.read_text()
+    saver.replace.click()
     assert json.loads(mine.read_text()).keys() == TASKS.keys()
 
 
 def test_mistakes_show_in_the_panel(tmp_path):
     assert "cannot be read" in PredictionViewer(tmp_path / "none.json", TASKS)._section.messages.value
     assert "pass the tasks" in PredictionViewer(RUN)._section.messages.value
+    assert "Only ARC tasks are" in str(
+        PredictionViewer(lambda batch: batch, SAMPLES / "puzzles/sudoku").error
+    )
+
+
+def test_a_model_is_compared_with_itself_unvoted():
+    viewer = PredictionViewer(lambda batch: batch.test_out, SAMPLES / "puzzles/arrays", augment=7)
+    assert viewer.scores == {"run": (1, 1, 1), "baseline": (1, 1, 1)} and "no voting" in viewer._summary()
+    assert viewer.answer_places().tests.to_dict() == {"first": len(viewer.matches)}

@@ -94,7 +94,7 @@ def test_the_models_view_has_the_pairs_that_the_loader_draws(path, augment):
         inspector.step.value, inspector.row.value = step, row
         blocks = inspector._sheet().blocks
         fed = [*batch.train_out[row], batch.test_out[row]]
-        stored = inspector._catalog.examples(inspector._task, inspector.variant.value)
+        stored = inspector._catalog.examples(inspector.index.value - 1, inspector.variant.value)
         for block, classes in zip(blocks, (grid.argmax(0).numpy() for grid in fed), strict=False):
             tokens = np.where(classes < 10, classes + 2, 0)
             assert np.array_equal(block.tiles[-1].tokens, tokens)
@@ -131,10 +131,35 @@ def test_test_batches_end_in_padding():
     assert "test" in tiles(inspector)
 
 
-def test_a_long_list_that_the_default_cuts_short_is_said():
-    tasks = {"long": random_task(np.random.default_rng(0), demos=40, most=3)["train"]}
-    assert "36 of the 40 pairs" in PuzzleInspector(tasks)._standing.value
-    assert not PuzzleInspector(tasks, pairs="random")._standing.value
+@pytest.mark.parametrize(
+    ("path", "options"),
+    [
+        ("evaluation", {"augment": 3}),
+        ("evaluation", {"augment": 3, "output_mode": "sequence", "seed": 1}),
+        ("", {"split": "test", "augment": 2}),
+        ("arrays", {"augment": 9, "global_batch_size": 100}),
+    ],
+)
+def test_its_loader_gives_the_batches_on_show_even_from_a_small_set(path, options):
+    inspector = PuzzleInspector(PUZZLES / path, **options)
+    inspector.tabs.selected_index = 1
+    batch = next(iter(inspector.loader()))
+    is_tokens = isinstance(batch, dict)
+    ids, answers = (batch["puzzle_id"], batch["labels"]) if is_tokens else (batch.task_id, batch.test_out)
+    for inspector.row.value in (1, 30, 63):
+        answer = answers[inspector.row.value]
+        tokens = answer.view(30, 30) if is_tokens else (answer.argmax(0) + 2) % 12
+        [test] = [block for block in inspector._sheet().blocks if block.title.startswith("test")]
+        assert np.array_equal(test.tiles[-1].tokens, tokens)
+        assert f"id {ids[inspector.row.value]}:" in inspector._heading.value
+
+
+def test_a_leak_in_arrays_is_marked_and_counted(real_data):
+    inspector = PuzzleInspector(real_data / "puzzle_arrays/trm")
+    inspector.search.value = "40853293"
+    assert "never draws it, as it gives away a test of 070dd51e" in inspector._heading.value
+    inspector.tabs.selected_index = 3
+    assert ">1 leak, " in inspector._audit.summary.value
 
 
 def test_padded_and_dropped_demos_are_marked_and_names_stay_text(tmp_path):
@@ -166,7 +191,9 @@ def test_every_tab_of_every_kind(name):
 
 def test_it_says_where_the_loaders_roles_are_not_the_files():
     task = TASKS["fill-2"]
-    inspector = PuzzleInspector({"a": task._replace(test=task.test[:1] * 3), "b": task}, held_out={"c": task})
+    inspector = PuzzleInspector(
+        {"a": task._replace(test=task.test[:1] * 3), "b": task}, held_out={"c": TASKS["crop-1"]}
+    )
     for inspector.index.value, said in [(1, "Of its 3 tests"), (3, "Its test is held out")]:
         assert said in inspector._heading.value
     inspector.split.value = "test"
@@ -177,10 +204,10 @@ def test_it_says_which_batch_it_shows_and_forgets_one_that_is_left():
     inspector = PuzzleInspector(dict(itertools.islice(TASKS.items(), 36)))
     inspector.step.value, inspector.row.value = 5, 3
     inspector.tabs.selected_index, inspector.sequence.value = 1, True
-    assert "Row 3 of batch 5" in inspector._place.text.value
-    assert "36 rows, as these tasks cannot give one of 64" in inspector._place.text.value
+    assert "Row 3 of batch 5" in inspector._place.value
+    assert "64 rows, which these tasks fill with epochs_per_iter=2" in inspector._place.value
     inspector.index.value = inspector.index.value % 36 + 1
-    assert "from no batch" in inspector._place.text.value and inspector.step.value == inspector.row.value == 0
+    assert "from no batch" in inspector._place.value and inspector.step.value == inspector.row.value == 0
 
 
 def test_a_source_cell_is_linked_to_where_its_variant_puts_it():
@@ -204,7 +231,7 @@ def test_a_source_cell_is_linked_to_where_its_variant_puts_it():
 def test_each_kind_has_its_own_key(name, key):
     inspector = PuzzleInspector(PUZZLES / name)
     inspector.tabs.selected_index = 1
-    assert [entry.text for entry in key_of(inspector._sheet(), inspector._style)] == key
+    assert [text for _, _, text in key_of(inspector._sheet(), inspector._style)] == key
 
 
 def test_the_audit_counts_then_pages_through_every_match():
@@ -215,8 +242,9 @@ def test_the_audit_counts_then_pages_through_every_match():
     inspector = PuzzleInspector(mine | {"twin": mine["t0"]}, against=theirs)
     inspector.tabs.selected_index = 3
     audit, seen = inspector._audit, []
-    assert audit.summary.value.index("26 matches between sets") < audit.summary.value.index("1 repeat inside")
-    for _ in range(audit.page.max):
+    assert "26 leaks, 1 repeat inside a set" in audit.summary.value
+    audit.browser.kind.value = "leak"
+    for _ in range(audit.browser.page.max):
         seen += audit.sheet().blocks
         audit.view.steps += 1
     assert [[row.label for row in block.rows] for block in seen] == [
@@ -226,7 +254,9 @@ def test_the_audit_counts_then_pages_through_every_match():
         left, right = (row.tiles[0] for row in block.rows)
         colours = left.tokens - 2
         assert np.array_equal(corresponding(left, right) - 2, np.where(colours, colours % 9 + 1, 0))
-    audit.sets.index = 1
+    audit.browser.search.value = "<b>17"
+    assert [block["title"][:11] for block in audit.view._scene["blocks"]] == ["a leak: t17"]
+    audit.browser.search.value, audit.browser.kind.value = "", "repeat inside a set"
     assert [block["title"] for block in audit.view._scene["blocks"]] == ["t0 and twin are the same task"]
 
 

@@ -1,45 +1,73 @@
-"""Finding faults in puzzle data, and tasks that two sets share under any disguise."""
+"""Finding faults in puzzle data, tasks that sets share under any disguise, and leaks."""
 
 import itertools
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from nbkit.analysis.puzzles.answers import evaluated, tasks_of
-from nbkit.analysis.puzzles.audit_arrays import check_arrays
-from nbkit.analysis.puzzles.score import outcomes, totals
-from nbkit.analysis.puzzles.submissions import read_attempts
+from nbkit.analysis.puzzles.score import outcomes, read_attempts, start_of, totals
+from nbkit.analysis.puzzles.votes import evaluated, tests_of
 from nbkit.core.errors import DataError, Finding, counted, gathered_warnings, some
-from nbkit.core.files import StrPath, held_out_notice, local_path
-from nbkit.formats.text import open_text
-from nbkit.puzzles.collection import ArrayFolder, PuzzlePaths, array_folder, listed
-from nbkit.puzzles.grids import SIDE
-from nbkit.puzzles.held_out import divide
-from nbkit.puzzles.layouts import task_files
-from nbkit.puzzles.matching import Match, matches
-from nbkit.puzzles.tasks import Pair, PathOrTasks, Task, Tasks, as_tasks, read_splits
+from nbkit.core.files import StrPath, is_held_out, is_visible, local_path
+from nbkit.core.progress import Progress
+from nbkit.formats.records import RECORD_FILE
+from nbkit.puzzles.arrays import MappedArrays, array_folder, map_integers, splits_of
+from nbkit.puzzles.grids import BLACK, SIDE, square
+from nbkit.puzzles.leaks import HeldOutTests, Match, matches
+from nbkit.puzzles.split import (
+    CHUNK,
+    ArrayFolder,
+    PuzzlePaths,
+    Split,
+    all_ids,
+    count_rows,
+    holds_tests,
+    listed,
+)
+from nbkit.puzzles.tasks import ANY_SIZE, Pair, PathOrTasks, Tasks, answered, as_tasks, divide, halves, merge
 
 _MOST_LISTED = 20
 _ARC_TEXT = re.compile(r'"\s*input\s*"\s*:\s*\[\s*\[\s*-?[0-9]|"\s*train\s*"\s*:\s*\[', re.IGNORECASE)
 _ATTEMPT_TEXT = re.compile(r'"attempt_[12]"\s*:\s*(\[\s*[\[\]]|\{\s*"(answer|metadata)")', re.IGNORECASE)
 
+LEAK, BETWEEN, REPEAT = "leak", "match between sets", "repeat inside a set"
 
-class Comparison(NamedTuple):
-    """What two sets share, or what one repeats."""
 
+class TaskSet(NamedTuple):
     where: str
-    names: tuple[str, str]  # short, of the sets of each match's left and right
-    between: bool
-    matches: list[Match]
+    tasks: Tasks
+    is_held_out: bool = False
+
+
+class Shared(NamedTuple):
+    """Two tasks with something in common. In a leak, the left gives away a test of the right."""
+
+    kind: str  # LEAK, BETWEEN or REPEAT
+    match: Match
+    sets: tuple[str, str]  # where the left and the right are
+
+    def __str__(self) -> str:
+        left, right, kind, pairs = self.match
+        shared = "are the same task" if kind == "task" else f"share {counted(len(pairs), 'pair')}"
+        if self.kind == LEAK:
+            return f"a leak: {left} gives away a test of {right}" + (f". They {shared}" if pairs else "")
+        return f"{left} and {right} {shared}"
+
+
+class Audit(NamedTuple):
+    findings: list[Finding]
+    sets: list[TaskSet]
+    shared: list[Shared]
 
 
 def overlap(tasks_a: PathOrTasks, tasks_b: PathOrTasks | None = None) -> pd.DataFrame:
     """A row for each two tasks that share every pair (kind "task") or some (kind "pair").
+
+        overlap("arc/training", "arc/evaluation")
 
     Pairs match under any symmetry and any exchange of colours, in any order and role.
 
@@ -47,47 +75,78 @@ def overlap(tasks_a: PathOrTasks, tasks_b: PathOrTasks | None = None) -> pd.Data
         tasks_a: What `load_tasks` returns, or a path of ARC JSON or arrays. Its ids are the `left` column.
         tasks_b: The same, for the `right` column. Without it, `tasks_a` is compared with itself.
     """
+
+    def tasks_of(path: PathOrTasks) -> Tasks:
+        if folder := array_folder(path):
+            return merge(item for part in _divide_arrays(ArrayFolder(folder)) for item in part.items())
+        return as_tasks(path, ANY_SIZE)
+
     found = matches(tasks_of(tasks_a), None if tasks_b is None else tasks_of(tasks_b))
     return pd.DataFrame([match[:3] for match in found], columns=["left", "right", "kind"])
 
 
-def looks_like_puzzles(path: StrPath) -> bool:
-    """Whether a path is puzzle arrays or ARC JSON, sound or broken, going by the start of a few files."""
+def puzzle_kind(path: StrPath) -> Literal["puzzles", "submission"] | None:
+    """What a file or a whole folder is, sound or broken, going by the start of a few files."""
     path = local_path(path)
-    signs_of_arrays = ("*/dataset.json", "*__inputs.npy", "*/*__inputs.npy")
-    if path.is_dir() and any(any(path.glob(pattern)) for pattern in signs_of_arrays):
-        return True
-    return _has_near_start(path, _ARC_TEXT)
-
-
-def looks_like_submission(path: StrPath) -> bool:
-    return _has_near_start(path, _ATTEMPT_TEXT)
-
-
-def _has_near_start(path: StrPath, sign: re.Pattern[str]) -> bool:
-    try:
-        for file in task_files(path)[:_MOST_LISTED]:
-            if file.suffix.lower() == ".json":
-                with open_text(file) as text:
-                    head = text.read(1 << 16)
-                if sign.search(head):
-                    return True
-    except DataError:
-        pass
-    return False
+    if not path.is_dir():
+        try:
+            start = start_of(path) if RECORD_FILE.fullmatch(path.name) else ""
+        except DataError:
+            return None
+        return "puzzles" if _ARC_TEXT.search(start) else "submission" if _ATTEMPT_TEXT.search(start) else None
+    if (
+        splits_of(path)
+        or any(path.glob("*__inputs.npy"))
+        or any(path.glob("*/*__inputs.npy"))
+        or halves(path)
+    ):
+        return "puzzles"
+    entries = sorted(filter(is_visible, path.iterdir()))
+    files = [entry for entry in entries if entry.is_file() and RECORD_FILE.fullmatch(entry.name)]
+    kinds = {file: puzzle_kind(file) for file in files[:_MOST_LISTED]}
+    # Among JSONL files, one that is not of puzzles is prompts; among JSON files, it is a broken task.
+    if "puzzles" in kinds.values() and all(
+        kind or file.suffix.lower() == ".json" for file, kind in kinds.items()
+    ):
+        return "puzzles"
+    # ARC Prize's folder has a list for each task. Whole submissions side by side are separate runs.
+    if any(kind and start_of(file).lstrip().startswith("[") for file, kind in kinds.items()):
+        return "submission"
+    folders = [entry for entry in entries if entry.is_dir()]
+    is_split = any(is_held_out(folder.name) for folder in folders) and not files
+    return "puzzles" if is_split and all(puzzle_kind(folder) == "puzzles" for folder in folders) else None
 
 
 def check_puzzles(paths: PuzzlePaths) -> list[Finding]:
-    findings, comparisons = audit(paths)
-    return findings + [finding for each in comparisons for finding in _list_matches(each)]
+    findings, sets, shared = audit(paths)
+    by_sets: dict[tuple[str, ...], list[Shared]] = {
+        (a.where, b.where): [] for a, b in itertools.combinations(sets, 2)
+    }
+    for each in shared:
+        backwards = each.sets[::-1] in by_sets
+        by_sets.setdefault(each.sets[::-1] if backwards else each.sets, []).append(each)
+    for names, found in by_sets.items():
+        findings += _list_shared(" and ".join(dict.fromkeys(names)), found)
+    # A loader passes over the builds that lie beside ARC's halves, but they are there to be checked.
+    roots = [local_path(path) for path in listed(paths) if not isinstance(path, Mapping) and halves(path)]
+    for build in (folder for root in roots for folder in sorted(root.iterdir()) if splits_of(folder)):
+        findings += check_puzzles(build)
+    return findings
 
 
 def check_submission(path: StrPath, puzzles: Sequence[StrPath] = ()) -> list[Finding]:
-    """Read every attempt. Given `puzzles`, also find the tests that it lacks, and score it if they can."""
+    """Read every attempt. Given `puzzles`, also score it on those of them that it answers."""
     where = os.fspath(path)
     try:
         with gathered_warnings():  # the puzzles have a check of their own
-            tasks = evaluated(puzzles) if puzzles else None
+            names = {name for name, _ in read_attempts(path)}
+            arc = [
+                each
+                for each in puzzles
+                if not (folder := array_folder(each)) or ArrayFolder(folder).kind == "arc"
+            ]
+            answering = [each for each in arc if len(arc) == 1 or names & evaluated(each).keys()]
+            tasks = evaluated(answering or puzzles) if puzzles else None
         with gathered_warnings() as doubts:
             attempts = read_attempts(path, tasks)
     except DataError as error:
@@ -95,117 +154,203 @@ def check_submission(path: StrPath, puzzles: Sequence[StrPath] = ()) -> list[Fin
     made = [grid for grids in attempts.values() for grid in grids if grid is not None]
     summary = f"a submission: {counted(len(made), 'attempt')} at {counted(len(attempts), 'test')}"
     if tasks and all(test.output is not None for task in tasks.values() for test in task.test):
-        summary += f". It scores {totals(outcomes(attempts, tasks)).per_task:.2%} per task"
+        result = totals(outcomes(attempts, tasks))
+        summary += f". It scores {result.per_task:.2%} per task. {result.incomplete}".rstrip(". ")
     findings = [Finding("warning", where, doubt.removeprefix(f"{where}: ")) for doubt in doubts]
     return [Finding("info", where, summary), *findings]
 
 
-def audit(paths: PuzzlePaths, max_size: int = SIDE) -> tuple[list[Finding], list[Comparison]]:
-    """Check each path, then compare the tasks of each with themselves and with the others."""
+def audit(paths: PuzzlePaths, max_size: int = SIDE, against: PuzzlePaths = ()) -> Audit:
+    """Check each path, then compare its tasks with themselves and with the others. `against` are held out."""
     findings: list[Finding] = []
-    sets: list[tuple[str, Tasks]] = []
+    sets: list[TaskSet] = []
     folders: list[ArrayFolder] = []
-    parts = [part for given in listed(paths) for role in divide(given) for part in role]
-    for number, path in enumerate(parts, 1):
+    given = [(path, False) for path in listed(paths)] + [(path, True) for path in listed(against)]
+    for number, (path, is_against) in enumerate(given, 1):
         where = f"set {number} (in memory)" if isinstance(path, Mapping) else os.fspath(path)
+        errors: list[DataError] = []
+        parts: tuple[Tasks, ...] = ()
         with gathered_warnings() as doubts:
             try:
-                folder = array_folder(path)
-                if folder:
+                if folder := array_folder(path):
                     collection = ArrayFolder(folder)
-                    findings.extend(check_arrays(collection))
+                    findings.extend(_check_arrays(collection))
                     folders.append(collection)
-                    if collection.kind == "arc":
-                        sets.append((where, tasks_of(collection)))
+                    parts = _divide_arrays(collection) if collection.kind == "arc" else ()
                 else:
-                    sets += _check_json(path, where, max_size, findings)
+                    parts = divide(path, max_size, errors.append)
             except DataError as error:
-                findings.append(_failure(error, where))
+                errors.append(error)
+        for tasks, is_half in zip(parts, (False, True), strict=False):
+            if tasks:
+                name = f"{where} (held out)" if is_half and parts[0] else where
+                sets.append(TaskSet(name, tasks, is_half or (is_against and not parts[1])))
+                findings += _check_tasks(name, tasks)
+        findings += [_failure(error, where) for error in errors[:_MOST_LISTED]]
+        if more := len(errors[_MOST_LISTED:]):
+            findings.append(Finding("error", where, f"and {more:,} more bad tasks"))
         findings += [Finding("warning", where, doubt) for doubt in doubts]
-
     for first, second in itertools.combinations(folders, 2):
-        shared = len(np.intersect1d(first.used_ids, second.used_ids))
-        if shared:
-            text = f"{shared:,} ids collide. PuzzleDataset offsets the later ones; other loaders may not."
+        if collisions := len(np.intersect1d(first.used_ids, second.used_ids)):
+            text = f"{collisions:,} ids collide. PuzzleDataset offsets the later ones; other loaders may not."
             findings.append(Finding("warning", f"{first.where} and {second.where}", text))
-    for where, tasks in sets:
-        given_away = [name for name, task in tasks.items() if _gives_answer_away(task)]
-        if given_away:
-            text = f"in {counted(len(given_away), 'task')} a test pair is also a demo: {some(given_away)}"
-            findings.append(Finding("warning", where, text))
-    names = short_names([where for where, _ in sets])
-    comparisons = [Comparison(where, (names[where],) * 2, False, matches(tasks)) for where, tasks in sets]
-    for (here, a), (there, b) in itertools.combinations(sets, 2):
-        comparisons.append(
-            Comparison(f"{here} and {there}", (names[here], names[there]), True, matches(a, b))
-        )
-    return findings, comparisons
+    shared = [each for a, b in itertools.combinations_with_replacement(sets, 2) for each in _compare(a, b)]
+    return Audit(findings, sets, sorted(shared, key=lambda each: (LEAK, BETWEEN, REPEAT).index(each.kind)))
 
 
-def describe(match: Match) -> str:
-    shared = "are the same task" if match.kind == "task" else f"share {counted(len(match.pairs), 'pair')}"
-    return f"{match.left} and {match.right} {shared}"
+def _compare(a: TaskSet, b: TaskSet) -> list[Shared]:
+    kind, sets = REPEAT if a is b else BETWEEN, (a.where, b.where)
+    found = {match[:2]: match for match in matches(a.tasks, None if a is b else b.tasks)}
+    leaks = []
+    for training, tested in [(a, b)] if a is b else [(a, b), (b, a)]:
+        tests = HeldOutTests(tested.tasks.items() if tested.is_held_out else ())
+        for name, task in training.tasks.items() if tests else ():
+            owners = tests.given_away(task.train if training.is_held_out else answered(task)).values()
+            for owner in dict.fromkeys(owners):
+                is_forward = name <= owner if a is b else training is a
+                match = found.pop((name, owner) if is_forward else (owner, name), Match("", "", "pair", []))
+                pairs = match.pairs if is_forward else [(y, x) for x, y in match.pairs]
+                leaks.append(
+                    Shared(LEAK, Match(name, owner, match.kind, pairs), (training.where, tested.where))
+                )
+    return leaks + [Shared(kind, match, sets) for match in found.values()]
 
 
-def short_names(paths: Sequence[str]) -> dict[str, str]:
-    """As few of the paths' last parts as tell them apart."""
-    parts = {path: Path(path).parts for path in paths}
-    for depth in range(1, max(map(len, parts.values()), default=0)):
-        names = {path: str(Path(*each[-depth:])) for path, each in parts.items()}
-        if len(set(names.values())) == len(names):
-            return names
-    return {path: path for path in paths}
-
-
-def _list_matches(comparison: Comparison) -> Iterator[Finding]:
-    where, _, between, found = comparison
-    if between and not found:
+def _list_shared(where: str, shared: list[Shared]) -> Iterator[Finding]:
+    if not shared:
         yield Finding("info", where, "no task or pair is shared")
-    both = [match.left for match in found if match.left == match.right and match.kind == "task"]
+    both = [m.left for kind, m, _ in shared if kind == BETWEEN and m.left == m.right and m.kind == "task"]
     if both:
         yield Finding("warning", where, f"both have {counted(len(both), 'task')}: {some(both)}")
-        found = [match for match in found if match.left != match.right or match.kind != "task"]
-    for match in found[:_MOST_LISTED]:
-        yield Finding("warning", where, describe(match))
-    if len(found) > _MOST_LISTED:
-        yield Finding("warning", where, f"and {len(found) - _MOST_LISTED:,} more, which nbkit.overlap lists")
-
-
-def _gives_answer_away(task: Task) -> bool:
-    def contents(pairs: list[Pair]) -> set[tuple[object, ...]]:
-        return {(grid.shape, grid.tobytes(), np.asarray(answer).tobytes()) for grid, answer in pairs}
-
-    return bool(contents(task.test) & contents(task.train))
+    others = [each for each in shared if each.match.left not in both or each.match.left != each.match.right]
+    yield from (Finding("warning", where, str(each)) for each in others[:_MOST_LISTED])
+    if more := len(others[_MOST_LISTED:]):
+        yield Finding("warning", where, f"and {more:,} more, which nbkit.overlap lists")
 
 
 def _failure(error: DataError, where: str) -> Finding:
     return Finding("error", error.place or where, error.problem)
 
 
-def _check_json(
-    path: PathOrTasks, where: str, max_size: int, findings: list[Finding]
-) -> list[tuple[str, Tasks]]:
-    """The path's tasks as one set, or as two if their file holds some out."""
-    errors: list[DataError] = []
-    if isinstance(path, Mapping):
-        sets = [(where, as_tasks(path, max_size))]
-    else:
-        training, held_out = read_splits(path, max_size, errors.append)
-        sets = [(where, training), (f"{where} (held out)", held_out)] if held_out else [(where, training)]
-        notice = held_out_notice(task_files(path))
-        if notice:
-            findings.append(Finding("warning", where, notice))
-    findings += [Finding("info", name, _summary(tasks)) for name, tasks in sets]
-    findings += [_failure(error, where) for error in errors[:_MOST_LISTED]]
-    more = len(errors[_MOST_LISTED:])
-    if more:
-        findings.append(Finding("error", where, f"and {more:,} more bad tasks"))
-    return sets
+def _check_tasks(where: str, tasks: Tasks) -> Iterator[Finding]:
+    def contents(pairs: list[Pair]) -> set[tuple[object, ...]]:
+        return {(grid.shape, grid.tobytes(), np.asarray(answer).tobytes()) for grid, answer in pairs}
 
-
-def _summary(tasks: Tasks) -> str:
     demos = sum(len(task.train) for task in tasks.values())
     tests = [pair for task in tasks.values() for pair in task.test]
-    answered = sum(pair.output is not None for pair in tests)
     counts = ", ".join([counted(len(tasks), "task"), counted(demos, "demo"), counted(len(tests), "test")])
-    return f"ARC JSON: {counts} ({answered:,} with answers)"
+    yield Finding(
+        "info", where, f"ARC: {counts} ({sum(pair.output is not None for pair in tests):,} with answers)"
+    )
+    if easy := [name for name, task in tasks.items() if contents(task.test) & contents(task.train)]:
+        yield Finding(
+            "warning", where, f"in {counted(len(easy), 'task')} a test pair is also a demo: {some(easy)}"
+        )
+
+
+def _divide_arrays(folder: ArrayFolder) -> tuple[Tasks, Tasks]:
+    """The training tasks and the held-out ones, whose demos are in the train split too."""
+    held_out = tests_of(folder)
+    sets = [each for split in folder.splits if not holds_tests(split) for each in folder.training_sets(split)]
+    stored = (each.task(group) for each in sets for group in each.drawn)
+    return merge((name, task) for name, task in stored if name not in held_out), held_out
+
+
+def _check_arrays(collection: ArrayFolder) -> Iterator[Finding]:
+    for split in collection.splits:
+        opened = Split([collection], split, drop_leaks=False)
+        where = os.path.join(collection.where, split)
+        declared, actual = collection.metadata(split), opened.metadata
+        for key in ("total_groups", "total_puzzles"):
+            if declared.get(key, actual[key]) != actual[key]:
+                text = f"dataset.json gives {key} as {declared[key]}, but there are {actual[key]:,}"
+                yield Finding("warning", where, text)
+        for arrays, each in zip(collection.arrays_of(split), opened.sets, strict=True):
+            puzzles = int(arrays.groups[-1])
+            sizes = f"{len(arrays.groups) - 1:,} groups, {puzzles:,} puzzles, {count_rows(arrays):,} examples"
+            yield Finding("info", arrays.where, f"{_layout(collection, arrays)}: {sizes}")
+            yield from _check_ids(collection, arrays, declared)
+            yield from _check_tokens(arrays, opened.kind == "arc", split)
+            alone = np.count_nonzero(~each.is_joined(np.arange(puzzles)))
+            if alone and holds_tests(split) and opened.kind == "arc" and declared.get("demos") != "own":
+                text = f"{alone:,} puzzles have no demos in the train split, and use their own pairs"
+                yield Finding("warning", arrays.where, text)
+
+
+def _layout(collection: ArrayFolder, arrays: MappedArrays) -> str:
+    if collection.kind != "arc":
+        return f"{collection.kind} arrays of {arrays.length} cells and {arrays.vocabulary} tokens"
+    if arrays.per_example:
+        return "ARC arrays in TOPAS's layout"
+    if not collection.names:
+        return "ARC arrays with one id a puzzle"
+    hrm = any(re.search(r"_t[0-7]_[0-9]{10}$", name) for name in collection.names[:1000])
+    return f"ARC arrays in {'HRM' if hrm else 'TRM'}'s layout"
+
+
+def _check_ids(
+    collection: ArrayFolder, arrays: MappedArrays, metadata: Mapping[str, Any]
+) -> Iterator[Finding]:
+    ids, declared = all_ids(arrays), metadata.get("num_puzzle_identifiers")
+    if declared is not None and ids.max() >= declared:
+        text = (
+            f"id {ids.max():,} is past the {declared:,} of num_puzzle_identifiers, so an embedding would fail"
+        )
+        yield Finding("error", arrays.where, text)
+    if collection.names and ids.max() >= len(collection.names):
+        yield Finding("error", arrays.where, f"id {ids.max():,} has no name in identifiers.json")
+    if arrays.per_example:
+        expected = np.repeat(ids, np.diff(arrays.starts(np.arange(len(ids) + 1))))
+        odd = np.flatnonzero(map_integers(arrays.files["puzzle_identifiers"], 1) != expected)
+        if odd.size:
+            text = f"the id changes within a puzzle, at {counted(odd.size, 'example')}: {some(odd)}"
+            yield Finding("error", arrays.where, text)
+    # Variants of one task may share an id by design, but two tasks must not.
+    groups = np.repeat(np.arange(len(arrays.groups) - 1), np.diff(arrays.groups))
+    once_a_group = np.unique(groups << 32 | ids) & 0xFFFFFFFF  # the distinct (group, id), then their ids
+    distinct, counts = np.unique(once_a_group, return_counts=True)
+    shared = distinct[counts > 1]
+    if len(shared) and ids.any() and metadata.get("demos") != "own":  # there, each test is a group
+        yield Finding(
+            "warning", arrays.where, f"{len(shared):,} ids collide, each in several groups: {some(shared)}"
+        )
+
+
+def _check_tokens(arrays: MappedArrays, arc: bool, split: str) -> Iterator[Finding]:
+    """Reading is what checks the vocabulary."""
+    total, shifted, ragged = count_rows(arrays), 0, []
+    with Progress("checking", " pairs", total) as bar:
+        for start in range(0, total, CHUNK):
+            rows = np.arange(start, min(start + CHUNK, total))
+            pair = arrays.read(rows)
+            if arc:
+                coloured = square(np.stack(pair)) >= BLACK
+                cells = coloured.sum(axis=(2, 3), dtype=np.int32)
+                # A label may be empty, as it is where the answer is not known. An input may not.
+                bad = (cells != _span(coloured, 2) * _span(coloured, 3)) & (cells > 0)
+                ragged += rows[bad.any(axis=0) | (cells[0] == 0)].tolist()
+                shifted += int(np.count_nonzero((cells[1] > 0) & ~coloured[1, :, 0, 0]))
+            bar.update(len(rows))
+    if ragged:
+        text = f"in {counted(len(ragged), 'example')} a grid is empty or no rectangle: {some(ragged)}"
+        yield Finding("error", arrays.where, text)
+    if shifted:
+        text = f"{shifted / total:.0%} of the targets are shifted from the top left, where "
+        if split == "train":
+            yield Finding("info", arrays.where, text + "TOPAS's own loader looks for the loss mask")
+        else:
+            yield Finding("warning", arrays.where, text + "TRM's evaluator crops them")
+
+
+def _span(coloured: np.ndarray, axis: int) -> np.ndarray:
+    """From the first line with colour to the last."""
+    lines = np.asarray(coloured.any(axis))
+    return lines.shape[-1] - lines[..., ::-1].argmax(-1) - lines.argmax(-1)
+
+
+def looks_like_puzzles(path: StrPath) -> bool:
+    return puzzle_kind(path) == "puzzles"
+
+
+def looks_like_submission(path: StrPath) -> bool:
+    return puzzle_kind(path) == "submission"

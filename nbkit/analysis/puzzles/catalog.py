@@ -9,18 +9,12 @@ import numpy as np
 import pandas as pd
 
 from nbkit.core.errors import counted
-from nbkit.puzzles.collection import (
-    Arrays,
-    JsonTasks,
-    pairs_of,
-    variants_of,
-)
+from nbkit.core.order import ranges
 from nbkit.puzzles.grids import BLACK, COLOURS, Variant, from_channels, square
-from nbkit.puzzles.sampler import NO_DEMO, Draws, Sampler
-from nbkit.puzzles.split import PuzzleSet
+from nbkit.puzzles.loader import NO_DEMO, Draws, Sampler
+from nbkit.puzzles.split import CHUNK, Arrays, JsonTasks, PuzzleSet
 
 CHANGES = ("same", "larger", "smaller", "mixed")
-_CHUNK = 4096
 _MOST_BOARDS = 20_000
 
 
@@ -58,22 +52,16 @@ class Catalog:
         frames = []
         for first, each in zip(self._firsts, self.sampler.split.sets, strict=False):
             # Boards of one size have nothing to filter by, and a set may hold millions.
-            puzzles = each.arrays.groups[:-1]
-            if self.sampler.split.kind != "arc":
-                puzzles = puzzles[:_MOST_BOARDS]
-            starts = each.arrays.starts(puzzles)
-            runs = [(each.arrays, starts, each.arrays.starts(puzzles + 1) - starts, False)]
-            for arrays, starts, counts in each.demos(puzzles):
-                if arrays is not each.arrays:
-                    runs.append((arrays, starts, counts, True))
-            for arrays, starts, counts, all_demos in runs:
-                tasks = np.repeat(np.arange(len(puzzles)), counts)
-                places = np.arange(len(tasks)) - (np.cumsum(counts) - counts)[tasks]
-                own_demo = ~each.is_joined(puzzles[tasks])
-                demo = all_demos | (own_demo & (places < counts[tasks] - 1))
-                if len(tasks):
-                    measured = pd.concat(_measure(arrays, starts[tasks] + places), ignore_index=True)
-                    frames.append(measured.assign(task=first + tasks, demo=demo))
+            puzzles = each.arrays.groups[:-1][: None if self.sampler.split.kind == "arc" else _MOST_BOARDS]
+            runs = [(*place, True) for place in each.demos(puzzles)] + [
+                (each.arrays, *each.tests(puzzles), False)
+            ]
+            for arrays, starts, counts, is_demo in runs:
+                if counts.any():
+                    measured = pd.concat(_measure(arrays, ranges(starts, counts)), ignore_index=True)
+                    frames.append(
+                        measured.assign(task=first + np.arange(len(puzzles)).repeat(counts), demo=is_demo)
+                    )
         return pd.concat(frames, ignore_index=True)
 
     @cached_property
@@ -89,7 +77,7 @@ class Catalog:
         kinds = np.select([~reshaped, growth > 0, growth < 0], CHANGES[:3], "mixed")
         change = pd.Series(kinds).where(area > 0)
         by_task, changes = pairs.groupby("task"), change.groupby(pairs.task)
-        variants = [variants_of(each.collection, each.arrays, each.arrays.groups[:-1]) for each in split.sets]
+        variants = [each.variants(each.arrays.groups[:-1]) for each in split.sets]
         return pd.DataFrame(
             {
                 "name": [variant.task for of_set in variants for variant in of_set],
@@ -102,22 +90,21 @@ class Catalog:
 
     def explain_roles(self, task: int) -> str:
         """Why the demos and tests that training has of a task may not be those of its file."""
-        collection = self._group(task)[0].collection
-        if self.sampler.split.name != "train" or not isinstance(collection, JsonTasks):
+        (each, group), name = self._group(task), self.tasks.name.iloc[task]
+        if group in each.undrawn:
+            return f"Training never draws it, as it gives away a test of {each.leaks[name]}."
+        if self.sampler.split.name != "train" or not isinstance(each.collection, JsonTasks):
             return ""
-        name = self.tasks.name.iloc[task]
-        demos, tests = collection.tasks[name]
-        held_out = name in collection.held_out or all(test.output is None for test in tests)
-        kept = counted(len(demos), "demo")
-        if self.sampler.draws_pairs and held_out:
-            return f"Its test is held out. Training draws the target and the demos from its {kept}."
+        demos, tests = each.collection.tasks[name]
+        if name in each.collection.held_out or (tests and all(test.output is None for test in tests)):
+            return (
+                f"Its test is held out, so training takes its target from its {counted(len(demos), 'demo')}."
+            )
         if self.sampler.draws_pairs:
             return "Training draws the target and the demos from all its pairs."
-        if held_out:
-            return f"Its test is held out. Training has only its {kept}, with the last as the test."
-        if len(tests) > 1:
-            return f"Of its {len(tests)} tests, training uses all but the last as demos."
-        return ""
+        return (
+            f"Of its {len(tests)} tests, training uses all but the last as demos." if len(tests) > 1 else ""
+        )
 
     def count_variants(self, task: int) -> int:
         each, group = self._group(task)
@@ -134,23 +121,22 @@ class Catalog:
 
     def first_pairs(self, tasks: np.ndarray) -> list[Example]:
         """The first stored pair of each of some tasks, given in rising order."""
-        found = []
+        found: list[Example] = []
         for first, each in zip(self._firsts, self.sampler.split.sets, strict=False):
             groups = tasks[(tasks >= first) & (tasks < first + len(each.arrays.groups) - 1)] - first
             rows = each.arrays.starts(each.arrays.groups[groups])
-            found += [Example("demo", *pair) for pair in _read(each.arrays, rows)]
+            if len(rows):
+                found += map(Example, ["demo"] * len(rows), *map(square, each.arrays.read(rows)))
         return found
 
     def examples(self, task: int, number: int) -> list[Example]:
         """Every pair of a variant as it is stored: the demos, then the tests."""
         each, puzzle = self._puzzle(task, number)
-        if self.sampler.draws_pairs:
-            return [Example("pair", *pair) for pair in pairs_of(each.arrays, puzzle[0])]
-        found = []
-        for arrays, [first], [count] in each.demos(puzzle):
-            for place, pair in enumerate(_read(arrays, np.arange(first, first + count))):
-                found.append(Example("demo" if place < self.sampler.max_demos else "dropped", *pair))
-        return found + [Example("test", *pair) for pair in _read(each.arrays, self._tests(each, puzzle))]
+        demos, tests = each.canvases(puzzle[0])
+        roles = ["demo" if at < self.sampler.max_demos else "dropped" for at in range(len(demos))]
+        roles += ["test"] * len(tests)
+        pairs = zip(roles, demos + tests, strict=True)
+        return [Example("pair" if self.sampler.draws_pairs else role, *pair) for role, pair in pairs]
 
     def locate(self, step: int, row: int) -> Pick | None:
         """What the loader puts in a row of its `step`th batch. None for a row of padding."""
@@ -179,13 +165,12 @@ class Catalog:
         first = each.arrays.starts(puzzle)
         if pick.demos is None:
             test = pick.target - self._count_demos(each, puzzle)
-            draws = Draws(each, puzzle, self._tests(each, puzzle)[[test]])
+            draws = Draws(each, puzzle, each.tests(puzzle)[0] + test)
         else:
             demos = np.full((1, self.sampler.max_demos), NO_DEMO)
             demos[0, : len(pick.demos)] = first + pick.demos
             draws = Draws(each, puzzle, first + pick.target, demos)
-        compact = replace(self.sampler, one_hot=one_hot).gather([draws], 1)
-        batch = compact.expand()
+        batch = replace(self.sampler, one_hot=one_hot).gather([draws], 1).expand()
         if not one_hot:
             inputs, labels = (square(batch[key][0].numpy()) for key in ("inputs", "labels"))
             in_loss = labels != self.sampler.split.ignored_label
@@ -202,7 +187,7 @@ class Catalog:
         at = [other is each for other in self.sampler.split.sets].index(True)
         task, number = int(self._firsts[at]) + group, int(puzzle[0] - each.arrays.groups[group])
         if draws.demos is None:
-            test = int(draws.targets[row] - self._tests(each, puzzle)[0])
+            test = int(draws.targets[row] - each.tests(puzzle)[0][0])
             return Pick(task, number, self._count_demos(each, puzzle) + test)
         [first] = each.arrays.starts(puzzle)
         demos = tuple(int(demo - first) for demo in draws.demos[row] if demo != NO_DEMO)
@@ -224,20 +209,10 @@ class Catalog:
     def _count_demos(each: PuzzleSet, puzzle: np.ndarray) -> int:
         return sum(int(count) for _, _, [count] in each.demos(puzzle))
 
-    @staticmethod
-    def _tests(each: PuzzleSet, puzzle: np.ndarray) -> np.ndarray:
-        [first], [end] = each.arrays.starts(puzzle), each.arrays.starts(puzzle + 1)
-        [joined] = each.is_joined(puzzle)
-        return np.arange(first if joined else end - 1, end)
-
-
-def _read(arrays: Arrays, rows: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
-    return zip(*map(square, arrays.read(rows) if len(rows) else ()), strict=True)
-
 
 def _measure(arrays: Arrays, rows: np.ndarray) -> Iterator[pd.DataFrame]:
-    for start in range(0, len(rows), _CHUNK):
-        pair = np.stack(arrays.read(rows[start : start + _CHUNK]))
+    for start in range(0, len(rows), CHUNK):
+        pair = np.stack(arrays.read(rows[start : start + CHUNK]))
         columns: dict[object, np.ndarray] = {}
         for role, coloured in zip(("input", "output"), square(pair) >= BLACK, strict=True):
             columns[f"{role}_height"] = coloured.any(axis=2).sum(axis=1)

@@ -1,24 +1,44 @@
 """From a model's outputs on variants to answers: crop each, undo its variant, and count the votes."""
 
+import json
+import math
+import os
+import pickle
+import zipfile
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
-from nbkit.analysis.puzzles.answers import evaluated
-from nbkit.analysis.puzzles.predictions import Predictions, read_predictions
-from nbkit.analysis.puzzles.submissions import Attempts, as_submission, write_submission
-from nbkit.core.errors import DataError, warn
-from nbkit.core.files import StrPath
+from nbkit.core.errors import DataError, counted, some, warn
+from nbkit.core.files import StrPath, matching, reading, write_text
 from nbkit.core.progress import Progress
-from nbkit.puzzles.collection import PuzzlePaths
-from nbkit.puzzles.grids import BLACK, box_of, decode
-from nbkit.puzzles.loader import PuzzleDataset, sampler_of
-from nbkit.puzzles.tasks import Tasks
+from nbkit.puzzles.grids import BLACK, VOCABULARY, Variant, box_of, decode, from_channels, square
+from nbkit.puzzles.loader import PuzzleDataset
+from nbkit.puzzles.split import Collection, JsonTasks, PuzzlePaths, open_collections
+from nbkit.puzzles.tasks import ANY_SIZE, Task, Tasks, merge, without_stand_ins
 
-# For each distinct grid, as its height and cells: its votes, and the sum of their confidence.
-Tally = dict[tuple[int, bytes], list[float]]
+Predictions = StrPath | Mapping[str, Any] | Iterable[Mapping[str, Any]] | Callable[[Any], Any]
+Test = tuple[str, int]  # a task, and which of its tests
+Attempts = dict[Test, list[np.ndarray | None]]
+Tally = dict[tuple[int, bytes], list[float]]  # by a grid's height and cells: its votes and their confidence
+
+ATTEMPTS = ("attempt_1", "attempt_2")
+# Our names, then those that TRM, HRM and a PuzzleBatch have for the same things.
+KEYS = {
+    "inputs": ("inputs", "test_in"),
+    "predictions": ("predictions", "preds", "logits"),
+    "puzzle_id": ("puzzle_id", "puzzle_identifiers", "task_id"),
+}
+_HALTS = "q_halt_logits"
+_ZIP, _PICKLE = b"PK", b"\x80"  # how files begin: torch.save and np.savez both write a zip
+_HOW_TO_SAVE = "Save a dict of tensors with torch.save, or arrays of numbers with np.savez."
+_ROWS_AT_ONCE = 1024  # a file's logits may not fit in memory as floats
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,98 +48,101 @@ class Votes:
     Attributes:
         tasks: The tasks that were voted on, by id.
         ranked: `ranked[task, test]` lists each distinct prediction as (grid, votes), most votes first.
+        as_written: Each test's prediction for the task as written, which is the answer with no voting.
+        unasked: The tests for which there was no prediction.
+        shortfall: In words, how many of the loader's rows had no prediction. It is empty if none.
     """
 
     tasks: Tasks
-    ranked: dict[tuple[str, int], list[tuple[np.ndarray, int]]]
+    ranked: dict[Test, list[tuple[np.ndarray, int]]]
+    as_written: dict[Test, np.ndarray] = field(default_factory=dict)
+    unasked: tuple[Test, ...] = ()
+    shortfall: str = ""
 
     def table(self) -> pd.DataFrame:
         """A row a test: all its votes, the leader's, and the true answer's votes and rank, if it got any."""
         rows = []
         for (name, index), ranked in self.ranked.items():
-            answer = self.tasks[name].test[index].output
+            answer = np.asarray(self.tasks[name].test[index].output)
             counts = [count for _, count in ranked]
-            answer_votes, answer_rank = 0, np.nan
-            for rank, (grid, count) in enumerate(ranked, 1):
-                if answer is not None and np.array_equal(grid, answer):
-                    answer_votes, answer_rank = count, rank
-                    break
-            rows.append((name, index, sum(counts), max(counts, default=0), answer_votes, answer_rank))
-        return pd.DataFrame(
-            rows, columns=["task", "test", "votes", "top_votes", "answer_votes", "answer_rank"]
-        )
+            right = ((n, rank) for rank, (grid, n) in enumerate(ranked, 1) if np.array_equal(grid, answer))
+            rows.append((name, index, sum(counts), max(counts, default=0), *next(right, (0, np.nan))))
+        columns = ["task", "test", "votes", "top_votes", "answer_votes", "answer_rank"]
+        return pd.DataFrame(rows, columns=columns)
+
+    def leaders(self) -> Attempts:
+        """The two grids with most votes at each test, with None where there are fewer."""
+        return {test: [*(grid for grid, _ in ranked), None, None][:2] for test, ranked in self.ranked.items()}
 
     def submission(self) -> dict[str, list[dict[str, list[list[int]]]]]:
-        """The two leaders of each test, in Kaggle's format."""
-        return as_submission(leaders(self))
+        """The two leaders of each test, in Kaggle's format. A test with no votes gets one black cell."""
+        return as_submission(self.leaders())
 
     def save(self, path: StrPath) -> None:
         """Write the submission as JSON to `path`, whole or not at all."""
-        write_submission(leaders(self), path)
-
-
-def leaders(votes: Votes) -> Attempts:
-    """The two grids with most votes at each test, with None where there are fewer."""
-    attempts: Attempts = {}
-    for test, ranked in votes.ranked.items():
-        grids = [grid for grid, _ in ranked]
-        attempts[test] = [*grids, None, None][:2]
-    return attempts
+        write_submission(self.leaders(), path)
 
 
 def vote(predictions: Predictions, puzzles: PuzzleDataset | PuzzlePaths) -> Votes:
     """Undo the variant of each of a model's predictions, and count how often each answer was given.
 
+        tests = PuzzleDataset("arc", "test", augment=1000, output_mode="sequence")
+        vote(lambda batch: model(batch["inputs"], batch["puzzle_id"]), tests).save("submission.json")
+
     A tie goes to the higher mean of the sigmoid of `q_halt_logits`, as in TRM, or else to the first seen.
 
     Args:
-        predictions: A batch, or any number of them: mappings with `inputs`, `predictions`, `puzzle_id`
-            and, if the model has them, `q_halt_logits`. Grids are tokens [B, cells], logits over tokens
-            [B, cells, 12] or [B, 12, cells], or one-hot grids or their logits [B, 11, H, W]. Shapes
-            [B, H, W] and [B, 12, H, W] count tokens or channels, as the inputs do. Or the path or glob of
-            files that hold them, from `torch.save` or `np.savez`. Only tensors and arrays are loaded.
+        predictions: A batch, or any number of them: mappings with `inputs` (or `test_in`), `predictions`
+            (or `preds`, `logits`), `puzzle_id` (or `puzzle_identifiers`, `task_id`) and, if the model has
+            them, `q_halt_logits`. Or the path or glob of files that hold them, from `torch.save` or
+            `np.savez`; only tensors and arrays are loaded. Or a function from each batch of `puzzles` to
+            its grids, or to a dict with them.
+            Grids are tokens [B, cells], logits [B, cells, 12] or [B, 12, cells], or one-hot grids or their
+            logits [B, 11, H, W]. [B, H, W] and [B, 12, H, W] count tokens or channels, as the inputs do.
         puzzles: The `PuzzleDataset` that the model was fed from, or the path whose test split that was.
     """
     if not isinstance(puzzles, PuzzleDataset):
-        puzzles = PuzzleDataset(puzzles, "test", test_set_mode=True, output_mode="sequence")
-    sampler = sampler_of(puzzles)
-    split = sampler.split
-    tasks = evaluated(puzzles)
-    tallies: dict[tuple[str, int], Tally] = {
-        (name, index): defaultdict(lambda: [0, 0.0])
-        for name, task in tasks.items()
-        for index in range(len(task.test))
-    }
+        puzzles = PuzzleDataset(puzzles, "test", output_mode="sequence")
+    tasks, sampler = evaluated(puzzles), puzzles.sampler
+    tests = [(name, index) for name, task in tasks.items() for index in range(len(task.test))]
+    tallies: dict[Test, Tally] = defaultdict(lambda: defaultdict(lambda: [0, 0.0]))
+    as_written = {}
     seen = unmatched = empty = unbounded = 0
     with Progress("voting", " predictions") as bar:
-        for inputs, outputs, ids, confidences in read_predictions(predictions, split.length):
-            rows = np.flatnonzero(ids)  # TRM pads a batch with the blank id
-            for row, variant in zip(rows, split.variants(ids[rows]), strict=True):
+        for inputs, outputs, ids, confidences in _rows(predictions, puzzles):
+            rows = np.flatnonzero(ids)  # padding has the blank id
+            for row, variant in zip(rows, sampler.split.variants(ids[rows]), strict=True):
                 box = box_of(inputs[row] >= BLACK)
                 question = variant.undo(decode(inputs[row], box.top, box.left))
                 grid = variant.undo(decode(outputs[row], box.top, box.left))
-                tests = tasks[variant.task].test if variant.task in tasks else []
-                asked = [index for index, pair in enumerate(tests) if np.array_equal(pair.input, question)]
-                seen += 1
-                if not asked:
-                    unmatched += 1
-                if grid.size == split.length and question.size < split.length:
-                    unbounded += 1
-                if grid.size:
-                    for index in asked:
-                        tally = tallies[variant.task, index][len(grid), grid.tobytes()]
-                        tally[0] += 1
-                        tally[1] += confidences[row]
-                else:
-                    empty += 1
-                bar.update()
+                pairs = tasks[variant.task].test if variant.task in tasks else []
+                asked = [index for index, pair in enumerate(pairs) if np.array_equal(pair.input, question)]
+                seen, unmatched, empty = seen + 1, unmatched + (not asked), empty + (not grid.size)
+                unbounded += question.size < grid.size == sampler.split.length
+                for index in asked:
+                    tally = tallies[variant.task, index]
+                    if grid.size:
+                        tally[len(grid), grid.tobytes()][0] += 1
+                        tally[len(grid), grid.tobytes()][1] += confidences[row]
+                        if variant == Variant(variant.task):
+                            as_written[variant.task, index] = grid
+            bar.update(len(rows))
     if not seen:
         raise DataError("There are no predictions. A generator of them can be voted on only once.")
     if unmatched == seen:
         raise DataError(
             f"None of the {seen:,} predictions has the input of a test pair with its id. "
-            "Pass the loader or the arrays that the model was fed from."
+            "Give the `puzzles` that the model was fed from."
         )
+    wanted = sum(sampler.lengths) if sampler.evaluating else 0
+    shortfall = f"There are only {seen:,} of the {wanted:,} predictions" if seen < wanted else ""
+    if shortfall and sampler.ranks > 1:
+        raise DataError(
+            f"{shortfall} that {sampler.ranks} ranks make. "
+            "Gather them all, or save a file a rank and give a glob."
+        )
+    if shortfall:
+        warn(f"{shortfall} that the tests and their variants call for.")
     if unmatched:
         warn(f"{unmatched:,} of {seen:,} predictions answer no test of their task, and do not vote.")
     if empty:
@@ -129,13 +152,62 @@ def vote(predictions: Predictions, puzzles: PuzzleDataset | PuzzlePaths) -> Vote
             f"{unbounded:,} of {seen:,} predictions fill the whole canvas. A grid ends where the model "
             "predicts padding or an edge marker, so put the cells around the target in the loss too."
         )
-    rows_in_all = sum(sampler.lengths)
-    if sampler.evaluating and sampler.ranks > 1 and seen < rows_in_all:
-        warn(
-            f"These are {seen:,} of the {rows_in_all:,} predictions that {sampler.ranks} ranks make. "
-            "Gather them all before voting, or save a file a rank and give a glob."
+    unasked = tuple(test for test in tests if test not in tallies)
+    return Votes(tasks, {test: _ranked(tallies[test]) for test in tests}, as_written, unasked, shortfall)
+
+
+def evaluated(puzzles: PuzzleDataset | PuzzlePaths, held_out: PuzzlePaths = ()) -> Tasks:
+    """The tasks that have tests in the test split."""
+    if isinstance(puzzles, PuzzleDataset):
+        collections, demos = puzzles.sampler.split.collections, puzzles.sampler.split.demos
+    else:
+        collections, demos = open_collections(puzzles, held_out, side=ANY_SIZE), "auto"
+    parts = [each.tested if isinstance(each, JsonTasks) else tests_of(each, demos) for each in collections]
+    tested = merge(
+        (name, without_stand_ins(task)) for part in parts for name, task in part.items() if task.test
+    )
+    if not tested:
+        raise DataError("None of these `puzzles` has a test pair. Give the evaluation tasks.")
+    return tested
+
+
+def tests_of(collection: Collection, demos: str = "auto") -> dict[str, Task]:
+    """The held-out tasks, whole: in TOPAS's layout each of a task's tests is a group."""
+    if collection.kind != "arc":
+        raise DataError(
+            f"this holds {collection.kind} puzzles. Only ARC tasks are voted on, scored and compared, so "
+            "give ARC JSON or arrays as `puzzles`.",
+            place=collection.where,
         )
-    return Votes(tasks, {test: _ranked(tally) for test, tally in tallies.items()})
+    tasks: dict[str, Task] = {}
+    for name, task in collection.held_out_tasks(demos):
+        tasks.setdefault(name, Task(task.train, [])).test.extend(task.test)
+    return tasks
+
+
+def as_submission(attempts: Attempts) -> dict[str, list[dict[str, list[list[int]]]]]:
+    """Kaggle wants both attempts at every test, so one stands in for the other, or else a black cell."""
+    submission: dict[str, list[dict[str, list[list[int]]]]] = {}
+    blank = []
+    for (name, index), grids in attempts.items():
+        made = [grid.tolist() for grid in grids if grid is not None]
+        if not made:
+            blank.append(f"{name} test {index}")
+            made = [[[0]]]
+        submission.setdefault(name, []).append(dict(zip(ATTEMPTS, (made[0], made[-1]), strict=True)))
+    if blank:
+        tests_have = counted(len(blank), "test has", "tests have")
+        warn(f"{tests_have} no prediction, and will get one black cell: {some(blank)}.")
+    return submission
+
+
+def write_submission(attempts: Attempts, path: StrPath) -> None:
+    write_text(path, json.dumps(as_submission(attempts), separators=(",", ":")) + "\n")
+
+
+def is_tensor_file(path: Path) -> bool:
+    """Told by content, since TRM's files end in the rank's number."""
+    return path.is_file() and _first_bytes(path).startswith((_ZIP, _PICKLE))
 
 
 def _ranked(tally: Tally) -> list[tuple[np.ndarray, int]]:
@@ -144,3 +216,119 @@ def _ranked(tally: Tally) -> list[tuple[np.ndarray, int]]:
         (np.frombuffer(cells, np.uint8).reshape(height, -1), int(count))
         for (height, cells), (count, _) in best_first
     ]
+
+
+def _rows(predictions: Predictions, puzzles: PuzzleDataset) -> Iterator[tuple[np.ndarray, ...]]:
+    """Canvases of inputs and outputs, with their ids and confidences, some rows at a time."""
+    length = puzzles.sampler.split.length
+    if callable(predictions):
+        yield from _read_batches(_predict(predictions, puzzles), length)
+    elif not isinstance(predictions, str | os.PathLike):
+        yield from _read_batches(predictions, length)
+    elif not (paths := matching(predictions)):
+        raise DataError("no file matches this. Check the path.", place=predictions)
+    else:
+        for path in paths:
+            try:
+                yield from _read_batches(_load(path), length)
+            except DataError as error:
+                raise DataError(error.problem, place=path) from None
+
+
+@torch.no_grad()
+def _predict(model: Callable[[Any], Any], puzzles: PuzzleDataset) -> Iterator[dict[str, Any]]:
+    """The model is spared the rows of padding."""
+    for batch in puzzles:
+        fields = batch if isinstance(batch, dict) else batch._asdict()
+        is_real = _field(fields, KEYS["puzzle_id"]) != 0
+        fields = {key: tensor[is_real] for key, tensor in fields.items()}
+        if is_real.any():
+            output = model(fields if isinstance(batch, dict) else type(batch)(**fields))
+            yield fields | (dict(output) if isinstance(output, Mapping) else {"predictions": output})
+
+
+def _first_bytes(path: Path) -> bytes:
+    with reading(path) as file:
+        return file.read(len(_ZIP))
+
+
+def _load(path: Path) -> Any:
+    """Tensors and arrays only: a pickle of anything else could run code."""
+    if path.is_dir():
+        raise DataError("this is a folder. Give the file of predictions in it, or a glob for a file a rank.")
+    if _first_bytes(path) != _ZIP:
+        raise DataError(f"this is not a file of predictions that can be read safely. {_HOW_TO_SAVE}")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            is_npz = all(name.endswith(".npy") for name in archive.namelist())
+        if is_npz:
+            with np.load(path, allow_pickle=False) as arrays:
+                return dict(arrays)
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except Exception as error:  # a damaged archive fails in many ways
+        if isinstance(error, pickle.UnpicklingError) or "allow_pickle" in str(error):
+            raise DataError(f"this holds Python objects, which could run code. {_HOW_TO_SAVE}") from None
+        raise DataError(
+            f"this is damaged, or is some other zip ({str(error)[:80]}). {_HOW_TO_SAVE}"
+        ) from None
+
+
+def _read_batches(batches: Any, length: int) -> Iterator[tuple[np.ndarray, ...]]:
+    is_several = isinstance(batches, Iterable) and not isinstance(batches, Mapping)
+    for batch in batches if is_several else [batches]:
+        inputs, outputs, ids = (_field(batch, keys) for keys in KEYS.values())
+        ids = _numpy(ids).ravel()
+        halts = _numpy(batch[_HALTS]).ravel() if _HALTS in batch else np.zeros(ids.size)
+        rows = {inputs.shape[:1], outputs.shape[:1], ids.shape, halts.shape}
+        if len(rows) > 1 or ids.dtype.kind not in "iu":
+            raise DataError(
+                "A batch of predictions needs one whole-number id, input and prediction for each row. "
+                f"This one has {ids.size:,} ids of type {ids.dtype}, inputs of shape {tuple(inputs.shape)} "
+                f"and predictions of shape {tuple(outputs.shape)}."
+            )
+        confidences = np.tanh(halts / 2.0)  # ranks as the sigmoid does, and cannot overflow
+        one_hot = inputs.ndim == 4
+        for start in range(0, len(ids), _ROWS_AT_ONCE):
+            part = slice(start, start + _ROWS_AT_ONCE)
+            asked, answered = (_canvases(_numpy(grids[part]), length, one_hot) for grids in (inputs, outputs))
+            yield asked, answered, ids[part].astype(np.int64), confidences[part]
+
+
+def _field(batch: object, keys: tuple[str, ...]) -> torch.Tensor | np.ndarray:
+    """What a batch holds under the first of `keys` that it has."""
+    if isinstance(batch, Mapping):
+        for key in keys:
+            if key in batch:
+                return batch[key] if isinstance(batch[key], torch.Tensor) else np.asarray(batch[key])
+    has = f"has {some(batch)}" if isinstance(batch, Mapping) else f"is a {type(batch).__name__}"
+    raise DataError(
+        f"Predictions must be a mapping with {some(KEYS)}. This one {has}. "
+        "If it is a checkpoint, give what the model predicted instead."
+    )
+
+
+def _numpy(value: Any) -> np.ndarray:
+    if isinstance(value, torch.Tensor):
+        value = value.detach().cpu()
+        return (value.float() if value.is_floating_point() else value).numpy()  # NumPy has no bfloat16
+    return np.asarray(value)
+
+
+def _canvases(grids: np.ndarray, length: int, one_hot: bool) -> np.ndarray:
+    """A shape that could count tokens or channels counts what the inputs do: channels if `one_hot`."""
+    shape, canvas = grids.shape[1:], (math.isqrt(length),) * 2
+    if shape == (length,):
+        return square(grids)
+    if shape == (length, VOCABULARY):
+        return square(grids.argmax(axis=2))
+    if shape == (VOCABULARY, length):
+        return square(grids.argmax(axis=1))
+    if shape == canvas:
+        return from_channels(grids) if one_hot else grids
+    if shape[1:] == canvas:
+        classes = grids.argmax(axis=1)
+        return classes if shape[0] == VOCABULARY and not one_hot else from_channels(classes)
+    raise DataError(
+        f"Grids of shape {grids.shape} cannot be read. Give tokens [B, {length}], logits "
+        f"[B, {length}, {VOCABULARY}], or one-hot grids or their logits [B, 11, H, W]."
+    )

@@ -1,5 +1,7 @@
 // A sheet of grids. plots/grids.py says what a block and a tile are; here they are fitted and pointed at.
 
+import { clamp, commit, element, makeTooltip, onKeys } from "./common.js";
+
 const ENLARGED = { width: 0.92, height: 0.78, cell: 96 }; // shares of the window, and the largest cell
 
 /** A tile with cells of `cell` pixels, in a slot at least `slot` wide. */

@@ -4,9 +4,8 @@ import shutil
 import numpy as np
 import pytest
 
-from nbkit import SAMPLES, load_tasks, overlap
-from nbkit.analysis.puzzles.audit import check_puzzles, looks_like_puzzles
-from nbkit.puzzles.build import build_puzzles
+from nbkit import SAMPLES, build_puzzles, load_tasks, overlap
+from nbkit.analysis.puzzles.audit import check_puzzles, puzzle_kind
 from tests.puzzles import plain
 
 PUZZLES = SAMPLES / "puzzles"
@@ -53,7 +52,7 @@ def test_arrays_are_compared_as_their_tasks():
 
 @pytest.mark.parametrize("name", ["", "arrays", "training", "training/crop-1.json", "sudoku", "maze"])
 def test_the_samples_are_puzzles_and_are_sound(name):
-    assert looks_like_puzzles(PUZZLES / name)
+    assert puzzle_kind(PUZZLES / name) == "puzzles"
     assert {each.level for each in check_puzzles([PUZZLES / name])} == {"info"}
 
 
@@ -68,10 +67,10 @@ def test_broken_puzzles_look_like_puzzles_and_prompts_do_not(tmp_path):
         tmp_path / "prompts.json", [{"input": "a", "output": "b", "test": ["assert 1"]}]
     )
     assert not any(
-        map(looks_like_puzzles, [prompts, tmp_path, tmp_path / "none", SAMPLES / "prompts", SAMPLES / "tok"])
+        map(puzzle_kind, [prompts, tmp_path, tmp_path / "none", SAMPLES / "prompts", SAMPLES / "tok"])
     )
     (tmp_path / "cut.json").write_text('{"train": [{"input": [[1, ', "utf-16")
-    assert looks_like_puzzles(tmp_path / "cut.json")
+    assert puzzle_kind(tmp_path / "cut.json") == "puzzles"
 
 
 def test_every_bad_task_and_every_leak_is_listed(tmp_path):
@@ -112,7 +111,9 @@ def test_real_arrays(real_data):
     for layout in ("TRM", "HRM", "TOPAS"):
         assert f"{layout}'s layout: 36 groups, 144 puzzles, 656 examples" in info
         assert f"{layout}'s layout: 12 groups, 48 puzzles, 56 examples" in info
-    assert "both have 36 tasks" in texts(folders[:2], "warning")
+    assert all(f"both have {count} tasks" in texts(folders[:2], "warning") for count in (24, 12))
+    assert texts(folders[:1], "warning").count("a leak") == 1
+    assert "a leak: 40853293 gives away a test of 070dd51e" in texts(folders[:1], "warning")
     assert "144 ids collide" in texts(folders[:2], "warning")
     assert "total_puzzles as 8, but there are 32" in texts(folders[3:], "warning")
     assert not texts(folders, "error")
@@ -127,3 +128,24 @@ def test_what_arc_agi_1s_two_sets_share(real_data):
         ["40853293", "070dd51e", "task"],
         ["caa06a1f", "50a16a69", "pair"],
     ]
+
+
+@pytest.mark.parametrize("layout", ["trm", "topas"])
+def test_a_leak_in_arrays_is_called_one_and_a_held_out_tasks_demos_are_none(tmp_path, layout):
+    held, other, leaky = (plain.random_task(np.random.default_rng(seed)) for seed in range(3))
+    leaky["train"] += disguised(held["test"], 3, np.arange(10)[::-1])
+    other["train"] += held["train"][:1]
+    options = {"held_out": {"held": held}, "augment": 2, "layout": layout, "drop_leaks": False}
+    build_puzzles({"other": other, "leaky": leaky}, tmp_path, **options)
+    assert [each.text for each in check_puzzles([tmp_path]) if each.level != "info"] == [
+        "a leak: leaky gives away a test of held. They share 1 pair",
+        "other and held share 1 pair",
+    ]
+
+
+def test_a_folder_of_splits_is_one_set_of_puzzles_and_a_mixed_folder_is_not(tmp_path):
+    task = plain.random_task(np.random.default_rng(0))
+    for name in ("arc/train/a.jsonl", "arc/val/b.json", "mixed/a.jsonl"):
+        plain.write_json(tmp_path / name, task)
+    plain.write_json(tmp_path / "mixed/prompts.jsonl", {"prompt": "Hello"})
+    assert [puzzle_kind(tmp_path / name) for name in ("arc", "mixed", "")] == ["puzzles", None, None]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from nbkit import DataError, DataWarning, PuzzleDataset, score, vote
-from nbkit.analysis.puzzles.predictions import is_submission
+from nbkit.analysis.puzzles.score import is_submission
 
 ONE, TWO = {"input": [[1]], "output": [[1, 1]]}, {"input": [[2, 0]], "output": [[2], [3]]}
 TASKS = {"a": {"train": [ONE], "test": [ONE, TWO]}, "b": {"train": [ONE], "test": [TWO]}}
@@ -110,11 +110,40 @@ def test_a_model_that_never_ends_its_grids_is_told_so(dataset, saved):
 
 
 def test_votes_of_one_rank_or_of_nothing_are_noticed(saved):
-    rank = PuzzleDataset(TASKS, "test", num_replicas=2, test_batch_size=2, output_mode="sequence", augment=3)
+    rank = PuzzleDataset(
+        TASKS, "test", rank=0, num_replicas=2, test_batch_size=2, output_mode="sequence", augment=3
+    )
     predictions = (batch | {"preds": batch["labels"]} for batch in rank)
-    with pytest.warns(DataWarning, match="6 of the 12 predictions that 2 ranks make"):
+    with pytest.raises(DataError, match="6 of the 12 predictions that 2 ranks make"):
         vote(predictions, rank)
     with pytest.raises(DataError, match="There are no predictions"):
         vote(predictions, rank)
     with warnings.catch_warnings(action="error"):
         vote(saved, rank)
+
+
+def test_incomplete_predictions_give_no_total_without_saying_so(dataset, saved, tmp_path):
+    with pytest.warns(DataWarning, match="only . of the 12 predictions"):
+        of_one_task, of_fewer_variants = (
+            vote({key: rows[kept] for key, rows in saved.items()}, dataset) for kept in (slice(8), [0, 1, 8])
+        )
+    assert "only 3 of the 12 predictions" in str(score(of_fewer_variants, TASKS))
+    with pytest.raises(DataError, match="no prediction for 1 test: b test 0"):
+        score(of_one_task, TASKS)
+    with pytest.warns(DataWarning):
+        of_one_task.save(tmp_path / "part.json")
+        assert "1 of 3 tests are missing" in str(score(tmp_path / "part.json", TASKS))
+
+
+@pytest.mark.parametrize("mode", ["v3", "sequence"])
+def test_a_model_is_run_in_batches_and_spared_the_padding(mode):
+    sizes = []
+
+    def model(batch):
+        answers = batch.test_out if mode == "v3" else batch["labels"]
+        sizes.append(len(answers))
+        return answers if mode == "v3" else {"preds": answers}
+
+    votes = vote(model, PuzzleDataset(TASKS, "test", global_batch_size=5, augment=3, output_mode=mode))
+    assert sizes == [5, 5, 2] and score(votes, TASKS) == (1, 1, 1)
+    assert votes.as_written["b", 0].tolist() == TWO["output"]

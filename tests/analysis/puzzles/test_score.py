@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from nbkit import SAMPLES, DataError, DataWarning, PuzzleDataset, load_tasks, score
-from nbkit.analysis.puzzles.votes import vote
+from nbkit import SAMPLES, DataError, DataWarning, PuzzleDataset, load_tasks, score, vote
 from tests.puzzles import plain
 
 PUZZLES = SAMPLES / "puzzles"
@@ -43,7 +42,9 @@ def test_what_cannot_be_scored_is_said():
     with pytest.warns(DataWarning, match="2 entries .*: c, b test 1"):
         assert score(RIGHT | {"b": RIGHT["b"] * 2, "c": []}, TASKS).solved == 1
     with pytest.warns(DataWarning, match="2 of 3 tests are missing.*: a test 1, b test 0"):
-        assert score({"a": RIGHT["a"][:1]}, TASKS).per_task == 0.25
+        partial = score({"a": RIGHT["a"][:1]}, TASKS)
+    assert partial.per_task == 0.25 and str(partial).endswith("2 of 3 tests are missing, and count as wrong.")
+    assert str(score(RIGHT, TASKS)) == "Score(per_task=1.0, per_output=1.0, solved=1.0)"
     with pytest.raises(DataError, match="task b: this is not a list of attempts"):
         score({"b": [[[2], [3]]]}, TASKS)
     with pytest.raises(DataError, match="the keys are attempt1"):
@@ -106,7 +107,7 @@ def test_votes_ties_shifts_and_strays():
         "puzzle_id": [*ids, 0, 2],
         "q_halt_logits": [0, -1, 0, 1, 3, 0, 0],
     }
-    with pytest.warns(DataWarning, match="1 of 6 predictions answer no test"):
+    with pytest.warns(DataWarning, match="1 of 6 predictions answer no"), pytest.warns(match="6 of the 30"):
         votes = vote(batch, dataset)
     ranked = [(grid.tolist(), count) for grid, count in votes.ranked["b", 0]]
     assert ranked == [([[7, 8]], 2), ([[6]], 1), ([[2], [3]], 1), ([[5]], 1)]
