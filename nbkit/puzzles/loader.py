@@ -15,6 +15,7 @@ from nbkit.core.order import derive_key, random_below, random_bits
 from nbkit.puzzles.batch import PAD_CLASS, Buffers, one_hot, sequences
 from nbkit.puzzles.grids import BLACK, EDGE, PAD, Variant, square
 from nbkit.puzzles.split import (
+    ArrayFolder,
     Arrays,
     JsonTasks,
     PuzzlePaths,
@@ -378,9 +379,9 @@ class Sampler(Stream):
 
     def close(self) -> None:
         self.buffers.spare.clear()
-        for each in self.split.sets:
-            for arrays in (each.arrays, *each.demo_arrays):
-                arrays.close()
+        for each in self.split.collections:
+            if isinstance(each, ArrayFolder):
+                each.close()
 
     def batches(self, epoch: int, positions: range) -> Iterator[Compact]:
         size = self.rows

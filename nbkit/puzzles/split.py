@@ -170,6 +170,10 @@ class ArrayFolder:
             raise DataError("expected a list of names, one for each id. Build the arrays again.", place=path)
         return names
 
+    def close(self) -> None:
+        for arrays in itertools.chain(*self._arrays.values()):
+            arrays.close()
+
     def _join(self, tests: MappedArrays, rule: str | None) -> PuzzleSet:
         """Take a test set's demos from the train split, wherever that has the id."""
         training = self.arrays_of("train") if "train" in self.splits else []

@@ -147,9 +147,6 @@ class VariantArrays:
             digest.update(array.astype("<u8").tobytes())
         return digest.hexdigest()[:16]
 
-    def close(self) -> None:
-        """There is no file to let go of."""
-
     def _locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each row's group, variant and place among the pairs."""
         groups = self._firsts.searchsorted(rows // self.augmentations.variants, "right") - 1
