@@ -6,6 +6,7 @@ from .analysis.puzzles.votes import Votes as Votes
 from .analysis.puzzles.votes import vote as vote
 from .analysis.throughput import Throughput as Throughput
 from .analysis.throughput import measure_throughput as measure_throughput
+from .analysis.tokens.check import check as check
 from .analysis.tokens.contamination import contamination as contamination
 from .analysis.weights.budget import plan as plan
 from .analysis.weights.budget import temperature as temperature

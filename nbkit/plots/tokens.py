@@ -1,7 +1,7 @@
 """Pictures of what is in each source."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, PercentFormatter
 
+from nbkit.analysis.tokens.stats import Distributions, Weights
 from nbkit.core.quantities import format_count, format_percent
-from nbkit.plots.style import add_marks, add_rule, label, literal, new_figure, unthemed
+from nbkit.formats.tokenizer import Tokenizer
+from nbkit.plots.style import add_marks, add_rule, label, literal, new_figure, source_colours, unthemed
 
 MIX = "(the mix)"
 
@@ -28,22 +30,31 @@ def visible(token: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in token).replace(" ", "␣")
 
 
-def plot_distributions(
-    shares: Mapping[str, pd.Series],
-    lengths: Mapping[str, pd.Series],
-    colours: Mapping[str, str],
-    piece: Callable[[int], str],
-    chosen: str | None,
-    T: int,
-) -> Figure:
-    """Rank against frequency, and document lengths against T, for each source and MIX.
+def piece(tokenizer: Tokenizer | None, token: int) -> str:
+    return tokenizer.piece(token) if tokenizer else f"<id {token}>"
 
-    The `chosen` curve stands out. A click on a curve selects its name.
+
+def plot_distributions(
+    measured: Distributions,
+    blends: Mapping[str, Weights],
+    tokenizer: Tokenizer | None,
+    T: int | None = None,
+    chosen: str | None = None,
+) -> Figure:
+    """Rank against frequency, and document lengths, with a curve for each of `blends`.
+
+    A rule at `T` reads off the one named MIX. The `chosen` curve stands out, and a click selects a name.
     """
+    shares = {name: measured.frequencies(weights) for name, weights in blends.items()}
+    lengths = {name: measured.length_shares(weights) for name, weights in blends.items()}
+    colours = source_colours(measured.stats)
     figure = new_figure(2.9)
     ranks_axes, lengths_axes = figure.subplots(1, 2)
     seen = np.concatenate([each.index for each in lengths.values()])
-    shortest, longest = max(seen.min(initial=min(T / 2, 16)), 1), 1.5 * seen.max(initial=max(T, 4096))
+    shortest, longest = (
+        max(seen.min(initial=min((T or 32) / 2, 16)), 1),
+        1.5 * seen.max(initial=max(T or 0, 4096)),
+    )
     grid = np.unique(np.geomspace(shortest, longest, _POINTS).round().astype(int))
     is_crowded = len(shares) > _MOST_NAMED
     for name in sorted(shares, key=lambda name: name == chosen):
@@ -53,10 +64,11 @@ def plot_distributions(
         is_named = not is_crowded or name in (chosen, MIX)
         legend = literal(name, 22) if is_named else None
         marks = {"title": name, "key": name, "colour": colours.get(name)}
-        _curve(ranks_axes, *_by_rank(shares[name], piece), style | {"label": legend}, marks)
+        _curve(ranks_axes, *_by_rank(shares[name], tokenizer), style | {"label": legend}, marks)
         if len(lengths[name]):
             _curve(lengths_axes, *_by_length(lengths[name], grid), style, marks)
-    add_rule(lengths_axes, T, "T", readings=_readings(lengths[MIX]))
+    if T:
+        add_rule(lengths_axes, T, "T", readings=_readings(lengths[MIX]))
     ranks_axes.set(xscale="log", yscale="log")
     lengths_axes.set(xscale="log", xlim=(shortest, longest), ylim=(0, 1.32), yticks=np.linspace(0, 1, 5))
     for axes in (ranks_axes, lengths_axes):
@@ -66,7 +78,12 @@ def plot_distributions(
     ranks_axes.yaxis.set_major_formatter(FuncFormatter(lambda share, _: format_percent(share)))
     lengths_axes.yaxis.set_major_formatter(PercentFormatter(1))
     label(ranks_axes, "Token frequency by rank", "rank", "share of tokens")
-    label(lengths_axes, "Documents against T", "document length", "tokens in documents this short")
+    label(
+        lengths_axes,
+        "Documents against T" if T else "Documents",
+        "document length",
+        "tokens in documents this short",
+    )
     figure.legend(loc="outside right upper", fontsize=8, frameon=False, labelspacing=0.25, handlelength=1.2)
     return figure
 
@@ -103,12 +120,12 @@ def _curve(axes: Axes, x: Any, y: Any, tips: list[str], style: dict[str, Any], m
     add_marks(axes, x, y, tips, shape="line", **marks)
 
 
-def _by_rank(shares: pd.Series, piece: Callable[[int], str]) -> tuple[np.ndarray, np.ndarray, list[str]]:
+def _by_rank(shares: pd.Series, tokenizer: Tokenizer | None) -> tuple[np.ndarray, np.ndarray, list[str]]:
     ranked = shares[shares > 0].sort_values(ascending=False, kind="stable")
     ranks = np.unique(np.geomspace(1, max(ranked.size, 1), _POINTS).round().astype(int))[: ranked.size]
     points = ranked.iloc[ranks - 1]
     tips = [
-        f"{visible(piece(token))}\n{format_percent(share)} of its tokens, rank {rank:,}"
+        f"{visible(piece(tokenizer, token))}\n{format_percent(share)} of its tokens, rank {rank:,}"
         for rank, token, share in zip(ranks, points.index, points, strict=True)
     ]
     return ranks, points.to_numpy(), tips

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from nbkit.analysis.tokens.contamination import best_matches, describe_match, place_of
-from nbkit.analysis.tokens.items import shared_stretches
+from nbkit.analysis.tokens.matcher import shared_stretches
 from nbkit.core.errors import check_int, counted
 from nbkit.plots.style import GREY, ORANGE, escape
 
@@ -33,6 +33,8 @@ class _Shown:
 
 def show_matches(matches: pd.DataFrame, most: int = 50) -> object:
     """As a cell's last line, shows each item beside its best match, with the words that they share marked.
+
+        show_matches(contamination("data", "gsm8k/test.jsonl"))
 
     Args:
         matches: What `contamination` returned, or some of its rows.

@@ -1,66 +1,72 @@
-"""TokenExplorer: what is in each source, and how do they differ?"""
+"""TokenExplorer: what is in each source, how do they differ, and what should be taken out?"""
 
-from functools import cached_property, partial
+import itertools
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import ipywidgets as w
 import pandas as pd
 from matplotlib.figure import Figure
 
-from nbkit.analysis.tokens.audit import check_shards, find_leaks
-from nbkit.analysis.tokens.cuts import Cuts
-from nbkit.analysis.tokens.distributions import (
-    blend,
-    by_likeness,
-    distinctive,
-    divergence,
-    frequencies,
-    length_shares,
-    summarise,
-)
-from nbkit.analysis.tokens.stats import SAMPLE_TOKENS, SourceStats
-from nbkit.core.errors import Finding, check_choice, check_int, warn
+from nbkit.analysis.tokens.check import SHARD_KINDS, Checker, summarise
+from nbkit.analysis.tokens.stats import SAMPLE_TOKENS, Distributions
+from nbkit.core.errors import check_choice, check_int, counted, warn
 from nbkit.core.files import StrPath
-from nbkit.core.quantities import parse_count
-from nbkit.formats.tokenizer import Tokenizer
-from nbkit.mixture.corpus import Corpus, open_for_mixture, validation_split
+from nbkit.core.quantities import format_count, format_percent, parse_count
+from nbkit.formats.fields import Field
+from nbkit.mixture.corpus import Corpus
 from nbkit.mixture.spec import MIXTURES, Mixture, MixtureLike, load_mixture, normalise
-from nbkit.plots.style import source_colours
-from nbkit.plots.tokens import MIX, plot_distributions, plot_divergence
+from nbkit.plots.style import GREY, escape, source_colours
+from nbkit.plots.tokens import MIX, piece, plot_distributions, plot_divergence, visible
+from nbkit.widgets.browser import Clickable, button
 from nbkit.widgets.chart import Chart
-from nbkit.widgets.panel import Panel, note, row, tabs
-from nbkit.widgets.token_search import Clickable, SearchPage
-from nbkit.widgets.token_tables import (
-    COLUMNS,
-    checks_html,
-    contrast_html,
-    source_html,
-    status_html,
-    summary_html,
-)
+from nbkit.widgets.jobs import Job
+from nbkit.widgets.panel import Default, Panel, error_html, findings_html, note, row, table, tabs
+from nbkit.widgets.review import Review
+from nbkit.widgets.token_search import ScanBar, SearchPage, as_query
 
-_SHOWN_TOKENS = 12
+_T = Default(256)
+_SHOWN_TOKENS, _SHOWN_OF_A_PAIR = 12, 10
 _TOKENS_TAB, _SOURCES_TAB, _DIVERGENCE_TAB, _CHECKS_TAB, _SEARCH_TAB = range(5)
+_COLUMNS = {
+    "tokens": ("Tokens", format_count),
+    "sampled": ("Read", format_count),
+    "entropy": ("Entropy, bits", "{:.1f}".format),
+    "coverage": ("Vocabulary used", format_percent),
+    "mean_document": ("Mean document", "{:,.0f}".format),
+    "over_T": ("In documents over T", "{:.0%}".format),
+    "cut_by_windows": ("Cut by windows", "{:.1%}".format),
+    "cut_by_packing": ("Cut by packing", "{:.1%}".format),
+}
+_CUTS_NOTE = (
+    '<div class="nbkit-muted">The last two are shares of the documents that fit a row of T: those that plain '
+    'windows cut, and those that <code>packing="documents"</code> does. A dash means that too few fit.</div>'
+)
 
 
 class TokenExplorer(Panel):
-    """Token statistics of each source in `data_dir`, and of `mixture`.
+    """What each source holds and what is wrong with it, with a search and a button that cleans the data.
+
+        explorer = TokenExplorer("mixture.yaml", against="gsm8k/test.jsonl")
 
     Args:
         mixture: A preset's name, a dict or a file, as `MixtureLoader` takes. Its phases come first among
-            the mixes to choose from.
+            the mixes to choose from, and a file's settings serve for the arguments that are not given.
         data_dir: The folder that holds `tok`. None is `$NBKIT_DATA`, or else nbkit's samples.
         split: The folder in `tok` to look at. It is compared with "val", if there is one.
         T: The row length that documents are measured against, at first.
-        sample: The most tokens to read from each source, as a number or as text such as "20M".
-        tokenizer: A hub name, a folder or a tokenizer object. It turns ids into text, and ids past its
-            vocabulary are reported. None uses what `tok/meta.json` says.
+        sample: The most tokens to read from each source on opening, as a number or as text such as "20M".
+        tokenizer: A hub name, a folder or a tokenizer object. None uses what `tok/meta.json` says.
+        against: A benchmark whose items to look for, as `check` takes it.
+        field: Where the benchmark's rows have their text.
         **data: `eos_id`, `dtype` and `delimiter`, as `Corpus` takes them.
 
     Attributes:
         source, mix, T, search, tabs: The controls. Setting one's value is the same as using it.
         corpus: The `Corpus` that it opened.
-        findings: The signs of broken data that the Checks tab lists.
+        found, findings: The table that `check` gave, and a line for each source and kind in it.
+        review: The Checks tab's list. Its `places` are those that the button would take out.
     """
 
     def __init__(
@@ -69,40 +75,47 @@ class TokenExplorer(Panel):
         data_dir: StrPath | None = None,
         *,
         split: str = "train",
-        T: int = 256,
+        T: int | None = _T,
         sample: int | str = SAMPLE_TOKENS,
         tokenizer: Any = None,
+        against: Any = None,
+        field: Field = None,
         **data: Any,
     ) -> None:
         super().__init__()
-        self.findings: list[Finding] = []
         self._drawn_reach = (0.0, 0.0)  # the values of T that the curves on show have room for
         with self._opening():
-            T = check_int("T", T)
             given = None if mixture is None else load_mixture(mixture)
-            corpus = self.corpus = open_for_mixture(given, data_dir, split, **data)
+            saved: Mapping[str, Any] = given.settings if given else {}
+            T = check_int("T", saved.get("T", int(_T)) if T is None or isinstance(T, Default) else T)
+            data = {key: saved[key] for key in ("eos_id", "dtype", "delimiter") if key in saved} | data
+            self.corpus = Corpus.for_mixture(given, data_dir or saved.get("data_dir"), split, **data)
+            self._mixes = _mixes_on_offer(given, self.corpus.sizes)
+            self._checker = Checker(self.corpus, against=against, field=field, tokenizer=tokenizer)
+            self._tokenizer = self._checker.tokenizer
+            if self._tokenizer is None:
+                warn("No tokenizer is known, so tokens show as ids. Pass tokenizer= to see text.")
             sample = parse_count(sample, "sample")
-            self._measure(corpus, tokenizer, sample)
-            val = validation_split(corpus)
-            if val is not None:
-                self.findings += find_leaks(corpus, val, sample)
-            self._colours = source_colours(corpus.sizes)
-            self._mixes = _mixes_on_offer(given, corpus.sizes)
-            self._search_page = SearchPage(corpus, self._tokenizer, self._colours)
-            self._build(T, compared_val=val is not None)
+            self._measured = Distributions(self.corpus, sample, self._checker.vocab_size)
+            self._colours = source_colours(self.corpus.sizes)
+            self._build(T)
+            about = self.corpus.data_dir, split, [each.digest for each in self.corpus.sources.values()]
+            chosen = {"kept_documents": (self.review, "kept"), "added_hits": (self.review, "added")}
+            self._keep(about, source=self.source, mix=self.mix, T=self.T, **chosen)
+            self._show_found(self._checker.run(sample))
             self._refresh()
 
     @property
     def summary(self) -> pd.DataFrame:
         """A row a source, and last one for the mix."""
-        return pd.DataFrame.from_dict(
-            {name: self._summarise(name) for name in self._blends()}, orient="index"
-        )
+        T = check_int("T", self.T.value)
+        rows = {name: self._measured.summary(weights, T) for name, weights in self._blends().items()}
+        return pd.DataFrame.from_dict(rows, orient="index")
 
     @property
     def top_tokens(self) -> pd.DataFrame:
         """The chosen source's commonest tokens, by id: `token` and `share`."""
-        own = blend(self._shares, self._blends()[self.source.value])
+        own = self._measured.frequencies(self._blends()[self.source.value])
         return self._with_text(own[own > 0].nlargest(_SHOWN_TOKENS).to_frame("share"))
 
     @property
@@ -113,7 +126,7 @@ class TokenExplorer(Panel):
     @property
     def divergence(self) -> pd.DataFrame:
         """Jensen-Shannon divergence between each two sources, in bits."""
-        return self._by_likeness.loc[list(self._stats), list(self._stats)]
+        return self._measured.divergence.loc[list(self.corpus.sizes), list(self.corpus.sizes)]
 
     @property
     def hits(self) -> pd.Series:
@@ -125,100 +138,71 @@ class TokenExplorer(Panel):
         blends = self._blends()
         own = blends[check_choice("the source", source, blends)]
         if other is None:
-            others = [name for name in self._stats if name != source] or [source]
-            rest = dict.fromkeys(others, 1 / len(others))
+            rest = normalise({name: 1 for name in self.corpus.sizes if name != source} or own)
         else:
             rest = blends[check_choice("the other source", other, blends)]
-        return self._with_text(
-            distinctive(blend(self._shares, own), blend(self._shares, rest), _SHOWN_TOKENS)
-        )
+        return self._with_text(self._measured.distinctive(own, rest, _SHOWN_TOKENS))
 
     def figure(self) -> Figure:
         """The curves, or the heat map if its tab is open."""
         if self.tabs.selected_index == _DIVERGENCE_TAB:
-            return plot_divergence(self._by_likeness)
+            return plot_divergence(self._measured.divergence)
         return self._plot_curves(self.source.value)
 
-    @cached_property
-    def _by_likeness(self) -> pd.DataFrame:
-        return by_likeness(divergence(self._shares))
-
-    def _measure(self, corpus: Corpus, tokenizer: Any, sample: int) -> None:
-        named = None if tokenizer is None else Tokenizer(tokenizer)
-        self._tokenizer = named
-        if named is None and corpus.tokenizer is not None:
-            self._tokenizer = Tokenizer(corpus.tokenizer)
-            corpus.vocab_size = corpus.vocab_size or self._tokenizer.vocab_size
-        if self._tokenizer is None:
-            warn("No tokenizer is known, so tokens show as ids. Pass tokenizer= to see text.")
-        self._stats: dict[str, SourceStats] = {}
-        for name, stats, faults in check_shards(corpus, sample, named):
-            self._stats[name] = stats
-            self.findings += faults
-        self._vocab_size = corpus.vocab_size
-        self._shares = frequencies(self._stats)
-        self._cuts = Cuts(corpus, list(self._stats), sample)
-
     def _blends(self) -> dict[str, dict[str, float]]:
-        return {name: {name: 1.0} for name in self._stats} | {MIX: self._mixes[self.mix.value]}
-
-    def _summarise(self, name: str) -> dict[str, float]:
-        weights, T = self._blends()[name], check_int("T", self.T.value)
-        facts = summarise(self._stats, self._shares, weights, T, self._vocab_size)
-        return facts | self._cuts.shares(weights, T)
-
-    def _piece(self, token: int) -> str:
-        return self._tokenizer.piece(token) if self._tokenizer else f"<id {token}>"
+        return {name: {name: 1.0} for name in self.corpus.sizes} | {MIX: self._mixes[self.mix.value]}
 
     def _with_text(self, frame: pd.DataFrame) -> pd.DataFrame:
-        frame.insert(0, "token", [self._piece(token) for token in frame.index])
+        frame.insert(0, "token", [piece(self._tokenizer, token) for token in frame.index])
         return frame.rename_axis("id")
 
     def _plot_curves(self, chosen: str | None) -> Figure:
-        blends, T = self._blends(), check_int("T", self.T.value)
-        shares = {name: blend(self._shares, weights) for name, weights in blends.items()}
-        lengths = {name: length_shares(self._stats, weights) for name, weights in blends.items()}
-        return plot_distributions(shares, lengths, self._colours, self._piece, chosen, T)
+        T = check_int("T", self.T.value)
+        return plot_distributions(self._measured, self._blends(), self._tokenizer, T, chosen)
 
-    def _build(self, T: int, compared_val: bool) -> None:
-        self.source = w.Dropdown(options=[MIX, *self._stats], description="Source", layout={"width": "260px"})
+    def _build(self, T: int) -> None:
+        names = list(self.corpus.sizes)
+        self.source = w.Dropdown(options=[MIX, *names], description="Source", layout={"width": "260px"})
         self.mix = w.Dropdown(options=list(self._mixes), description="Mix", layout={"width": "220px"})
         self.T = w.IntText(T, description="T", step=64, layout={"width": "120px"})
         self.search = w.Text(description="Search", placeholder="text, then Enter", continuous_update=False)
         self.search.layout = {"flex": "1 1 200px", "max_width": "400px"}
         self._curves, self._tokens, self._table = Chart(), Clickable(), w.HTML()
-        self._contrast = Clickable().add_class("nbkit-pair")
-        orders = [("Name", ""), *((title, key) for key, (title, _) in COLUMNS.items())]
+        orders = [("Name", ""), *((title, key) for key, (title, _) in _COLUMNS.items())]
         self._order = w.Dropdown(options=orders, description="Sort by")
+        self._heat, self._contrast = Chart(), Clickable().add_class("nbkit-pair")
+        self._pair = [w.Dropdown(options=names, value=name, layout={"width": "48%"}) for name in names[:2]]
+        beside = w.VBox([w.HBox(self._pair), self._contrast], layout={"flex": "0 0 330px"})
+        divergence = w.HBox([self._heat, beside])
+        if len(names) == 1:
+            divergence.layout.display = "none"
+            divergence = w.VBox(
+                [divergence, w.HTML(note("There is only one source, so nothing to compare."))]
+            )
+        self._status, self._verdict, self._scan = w.HTML(), w.HTML(layout={"flex": "1"}), ScanBar()
+        self.check_all = button("Check all the data")
+        self.review = Review(self, self.corpus, self._tokenizer)
+        self._search_page = page = SearchPage(self.corpus, self._tokenizer, self._colours)
         pages = {
             "Tokens": w.VBox([self._curves, self._tokens]),
             "Sources": w.VBox([self._order, self._table]),
-            "Divergence": self._build_divergence(),
-            f"Checks ({len(self.findings)})": w.HTML(checks_html(self.findings, compared_val)),
-            "Search": self._search_page,
+            "Divergence": divergence,
+            "Checks": w.VBox([w.HBox([self._verdict, self._scan, self.check_all]), self.review]),
+            "Search": page,
         }
         self.tabs = tabs(pages).add_class("nbkit-token-tabs")
-        status = w.HTML(status_html(self._stats.values(), self.findings))
-        self._show(row(self.source, self.mix, self.T, self.search), status, self.tabs)
+        self._show(row(self.source, self.mix, self.T, self.search), self._status, self.tabs)
         self._on([self.source, self.T, self.tabs, self._order, *self._pair], self._refresh)
         self._on(self.mix, self._change_mix)
         self._on(self._curves, self._follow_curve, "selected")
         self._on(self._curves, self._follow_rule)
         self._on(self._heat, self._follow_square, "selected")
+        self._on(self.check_all, self._start_checking_all)
         self._on(self.search, self._search)
-        self._on(self._search_page.by_source, self._search_page.choose_source, "clicked")
-        for view in (self._tokens, self._contrast, self._search_page.lines):
+        self._on(page.by_source, page.choose_source, "clicked")
+        self._on(page.take_out, self._review_hits)
+        for view in (self._tokens, self._contrast, page.lines):
             self._on(view, partial(self._follow_token, view), "clicked")
-
-    def _build_divergence(self) -> w.Widget:
-        if len(self._stats) == 1:
-            self._heat, self._pair = Chart(), []
-            return w.HTML(note("There is only one source, so nothing to compare it with."))
-        self._heat = Chart()
-        narrow = {"width": "48%"}
-        self._pair = [w.Dropdown(options=list(self._stats), index=at, layout=narrow) for at in (0, 1)]
-        beside = w.VBox([w.HBox(self._pair), self._contrast], layout={"flex": "0 0 330px"})
-        return w.HBox([self._heat, beside])
 
     def _change_mix(self) -> None:
         self._drawn_reach = (0, 0)  # so that the curves are drawn again when next in sight
@@ -234,7 +218,7 @@ class TokenExplorer(Panel):
 
     def _follow_square(self) -> None:
         for control, place in zip(self._pair, str(self._heat.selected).split(","), strict=True):
-            control.value = self._by_likeness.index[int(place)]
+            control.value = self._measured.divergence.index[int(place)]
         self._refresh()
 
     def _follow_token(self, view: Clickable) -> None:
@@ -246,15 +230,68 @@ class TokenExplorer(Panel):
             self.tabs.selected_index = _SEARCH_TAB
         self._search_page.look_for(self.search.value)
 
+    def _review_hits(self) -> None:
+        self.review.add(self._search_page.places(), f"has “{self._search_page.name}”")
+        self.tabs.selected_index = _CHECKS_TAB
+
+    def _start_checking_all(self) -> None:
+        self.check_all.layout.display = "none"
+        self._scan.end()
+        self._scan.job = Job(self._check_all, "nbkit-check")
+
+    def _check_all(self, job: Job) -> None:
+        """The scan's thread."""
+        total, read, chunks = sum(self.corpus.sizes.values()), 0, itertools.count()
+
+        def advance(tokens: int) -> None:
+            nonlocal read
+            read += tokens
+            if job.stopped.is_set():
+                raise InterruptedError
+            if next(chunks) % 256 == 0:
+                self._scan.show(read / total)
+
+        try:
+            found = self._checker.run(advance=advance)
+            with self._reporting(self.check_all):
+                self._show_found(found)
+        except Exception as error:
+            self._verdict.value += "" if job.stopped.is_set() else error_html(error)
+            self.check_all.layout.display = None
+        finally:
+            self._scan.show(None)
+
+    def _show_found(self, found: pd.DataFrame) -> None:
+        self.found, self.findings = found, summarise(found, self.corpus)
+        read, total = sum(found.attrs["read"].values()), sum(self.corpus.sizes.values())
+        scope = "in this sample" if read < total else "in all the data"
+        counts = [f"{kind} ({count:,})" for kind, count in found["kind"].value_counts().items()]
+        sampled = sum(each.sampled for each in self._measured.stats.values())
+        status = f"Sampled: {format_count(sampled)} of {format_count(total)} tokens were read."
+        self._status.value = note(status) if sampled < total else ""
+        if counts:
+            self._status.value += note(f"Found {scope}: {', '.join(counts)}. See Checks.", "warning")
+
+        sought = ["duplicates", "loops", *(["validation text"] if self._checker.validation else [])]
+        sought += [
+            f"{counted(each['items'], 'item')} of {name}" for name, each in found.attrs["benchmarks"].items()
+        ]
+        verdict = f"Looked {scope}, {format_count(read)} tokens, for {', '.join(sought)} and broken shards."
+        if not counts:
+            verdict += f" Nothing was found{' in this sample' * (read < total)}."
+        self._verdict.value = note(verdict, "info" if counts or read < total else "good")
+        self._verdict.value += findings_html(summarise(found[found["kind"].isin(SHARD_KINDS)], self.corpus))
+        self.check_all.layout.display = None if read < total else "none"
+        self.review.refusal = "Only a sample is checked. Press “Check all the data” first." * (read < total)
+        self.review.show(found)
+
     def _refresh(self) -> None:
         T = check_int("T", self.T.value)
         if self.tabs.selected_index == _TOKENS_TAB:
             self._show_source(self.source.value, T)
         elif self.tabs.selected_index == _SOURCES_TAB:
-            self._table.value = summary_html(
-                self.summary, self._order.value, self.source.value, self._colours
-            )
-        elif self.tabs.selected_index == _DIVERGENCE_TAB and self._pair:
+            self._show_summary()
+        elif self.tabs.selected_index == _DIVERGENCE_TAB and len(self._pair) == 2:
             self._show_pair(*(control.value for control in self._pair))
 
     def _show_source(self, name: str, T: int) -> None:
@@ -264,25 +301,73 @@ class TokenExplorer(Panel):
             self._curves.show(figure)
             self._drawn_reach = figure.axes[1].get_xlim()
         self._curves.selected, self._curves.value = name, T
-        tokens = self.top_tokens, self.distinctive_tokens
-        self._tokens.value = source_html(name, self._summarise(name), T, *tokens, self._colours)
+        facts = self._measured.summary(self._blends()[name], T)
+        line = f"{format_count(facts['tokens'])} tokens, {facts['entropy']:.1f} bits of entropy"
+        if pd.notna(facts["over_T"]):
+            line += f", {facts['over_T']:.1%} in documents longer than {T:,}"
+        packing = '<code>packing="documents"</code>'
+        if pd.isna(facts["cut_by_windows"]):
+            line += f".<br>Too few documents fit a row to say what {packing} would save."
+        else:
+            windows, documents = (f"<b>{facts[f'cut_by_{each}']:.1%}</b>" for each in ("windows", "packing"))
+            line += f".<br>Of the documents that fit a row, plain windows cut {windows}"
+            line += f", and {packing} cuts {documents}."
+        colour = self._colours.get(name, GREY)
+        tables = _tokens_html("Commonest", self.top_tokens, colour)
+        tables += _tokens_html("Most distinctive", self.distinctive_tokens, colour)
+        self._tokens.value = (
+            f'<b>{self._named(name)}</b>: {line}<div class="nbkit-token-tables">{tables}</div>'
+        )
+
+    def _show_summary(self) -> None:
+        summary, order, rows = self.summary, self._order.value, []
+        sources = summary.drop(MIX).sort_values(order, ascending=False) if order else summary.drop(MIX)
+        for name, values in summary.loc[[MIX, *sources.index]].iterrows():
+            cells = [
+                "–" if pd.isna(values[key]) else show(values[key]) for key, (_, show) in _COLUMNS.items()
+            ]
+            rows.append(
+                [f"<b>{self._named(name)}</b>" if name == self.source.value else self._named(name), *cells]
+            )
+        header = ["Source", *(title for title, _ in _COLUMNS.values())]
+        self._table.value = f'<div class="nbkit-scrolling">{table(header, rows)}</div>{_CUTS_NOTE}'
 
     def _show_pair(self, first: str, second: str) -> None:
-        table = self._by_likeness
+        bits = self._measured.divergence
         if self._heat.selected is None:  # no control changes the picture
-            self._heat.show(plot_divergence(table))
-        self._heat.selected = f"{table.index.get_loc(first)},{table.index.get_loc(second)}"
-        tokens = {first: self.contrast(first, second), second: self.contrast(second, first)}
-        self._contrast.value = contrast_html(tokens, table.loc[first, second], self._colours)
+            self._heat.show(plot_divergence(bits))
+        self._heat.selected = f"{bits.index.get_loc(first)},{bits.index.get_loc(second)}"
+        html = f"{bits.loc[first, second]:.2f} bits apart. These tell them apart:"
+        html += '<div class="nbkit-token-tables">'
+        for name, other in ((first, second), (second, first)):
+            tokens = self.contrast(name, other).head(_SHOWN_OF_A_PAIR).rename(columns={"elsewhere": "other"})
+            html += _tokens_html(self._named(name), tokens, self._colours[name])
+        self._contrast.value = (
+            f"{html}</div>" if first != second else "Choose two sources, or click a square."
+        )
+
+    def _named(self, name: str) -> str:
+        colour = self._colours.get(name, "var(--nbkit-ink)")
+        return f'<span class="nbkit-swatch" style="background:{colour}"></span>{escape(name)}'
+
+
+def _tokens_html(title: str, frame: pd.DataFrame, colour: str) -> str:
+    """Each token over a bar of its share. `title` is HTML already."""
+    rows = []
+    for token_id, token, share, *others in frame.itertuples():
+        text = escape(visible(token))
+        bar = f"--bar:{share / frame['share'].max():.0%};--colour:{colour}44"
+        action = f'data-choice="{escape(as_query([token_id]))}" tabindex="0"'
+        tip = f"{text} (id {token_id}). Click to search for it."
+        cell = f'<span class="nbkit-text" {action} style="{bar}" title="{tip}">{text}</span>'
+        rows.append([cell, *map(format_percent, [share, *others])])
+    none = ['<span class="nbkit-muted">None stands out.</span>']
+    return table([title, *frame.columns[1:].str.title()], rows or [none])
 
 
 def _mixes_on_offer(given: Mixture | None, sizes: dict[str, int]) -> dict[str, dict[str, float]]:
     """The given mixture's phases, two plain mixes, and the presets whose sources are all there."""
-    mixes = {}
-    if given is not None:
-        for number, phase in enumerate(given.over(sizes).phases, 1):
-            mixes[f"{number}. {phase.name}"] = phase.weights
-    mixes["natural"] = normalise(sizes)
-    mixes["uniform"] = normalise(dict.fromkeys(sizes, 1))
-    presets = {name: weights for name, weights in MIXTURES.items() if sizes.keys() >= weights.keys()}
-    return mixes | presets
+    phases = given.over(sizes, strict=None).phases if given else []
+    mixes = {f"{number}. {phase.name}": phase.weights for number, phase in enumerate(phases, 1)}
+    mixes |= {"natural": normalise(sizes), "uniform": normalise(dict.fromkeys(sizes, 1))}
+    return mixes | {name: weights for name, weights in MIXTURES.items() if sizes.keys() >= weights.keys()}

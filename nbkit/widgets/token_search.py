@@ -4,21 +4,24 @@ import itertools
 import re
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import ipywidgets as w
-import traitlets
+import pandas as pd
 
+from nbkit.analysis.tokens.contamination import describe_place
 from nbkit.core.errors import counted, warn
 from nbkit.core.quantities import format_count
 from nbkit.formats.tokenizer import Tokenizer
-from nbkit.mixture.corpus import Corpus, Pattern, patterns_of, scan, shards_by_source
+from nbkit.mixture.corpus import Corpus
+from nbkit.mixture.search import Hits
 from nbkit.mixture.shards import Shard
 from nbkit.plots.style import escape
 from nbkit.plots.tokens import visible
-from nbkit.widgets.panel import Job, View, error_html, note, script, table
-from nbkit.widgets.token_tables import Colours, as_query
+from nbkit.widgets.browser import Clickable, button
+from nbkit.widgets.jobs import Job
+from nbkit.widgets.panel import Section, error_html, note, table
 
 _SHOWN_HITS = 60
 _CONTEXT_TOKENS = 24
@@ -30,16 +33,35 @@ _HINT = "Type a text in the Search box and press Enter, or click a token in any 
 _WITH_HITS = "The first are shown. Click a source for its own, or a token to search for it."
 _WITHOUT_HITS = "Case matters, and part of a word is seldom found."
 
-
 _Piece = tuple[list[int], str]  # some tokens, and their text
 
 
-class Clickable(View):
-    """HTML in which a click on an element with `data-choice` sets `clicked["choice"]`."""
+def as_query(ids: Iterable[int]) -> str:
+    """What to type in the search box for exactly these tokens."""
+    return "".join(f"<id {token}>" for token in ids)
 
-    _esm = script("clickable")
-    value = traitlets.Unicode().tag(sync=True)
-    clicked = traitlets.Dict().tag(sync=True)
+
+class ScanBar(w.HBox):
+    """The progress of a scan in the background, and a button that stops it. Hidden while there is none."""
+
+    def __init__(self) -> None:
+        self.job: Job | None = None
+        self.stop, self._bar = button("Stop"), w.FloatProgress(max=1, layout={"width": "160px"})
+        self.stop.on_click(lambda _: self.job and self.job.stop())
+        super().__init__([self._bar, self.stop], layout={"display": "none", "flex": "none"})
+
+    def show(self, share: float | None) -> None:
+        self._bar.value, self.layout.display = share or 0, "none" if share is None else None
+
+    def end(self) -> None:
+        if self.job:
+            self.job.end()
+        self.job = None
+
+    def close(self) -> None:
+        if getattr(self, "job", None):
+            self.end()
+        super().close()
 
 
 class _Hit(NamedTuple):
@@ -49,22 +71,21 @@ class _Hit(NamedTuple):
     length: int
 
 
-class SearchPage(w.VBox):
-    def __init__(self, corpus: Corpus, tokenizer: Tokenizer | None, colours: Colours) -> None:
-        self._sources, self._sizes = shards_by_source(corpus), corpus.sizes
-        self._tokenizer, self._colours = tokenizer, colours
-        self._job: Job | None = None
+class SearchPage(Section):
+    def __init__(self, corpus: Corpus, tokenizer: Tokenizer | None, colours: Mapping[str, str]) -> None:
+        self._corpus, self._sizes, self._tokenizer, self._colours = corpus, corpus.sizes, tokenizer, colours
+        self._query: Any = None  # a text, or ids
         self._only: str | None = None  # the source whose hits are shown
-        self._if_none = ""  # what to advise if nothing is found
         self._drawing = threading.Lock()  # the scan's thread and the reader both cause drawing
-        self.status = w.HTML(note(_HINT))
-        self._progress = w.FloatProgress(max=1, layout={"width": "160px"})
-        self.stop = w.Button(description="Stop", layout={"width": "70px"})
-        self.stop.on_click(lambda _: self._job and self._job.stop())
-        self._running = w.HBox([self._progress, self.stop], layout={"display": "none", "flex": "none"})
+        self.scan, self.status = ScanBar(), w.HTML(layout={"flex": "1"})
+        self.take_out = button(
+            "Take these out…", "Add the documents that have these hits to those under Checks"
+        )
         self.by_source = Clickable().add_class("nbkit-counts")
         self.lines = Clickable().add_class("nbkit-hits")
-        super().__init__([w.HBox([self._running, self.status]), w.HBox([self.by_source, self.lines])])
+        super().__init__(
+            w.HBox([self.scan, self.status, self.take_out]), w.HBox([self.by_source, self.lines])
+        )
         self._clear()
 
     def look_for(self, typed: str) -> None:
@@ -74,11 +95,13 @@ class SearchPage(w.VBox):
             return
         is_ids = _IDS.fullmatch(typed) or (self._tokenizer is None and _BARE_IDS.fullmatch(typed))
         ids = [int(number) for number in re.findall(r"\d+", typed)] if is_ids else None
-        patterns = patterns_of(ids or typed, self._tokenizer)
-        self._if_none = "" if ids else _WITHOUT_HITS
-        name = visible("".join(text for _, text in self._pieces(ids))) if ids and self._tokenizer else typed
+        self._query = ids or typed
+        found = self._corpus.search(self._query, self._tokenizer)
+        self.name = (
+            visible("".join(text for _, text in self._pieces(ids))) if ids and self._tokenizer else typed
+        )
         ended = threading.Event()
-        self._job = Job(lambda job: self._scan(patterns, name, job, ended), "nbkit-search")
+        self.scan.job = Job(lambda job: self._scan(found, job, ended), "nbkit-search")
         ended.wait(_QUICK_SECONDS)
 
     def choose_source(self) -> None:
@@ -88,68 +111,63 @@ class SearchPage(w.VBox):
         self._draw()
 
     def final_counts(self) -> dict[str, int]:
-        if self._job:
-            self._job.wait()
+        if self.scan.job:
+            self.scan.job.wait()
             if self._scanned != self._sizes:
                 warn("The search stopped before the end of the data, so these counts are too low.")
         return self._counts
 
-    def close(self) -> None:
-        if getattr(self, "_job", None):
-            self._clear()
-        super().close()
+    def places(self) -> pd.DataFrame:
+        """Every hit, or those of the chosen source. The scan keeps only a few, so the data is read again."""
+        found = self._corpus.find(self._query, None, tokenizer=self._tokenizer)
+        return found[found["source"] == self._only] if self._only else found
 
     def _clear(self) -> None:
-        if self._job:
-            self._job.end()
-        self._job = None
+        self.scan.end()
         self._counts = dict.fromkeys(self._sizes, 0)
         self._scanned = dict.fromkeys(self._sizes, 0)
         self._hits: dict[str, list[_Hit]] = {name: [] for name in self._sizes}
         self._only = None
         self._drawn: list[_Hit] = []
         self.status.value, self.by_source.value, self.lines.value = note(_HINT), "", ""
+        self.take_out.layout.display = "none"
 
-    def _scan(self, patterns: Sequence[Pattern], name: str, job: Job, ended: threading.Event) -> None:
+    def _scan(self, chunks: Iterable[Hits], job: Job, ended: threading.Event) -> None:
         """The scan's thread."""
         redraw_at = time.monotonic() + _QUICK_SECONDS
-        self.status.value = f"Searching for {_quoted(name)}"
+        self.status.value = f"Searching for {_quoted(self.name)}"
         try:
-            for found in scan(self._sources, patterns):
+            for found in chunks:
                 self._counts[found.source] += len(found.offsets)
                 self._scanned[found.source] += found.scanned
                 hits = self._hits[found.source]
-                places = itertools.islice(
-                    zip(found.offsets, found.lengths, strict=True), _SHOWN_HITS - len(hits)
-                )
-                hits += [_Hit(found.source, found.shard, int(at), int(length)) for at, length in places]
+                room = _SHOWN_HITS - len(hits)
+                places = zip(found.offsets[:room].tolist(), found.lengths[:room].tolist(), strict=True)
+                hits += [_Hit(found.source, found.shard, *place) for place in places]
                 if job.stopped.is_set():
                     break
                 if time.monotonic() > redraw_at:
-                    self._running.layout.display = None
-                    self._report(name, "Searching")
+                    self.scan.show(sum(self._scanned.values()) / sum(self._sizes.values()))
+                    self._report("Searching")
                     redraw_at = time.monotonic() + _REDRAW_SECONDS
-            self._report(name, "Stopped")
+            self._report("Stopped")
         except Exception as error:
             self.status.value = error_html(error)
         finally:
-            self._running.layout.display = "none"
+            self.scan.show(None)
             ended.set()
 
-    def _report(self, name: str, unfinished: str) -> None:
-        scanned, total, hits = (
-            sum(self._scanned.values()),
-            sum(self._sizes.values()),
-            sum(self._counts.values()),
-        )
+    def _report(self, unfinished: str) -> None:
+        scanned, total, hits = (sum(each.values()) for each in (self._scanned, self._sizes, self._counts))
         self._draw()
-        self._progress.value = scanned / total
-        status = f"<b>{counted(hits, 'hit')}</b> for {_quoted(name)} in "
+        status = f"<b>{counted(hits, 'hit')}</b> for {_quoted(self.name)} in "
         if scanned < total:
             status = f"{unfinished}: {status}the first {format_count(scanned)} of "
         status += f"{format_count(total)} tokens."
-        advice = _WITH_HITS if hits else self._if_none if scanned == total else ""
+        is_missed = scanned == total and isinstance(self._query, str)
+        advice = _WITH_HITS if hits else _WITHOUT_HITS if is_missed else ""
         self.status.value = f'{status} <span class="nbkit-muted">{advice}</span>'
+        self.take_out.layout.display = None if hits else "none"
 
     def _draw(self) -> None:
         with self._drawing:
@@ -184,7 +202,8 @@ class SearchPage(w.VBox):
         # The context may begin or end inside a character.
         pieces[0], pieces[2] = _from_whole(pieces[0]), _from_whole(pieces[2][::-1])[::-1]
         before, match, after = map(_pieces_html, pieces)
-        place = escape(f"{hit.source}: {hit.shard.path}, token {hit.offset:,}")
+        [origin], [row] = hit.shard.origins([hit.offset])
+        place = escape(describe_place(hit.source, hit.shard.path, hit.offset, origin, row))
         return (
             f'<div class="nbkit-hit" title="{place}">'
             f'<span class="nbkit-swatch" style="background:{self._colours[hit.source]}"></span>'

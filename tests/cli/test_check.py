@@ -1,9 +1,13 @@
+import io
 import json
+import re
+import sys
 
 import pyarrow as pa
 import pytest
 
 from nbkit import SAMPLES, cli, tokenize
+from tests.mixture import formats
 
 PROMPTS = ["What is two and two?", "Name a river."]
 
@@ -45,7 +49,8 @@ def test_against_names_the_items_in_shards_and_prompts(tmp_path, monkeypatch, ca
     assert cli.main(command) == 0
     said = capsys.readouterr().out
     assert "has 1 of the 2 items of prompts/test.jsonl. Counting from 0: 1." in said
-    assert "100% of item 1 is in" in said and "item 0" not in said and "0 errors, 1 warning" in said
+    assert "100% of item 1 " in said and "item 0" not in said
+    assert f"0 errors, {1 + (data == 'prompts')} warning" in said  # in the folder, it is a duplicate too
     for wrong in (["--against-field", "nothing"], ["--against", "nowhere.jsonl"]):
         assert cli.main(command + wrong) == 1
         assert wrong[1] in capsys.readouterr().err
@@ -63,9 +68,52 @@ def test_every_benchmark_is_looked_for_and_each_shard_is_named(tmp_path, monkeyp
     tokenize(sources, "data", tokenizer=SAMPLES / "tok/tokenizer", field="q", val_fraction=0)
     command = ["check", "data/tok/train/a/00000", "data/tok/train/b/00000.*", "--against", "a.jsonl"]
     assert cli.main(command) == 1
-    assert "with --against-field" in capsys.readouterr().err
+    assert "--against-field" in capsys.readouterr().err
     assert cli.main([*command, "--against", "b.jsonl", "--against-field", "q"]) == 0
     said = capsys.readouterr().out
     for name in texts:
-        assert f"train/{name}/00000.bin: has 1 of the 1 item of {name}.jsonl" in said
+        assert re.search(rf"train/{name}/00000.bin: contamination: .* item 0 of {name}.jsonl", said)
     assert "0 errors, 2 warnings" in said
+
+
+def write_rows(path, rows):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("\n".join(map(json.dumps, rows)))
+    return path
+
+
+def test_a_folder_of_prompts_is_one_set(tmp_path, capsys):
+    for name, answer in {"part-0": "4", "part-1": "5", "test": "6"}.items():
+        write_rows(tmp_path / f"{name}.jsonl", [{"question": PROMPTS[0], "answer": answer}])
+    cli.main(["check", str(tmp_path)])
+    said = capsys.readouterr().out
+    assert "conflicting" in said and "in 3 rows" in said
+
+
+def test_a_report_survives_a_narrow_encoding(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+    assert cli.main(["check", str(write_rows(tmp_path / "数.jsonl", [{"prompt": "几？"}] * 2))]) == 0
+    assert b"duplicate" in sys.stdout.buffer.getvalue()
+
+
+def test_the_page_and_the_json_give_places_and_keep_text_as_text(tmp_path, capsys):
+    texts = ["<script>alert(1)</script> twice"] * 2 + ["Sale!" + " buy now," * 200]
+    rows, data = write_rows(tmp_path / "web.jsonl", [{"text": each} for each in texts]), tmp_path / "data"
+    tokenize({"a": rows, "b&c": rows}, data, tokenizer=SAMPLES / "tok/tokenizer", val_fraction=0)
+    assert cli.main(["check", str(data), "--json", "--html", str(tmp_path / "report.html")]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["errors"], report["warnings"]) == (0, 4)
+    assert [each["kind"] for each in report["places"]] == ["duplicate"] * 4 + ["repetition"] * 2
+    assert {"split": "train", "source": "b&c", "offset": 0}.items() <= report["places"][1].items()
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert page.count("<svg") == 2 and "&lt;script&gt;alert(1)" in page and "web.jsonl, row 2)" in page
+    assert "<script" not in page and not re.search(r'(src|href)="(?!#|data:)', page)
+
+
+def test_a_broken_shard_fails_the_check_and_a_sample_says_that_it_is_one(tmp_path, capsys):
+    formats.write_corpus(tmp_path, {"sound": [9000], "cut": [99]})
+    (tmp_path / "tok/train/cut/0.bin").write_bytes(b"\1\2\3")
+    assert cli.main(["check", str(tmp_path), "--sample", "4K", "--json"]) == 1
+    report = json.loads(capsys.readouterr().out)
+    assert [(each["kind"], each["offset"]) for each in report["places"]] == [("format", None)]
+    assert "only a sample of 4K" in report["findings"][0]["text"]

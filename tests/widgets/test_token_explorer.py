@@ -5,10 +5,11 @@ import re
 import threading
 import weakref
 
+import numpy as np
 import pytest
 
-from nbkit import SAMPLES, Corpus, DataWarning, cli, tokenize
-from nbkit.mixture import corpus as search
+from nbkit import SAMPLES, Corpus, DataWarning, MixtureLoader, cli, tokenize
+from nbkit.mixture import search
 from nbkit.plots.style import to_png
 from nbkit.widgets import TokenExplorer, token_search
 from tests.mixture import formats
@@ -39,7 +40,7 @@ def test_names_stay_text_and_faults_are_listed(tmp_path):
     for page in range(4):
         explorer.tabs.selected_index = page
         assert explorer.error is None and to_png(explorer.figure())
-    assert "&lt;script&gt;" in explorer._table.value and "<script>" not in explorer.tabs.children[3].value
+    assert "&lt;script&gt;" in explorer._table.value and "<script>" not in explorer.review.page.value
     assert [finding.where for finding in explorer.findings] == [f"train/{name}"]
 
 
@@ -49,7 +50,7 @@ def test_a_wrong_path_is_a_message(tmp_path):
 
 def test_a_named_tokenizer_gives_the_vocabulary_here_as_in_nbkit_check(tmp_path, capsys):
     formats.raw(formats.source_folder(tmp_path, "web"), [[500, 5000]])
-    meta = {"eos_id": formats.EOS, "dtype": "uint16", "vocab_size": 6000}
+    meta = {"eos_id": formats.EOS, "dtype": "uint16"}
     (tmp_path / "tok/meta.json").write_text(json.dumps(meta))
     assert not TokenExplorer(data_dir=tmp_path).findings
     tokenizer = str(SAMPLES / "tok/tokenizer")
@@ -109,9 +110,9 @@ def test_a_search_counts_every_hit_and_a_click_searches_for_that_token():
     wanted = corpus.find("return", limit=None)["source"].value_counts()
     assert wanted.min() > 100 and explorer.hits[explorer.hits > 0].to_dict() == wanted.to_dict()
     assert explorer.tabs.selected_index == 4 and f"{wanted.sum():,} hits" in page.status.value
-    assert set(re.findall(r'title="(\w+): ', page.lines.value)) == set(wanted.index)
+    assert set(re.findall(r'title="(\w+), ', page.lines.value)) == set(wanted.index)
     page.by_source.clicked = {"choice": str(list(corpus.sizes).index("code_go"))}
-    assert set(re.findall(r'title="(\w+): ', page.lines.value)) == {"code_go"}
+    assert set(re.findall(r'title="(\w+), ', page.lines.value)) == {"code_go"}
 
     token = explorer.top_tokens.index[0]
     explorer._tokens.clicked = {
@@ -128,18 +129,19 @@ def test_a_long_search_shows_its_progress_and_can_be_stopped(tmp_path, monkeypat
     explorer = TokenExplorer(data_dir=tmp_path, eos_id=formats.EOS)
     page, waiting, go_on = explorer._search_page, threading.Event(), threading.Event()
 
-    def slow_scan(sources, patterns):
-        for hits in search.scan(sources, patterns):
+    def slowly(chunks):
+        for hits in chunks:
             yield hits
             waiting.set()
             go_on.wait(30)
 
     monkeypatch.setattr(search, "_CHUNK_TOKENS", 10)
-    monkeypatch.setattr(token_search, "scan", slow_scan)
+    at_full_speed = explorer.corpus.search
+    monkeypatch.setattr(explorer.corpus, "search", lambda *query: slowly(at_full_speed(*query)))
     monkeypatch.setattr(token_search, "_QUICK_SECONDS", -1)
     explorer.search.value = "500"
     assert waiting.wait(30) and "Searching: <b>10 hits" in page.status.value
-    page.stop.click()
+    page.scan.stop.click()
     go_on.set()
     with pytest.warns(DataWarning, match="stopped"):
         assert explorer.hits["web"] == 20
@@ -157,4 +159,37 @@ def test_a_hits_context_never_ends_inside_a_character(tmp_path):
     explorer.search.value = "return"
     assert explorer.hits.sum() == 3
     shown = explorer._search_page.lines.value
-    assert "苹" in shown and "\\x" not in shown
+    assert "苹" in shown and "\\x" not in shown and "zh.jsonl, row 2)" in shown
+
+
+def test_the_explorer_tells_the_shares_that_an_epoch_of_the_loader_cuts(tmp_path):
+    T, lengths = 32, np.random.default_rng(0).integers(3, 45, 300)
+    documents = [list(1000 + 100 * number + np.arange(size)) for number, size in enumerate(lengths)]
+    formats.raw(formats.source_folder(tmp_path, "web"), documents)
+    settings = {"eos_id": formats.EOS, "dtype": "uint16", "delimiter": "after"}
+    explorer = TokenExplorer(data_dir=tmp_path, T=2 * T, **settings)
+    explorer.T.value = T
+    rows = int((lengths + 1).sum() - 1) // T
+    fitting = np.flatnonzero((lengths < T) & ((lengths + 1).cumsum() <= rows * T))
+    for packing, column in [("windows", "cut_by_windows"), ("documents", "cut_by_packing")]:
+        loader = MixtureLoader(
+            "train", {"web": 1}, T, rows, 0, 0, tmp_path, sampling="exact", packing=packing, **settings
+        )
+        text = "|".join(f" {' '.join(map(str, row))} " for row in loader.batch(0).inp.tolist())
+        whole = [[*documents[number], formats.EOS] for number in fitting]
+        cut = np.mean([f" {' '.join(map(str, ids))} " not in text for ids in whole])
+        assert explorer.summary.loc["web", column] == pytest.approx(cut)
+        assert f"<b>{cut:.1%}</b>" in explorer._tokens.value
+    explorer.T.value = 2
+    assert explorer.error is None and "Too few documents fit" in explorer._tokens.value
+
+
+def test_a_saved_mixture_opens_with_its_own_data_and_settings(tmp_path):
+    formats.raw(formats.source_folder(tmp_path / "data", "web"), [[500, 501]])
+    settings = {"data_dir": "data", "T": 48, "eos_id": formats.EOS}
+    saved = tmp_path / "mixture.yaml"
+    saved.write_text(json.dumps({"format": 2, "phases": [{"weights": {"web": 1}}], "loader": settings}))
+    explorer = TokenExplorer(saved)
+    assert (explorer.corpus.sizes, explorer.T.value) == ({"web": 3}, 48)
+    assert TokenExplorer(saved, T=256).T.value == 256
+    assert "englsh" in str(TokenExplorer({"englsh": 1, "math": 1}).error)

@@ -1,8 +1,9 @@
 """Which of a benchmark's items occur in shards or prompts?"""
 
-import heapq
+import contextlib
+import functools
 import os
-from collections import Counter, defaultdict
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,34 +11,26 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from nbkit.analysis.tokens.items import FEWEST_WORDS, GAP, Items
-from nbkit.analysis.tokens.runs import Speller, character_speller, code_points
-from nbkit.analysis.tokens.stats import document_marks
-from nbkit.analysis.tokens.texts import Text, field_of, is_prose, read_texts, rereadable
+from nbkit.analysis.tokens.matcher import FEWEST_WORDS, GAP, Items, Speller, character_speller, code_points
+from nbkit.analysis.tokens.stats import CHUNK, Chunk, spans
 from nbkit.core.errors import DataError, check_int, counted, some, warn
 from nbkit.core.files import local_path
 from nbkit.core.progress import Progress
-from nbkit.formats.fields import Field
+from nbkit.formats.chat import SYSTEM_ROLES, text_of
+from nbkit.formats.fields import Field, check_field, content_of
+from nbkit.formats.records import Records
 from nbkit.formats.tokenizer import Tokenizer
-from nbkit.mixture.corpus import Corpus, get_source, shards_by_source, tokenizer_of
+from nbkit.mixture.corpus import Corpus
 from nbkit.mixture.shards import ENDINGS, at_path_or_prefix
-from nbkit.prompts.dataset import RLJSONLDataset
+from nbkit.prompts.dataset import RLJSONLDataset, reader_of
+from nbkit.prompts.sources import find_sources
 
-_CHUNK = 1 << 16  # tokens or characters; the matcher's arrays then stay in the processor's cache
-_MARGINS_PER_CHUNK = 16  # at least, so that long items do not have most tokens read twice
+MIN_SHARE = 0.5
+
 _CONTEXT_TOKENS, _CONTEXT_CHARACTERS = 24, 120  # on each side of a match
 _OPENING = 60  # characters of an item, in a line about it
-_TYPES = {"item": int, "share": float, "offset": int, "prompt": int, "row": int}
-
-
-class _InShard(NamedTuple):
-    source: str
-    file: str
-    offset: int
-    context: np.ndarray  # the match's tokens, and a few on each side
-
-
-_Found = tuple[int, float, Any]  # the item, as Items numbers them, its share, and an _InShard or a Text
+_SPELT_AS_A_PATH = re.compile(r"[!-~]*[/\\.*][!-~]+")
+_TYPES = {"item": int, "share": float, "offset": int, "prompt": int, "row": "Int64"}
 
 
 def contamination(
@@ -47,10 +40,12 @@ def contamination(
     field: Field = None,
     data_field: Field = None,
     tokenizer: Any = None,
-    min_share: float = 0.5,
-    limit: int | None = 100,
+    min_share: float = MIN_SHARE,
+    limit: int | None = None,
 ) -> pd.DataFrame:
     """The places where a benchmark's items occur in the data, a row a match. All the data is read.
+
+        found = contamination("data", "gsm8k/test.jsonl", field="question")
 
     An item matches where `min_share` of its words lie in runs of 8 that occur close together in one
     document. Case, white space and the way words are split into tokens do not matter, and what many items
@@ -58,65 +53,128 @@ def contamination(
 
     Args:
         data: A data folder, whose train split is read, a `Corpus`, or the paths or globs of shards. Or
-            prompts: an `RLJSONLDataset`, or anything that it takes as `paths`. None is `$NBKIT_DATA`, or
-            else nbkit's samples.
-        benchmark: Anything that `RLJSONLDataset` takes as `paths`, such a dataset, or a list of texts.
+            prompts: an `RLJSONLDataset`, anything that it takes as `paths`, or a list of texts. Every turn
+            of a chat is searched, before any truncation. None is `$NBKIT_DATA`, or else nbkit's samples.
+        benchmark: Prompts, in any of those forms. A row with no usable text is an error.
         field: Where a benchmark's row has its text, as for `RLJSONLDataset`. A chat is its user turns.
         data_field: The same for prompts. None takes a dataset's own, or else `field` if the rows have
             it, or else one of the usual names.
         tokenizer: The one that made the shards, if `tok/meta.json` does not say. Prompts need none.
         min_share: The least share of an item that counts as a match.
-        limit: The most matches to keep of one item, which are its best. None keeps them all.
+        limit: The most matches to list of one item, which are its best. None lists them all.
 
     Returns:
         `item` (the benchmark's row, from 0), `share`, the place, `item_text`, and `text`, which is the
-        match with a little context. The place is `source`, `file` and `offset` for shards, and `prompt`
-        (its number), `file` and `row` for prompts. `attrs["items"]` is how many items were looked for.
+        match with a little context. For shards the place is `source`, `file` and `offset`, with the `origin`
+        and `row` that the document was made from. For prompts it is `prompt` (its number), `file` and `row`.
+        `attrs["items"]` is how many items were looked for.
     """
     if isinstance(min_share, bool) or not isinstance(min_share, int | float) or not 0 < min_share <= 1:
         raise ValueError(f"min_share must be above 0 and at most 1, not {min_share!r}")
     limit = None if limit is None else check_int("limit", limit)
-    data, benchmark = rereadable(data), rereadable(benchmark)
-    corpus, known = _open_shards(data, tokenizer)
-    texts = list(read_texts(benchmark, field, asked_only=True))
-    if corpus is not None and known is not None:
-        encoded = known.encode([each.text for each in texts])
-        items = Items([np.array(ids, np.int64) for ids in encoded], Speller.of(known))
-        found = _search_shards(corpus, items, min_share)
-        columns = ["source", "file", "offset"]
+    data = _as_rows(data)
+    arguments = corpus_arguments(data, tokenizer)
+    if isinstance(data, Corpus) or arguments is not None:
+        corpus = data if arguments is None else Corpus(**arguments)
+        if missing := [name for name in (arguments or {}).get("sources", ()) if name not in corpus.sizes]:
+            raise DataError("there are no tokens to search. Check the path.", place=some(missing))
+        known = needed_tokenizer(corpus, tokenizer)
+        items = Benchmark(benchmark, field, known, min_share)
+        columns, matches = ["source", "file", "offset", "origin", "row"], _in_shards(corpus, known, items)
     else:
-        items = Items([code_points(each.text) for each in texts], character_speller())
-        data_field = field_of(data, data_field, field)
-        found = _search_prompts(read_texts(data, data_field), items, min_share)
-        columns = ["prompt", "file", "row"]
-    _report_short([texts[number].number for number in items.too_short], len(texts))
-
-    best, counts = _keep_best(found, limit)
-    rows = []
-    for item, share, place in best:
-        *where, text = _decode(place, known) if known else _locate(place, data)
-        rows += [(texts[copy].number, share, *where, texts[copy].text, text) for copy in items.copies[item]]
-    many = sorted(texts[items.copies[item][0]].number for item in counts if limit and counts[item] > limit)
-    if many:
-        warn(f"Only the best {limit:,} matches are listed of item {some(many)}. For all, pass limit=None.")
-    table = pd.DataFrame(rows, columns=["item", "share", *columns, "item_text", "text"])
-    table = table.astype({name: _TYPES.get(name, str) for name in table.columns})
-    table = table.sort_values("item", kind="stable", ignore_index=True)
-    table.attrs["items"] = len(texts) - len(items.too_short)
+        items = Benchmark(benchmark, field, None, min_share)
+        prompts = _read(data, data_field or likely_field(data, field))
+        columns, matches = ["prompt", "file", "row"], _in_prompts(prompts, items)
+    table = pd.DataFrame(matches, columns=["item", "share", *columns, "text"])
+    table = table.astype({name: kind for name, kind in _TYPES.items() if name in table})
+    table = table.sort_values(["item", "share"], ascending=[True, False], kind="stable")
+    table.insert(len(table.columns) - 1, "item_text", [items.texts[item] for item in table["item"]])
+    table = (table.groupby("item").head(limit) if limit else table).reset_index(drop=True)
+    table.attrs["items"] = items.count
     return table
 
 
-def place_of(match: Any) -> str:
-    """Where a row of `contamination`'s table was found, in words."""
-    if hasattr(match, "source"):
-        return f"{match.source}, {os.path.basename(match.file)}, token {match.offset:,}"
-    return f"{os.path.basename(match.file)}, row {match.row:,}"
+class Benchmark:
+    """A benchmark's items, to be found among a `tokenizer`'s ids or, with none, among characters."""
+
+    def __init__(
+        self, rows: Any, field: Field, tokenizer: Tokenizer | None, share: float = MIN_SHARE
+    ) -> None:
+        self.texts = read_items(rows, field)
+        if tokenizer is None:
+            self._items = Items([code_points(text) for text in self.texts], character_speller())
+        else:
+            encoded = [np.array(ids, np.int64) for ids in tokenizer.encode(self.texts)]
+            self._items = Items(encoded, Speller.of(tokenizer))
+        self._share = share
+        self.margin = 2 * self._items.most_tokens + 4 * GAP  # room for a match
+        short = self._items.too_short
+        self.count = len(self.texts) - len(short)
+        problem = f"under {FEWEST_WORDS} words, and would be found anywhere by chance"
+        if not self.count:
+            raise DataError(f"Every item of the benchmark is {problem}. Name a field= with more text.")
+        if short:
+            warn(f"Not looked for: {counted(len(short), 'item')} ({some(short)}), being {problem}.")
+
+    def find(self, chunk: Chunk) -> Iterator[tuple[int, float, int, int]]:
+        """The item, share, start and stop of each match that starts in the chunk."""
+        matches = self._items.match(chunk.tokens, chunk.edges, self._share)
+        for item, share, start, stop in zip(*(each.tolist() for each in matches), strict=True):
+            if chunk.start <= start < chunk.stop:
+                yield from ((copy, share, start, stop) for copy in self._items.copies[item])
 
 
-def describe_match(match: Any) -> str:
-    opening = " ".join(match.item_text[:200].split())
-    opening = opening if len(opening) <= _OPENING else opening[:_OPENING] + "..."
-    return f"{match.share:.0%} of item {match.item} is in {place_of(match)}: {opening!r}"
+def _in_shards(corpus: Corpus, tokenizer: Tokenizer, benchmark: Benchmark) -> Iterator[tuple[Any, ...]]:
+    with Progress("Comparing", " tokens", sum(corpus.sizes.values())) as progress:
+        for span in (span for name in corpus.sizes for span in spans(corpus.source(name))):
+            for chunk in span.chunks(benchmark.margin):
+                matches = list(benchmark.find(chunk))
+                offsets = [chunk.first + start for _, _, start, _ in matches]
+                origins = zip(*span.shard.origins(offsets), strict=True) if matches else ()
+                for (item, share, start, stop), offset, origin in zip(matches, offsets, origins, strict=True):
+                    ids = chunk.tokens[_context(chunk, start, stop, _CONTEXT_TOKENS)].tolist()
+                    text = tokenizer.decode(ids[:-1] if ids[-1] == corpus.eos_id else ids)
+                    yield item, share, span.source.name, span.shard.path, offset, *origin, text
+                progress.update(chunk.stop - chunk.start)
+
+
+class _Prompt(NamedTuple):
+    number: int  # among all the rows, from 0
+    file: str
+    row: int
+    text: str
+
+
+def _in_prompts(prompts: Iterable[_Prompt], benchmark: Benchmark) -> Iterator[tuple[Any, ...]]:
+    """Prompts are laid end to end, so that a batch of them is searched as a chunk of a shard is."""
+    with Progress("Comparing", " rows") as progress:
+        for batch in _batches(prompts):
+            joined = "".join(each.text for each in batch)
+            edges = np.cumsum([0, *(len(each.text) for each in batch)])
+            chunk = Chunk(0, code_points(joined), edges, 0, len(joined))
+            for item, share, start, stop in benchmark.find(chunk):
+                *place, _ = batch[edges.searchsorted(start, side="right") - 1]
+                yield item, share, *place, joined[_context(chunk, start, stop, _CONTEXT_CHARACTERS)]
+            progress.update(len(batch))
+
+
+def _batches(prompts: Iterable[_Prompt]) -> Iterator[list[_Prompt]]:
+    batch, size = [], 0
+    for prompt in prompts:
+        batch.append(prompt)
+        size += len(prompt.text)
+        if size >= CHUNK:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _context(chunk: Chunk, start: int, stop: int, reach: int) -> slice:
+    """A match, widened within its document."""
+    opening = chunk.edges[chunk.edges <= start].max(initial=0)
+    closing = chunk.edges[chunk.edges > start].min(initial=len(chunk.tokens))
+    return slice(max(start - reach, opening), min(stop + reach, closing))
 
 
 def best_matches(matches: pd.DataFrame) -> pd.DataFrame:
@@ -125,35 +183,62 @@ def best_matches(matches: pd.DataFrame) -> pd.DataFrame:
     return counted_matches.sort_values("share", ascending=False, kind="stable").drop_duplicates("item")
 
 
-def _open_shards(data: Any, tokenizer: Any) -> tuple[Corpus, Tokenizer] | tuple[None, None]:
-    """Nothing, if the data is prompts."""
-    paths = _paths_in(data)
-    if data is None or isinstance(data, Corpus):
-        corpus = data or Corpus()
-    elif len(paths) == 1 and ((paths[0] / "tok").is_dir() or paths[0].name == "tok"):
-        corpus = Corpus(paths[0], eos_id=_eos_id(paths[0], tokenizer))
+def describe_match(match: Any) -> str:
+    return f"{match.share:.0%} of item {match.item} is in {place_of(match)}: {opening_of(match.item_text)}"
+
+
+def opening_of(text: str) -> str:
+    line = " ".join(text[: 4 * _OPENING].split())
+    return repr(line if len(line) <= _OPENING else line[:_OPENING] + "...")
+
+
+def place_of(row: Any) -> str:
+    """Where a row of `contamination`'s table, or of `Corpus.documents`, lies."""
+    if hasattr(row, "offset"):
+        return describe_place(row.source, row.file, row.offset, row.origin, row.row)
+    return f"{os.path.basename(row.file)}, row {row.row:,}"
+
+
+def describe_place(source: str, file: str, offset: int, origin: Any = None, row: Any = None) -> str:
+    """A place in a shard, and the input that its document was made from."""
+    place = f"{source}, {os.path.basename(file)}, token {offset:,}"
+    return f"{place} (from {origin}, row {row:,})" if pd.notna(origin) else place
+
+
+def corpus_arguments(data: Any, tokenizer: Any = None, **settings: Any) -> dict[str, Any] | None:
+    """What `Corpus` needs to open `data`, or None if that is no data folder and no path of shards."""
+    given = data if isinstance(data, list | tuple) else [] if data is None else [data]
+    if not all(isinstance(each, str | os.PathLike) for each in given):
+        return None
+    paths = [Path(os.path.abspath(local_path(each))) for each in given]
+    if data is None:
+        return settings
+    if len(paths) == 1 and (paths[0] / "tok").is_dir():
+        arguments: dict[str, Any] = {"data_dir": paths[0]}
+    elif len(paths) == 1 and paths[0].name == "tok":
+        arguments = {"data_dir": paths[0].parent}
     elif len(paths) == 1 and paths[0].parent.name == "tok" and paths[0].is_dir():
-        corpus = Corpus(paths[0].parents[1], paths[0].name, eos_id=_eos_id(paths[0].parents[1], tokenizer))
+        arguments = {"data_dir": paths[0].parents[1], "split": paths[0].name}
     elif any(map(_holds_shards, paths)):
-        corpus = Corpus(sources=map(str, paths), eos_id=_eos_id(paths[0], tokenizer))
+        arguments = {"sources": list(map(str, paths))}
     else:
-        return None, None
-    known = tokenizer_of(corpus, tokenizer)
-    if known is None:
-        raise _no_tokenizer(corpus.data_dir)
-    empty = [path for path in paths if len(paths) > 1 and str(path) not in corpus.sizes]
-    if empty or not corpus.sizes:
+        return None
+    folders = [paths[0] / "tok", *(each for each in (paths[0], *paths[0].parents) if each.name == "tok")]
+    has_meta = any((folder / "meta.json").is_file() for folder in folders)
+    if tokenizer is not None and not has_meta and settings.get("eos_id") is None:
+        settings["eos_id"] = Tokenizer(tokenizer).eos_id
+    return arguments | settings
+
+
+def needed_tokenizer(corpus: Corpus, given: Any) -> Tokenizer:
+    tokenizer = corpus.load_tokenizer(given)
+    if tokenizer is None:
         raise DataError(
-            "there are no tokens to search. Check the path.", place=some(empty) or corpus.data_dir or data
+            "no tok/meta.json names the tokenizer that made these shards, so they cannot be compared with "
+            "text. Pass tokenizer=.",
+            place=corpus.data_dir,
         )
-    return corpus, known
-
-
-def _paths_in(data: Any) -> list[Path]:
-    given = data if isinstance(data, list | tuple) else [data]
-    if is_prose(data) or not all(isinstance(each, str | os.PathLike) for each in given):
-        return []
-    return [Path(os.path.abspath(local_path(each))) for each in given]
+    return tokenizer
 
 
 def _holds_shards(pattern: Path) -> bool:
@@ -161,105 +246,72 @@ def _holds_shards(pattern: Path) -> bool:
     return any(each.suffix in (*ENDINGS, ".idx") for path in found for each in (path, *path.glob("*")))
 
 
-def _eos_id(path: Path, tokenizer: Any) -> int | None:
-    """The tokenizer's, unless a meta.json describes the shards."""
-    folders = [path / "tok", *(each for each in (path, *path.parents) if each.name == "tok")]
-    if any((folder / "meta.json").is_file() for folder in folders):
-        return None
-    if tokenizer is None:
-        raise _no_tokenizer(path)
-    return Tokenizer(tokenizer).eos_id
+def _as_rows(source: Any) -> Any:
+    """Texts as rows. Strings in a list are texts, unless every one is a file's name, as "a.jsonl" is."""
+    is_one_pass = isinstance(source, Iterator) and not hasattr(source, "state_dict")  # a loader has no end
+    if is_one_pass or getattr(source, "ndim", None) == 1:
+        source = list(source)
+    if not isinstance(source, list | tuple) or not any(isinstance(each, str) for each in source):
+        return source
+    if all(map(_is_path, source)):
+        return source
+    return [{"text": text} for text in source]
 
 
-def _no_tokenizer(place: object) -> DataError:
-    return DataError(
-        "no tok/meta.json names the tokenizer that made these shards, so they cannot be compared with text. "
-        "Pass tokenizer= (on the command line, --tokenizer).",
-        place=place,
-    )
+def _is_path(name: object) -> bool:
+    if isinstance(name, str):
+        return bool(_SPELT_AS_A_PATH.fullmatch(name)) or os.path.exists(name)
+    return isinstance(name, os.PathLike)
 
 
-def _report_short(numbers: list[int], total: int) -> None:
-    problem = f"under {FEWEST_WORDS} words, and would be found anywhere by chance"
-    if len(numbers) == total:
-        raise DataError(f"Every item of the benchmark is {problem}. Name a field with more text.")
-    if numbers:
-        warn(f"Not looked for: {counted(len(numbers), 'item')} ({some(numbers)}), being {problem}.")
+def read_items(benchmark: Any, field: Field) -> list[str]:
+    return [each.text for each in _read(_as_rows(benchmark), field, is_benchmark=True)]
 
 
-def _search_shards(corpus: Corpus, items: Items, min_share: float) -> Iterator[_Found]:
-    """Chunks are read with margins, and a match belongs to the one that it starts in."""
-    margin = 2 * items.most_tokens + 4 * GAP
-    step = max(_CHUNK, _MARGINS_PER_CHUNK * margin)
-    with Progress("Comparing", " tokens", sum(corpus.sizes.values())) as progress:
-        for source, shards in shards_by_source(corpus).items():
-            delimiter = get_source(corpus, source).delimiter
-            for shard, start in ((each, start) for each in shards for start in range(0, each.tokens, step)):
-                first, last = max(start - margin, 0), min(start + step + margin, shard.tokens)
-                tokens = shard.read(first, last)
-                edges = document_marks(delimiter, corpus.eos_id, shard, first, tokens) - first
-                matches = items.match(tokens, edges, min_share)
-                for item, share, begin, end in zip(*(each.tolist() for each in matches), strict=True):
-                    if start <= first + begin < start + step:
-                        low, high = _context(begin, end, edges, len(tokens), _CONTEXT_TOKENS)
-                        high -= high > end and tokens[high - 1].item() == corpus.eos_id
-                        yield (
-                            item,
-                            share,
-                            _InShard(source, shard.path, first + begin, tokens[low:high].copy()),
-                        )
-                progress.update(min(step, shard.tokens - start))
+def likely_field(rows: Any, field: Field) -> Field:
+    """`field`, which was given for other data, if the first of these rows has it too."""
+    if field and not isinstance(rows, RLJSONLDataset):
+        with contextlib.suppress(DataError):
+            next(_read(rows, field))
+            return field
+    return None
 
 
-def _search_prompts(prompts: Iterable[Text], items: Items, min_share: float) -> Iterator[_Found]:
-    with Progress("Comparing", " rows") as progress:
-        for batch in _batches(prompts):
-            joined = "".join(each.text for each in batch)
-            edges = np.cumsum([0, *(len(each.text) for each in batch)])
-            matches = items.match(code_points(joined), edges, min_share)
-            for item, share, begin, end in zip(*(each.tolist() for each in matches), strict=True):
-                low, high = _context(begin, end, edges, len(joined), _CONTEXT_CHARACTERS)
-                prompt = batch[edges.searchsorted(begin, side="right") - 1]
-                yield item, share, prompt._replace(text=joined[low:high])
-            progress.update(len(batch))
+def _read(rows: Any, field: Field, is_benchmark: bool = False) -> Iterator[_Prompt]:
+    """A bad row of a benchmark is an error. One of prompts, which no loader would deliver, is counted."""
 
+    def text_in(record: dict[str, Any], unit: str) -> str:
+        content = content_of(record, field, unit)
+        if isinstance(content, str):
+            return content
+        if isinstance(content, list):  # the later turns follow answers that the model has yet to give
+            return content[0] if is_benchmark else "\n".join(content)
+        unasked = (*SYSTEM_ROLES, "assistant") if is_benchmark else ()
+        return "\n".join(text_of(turn) for turn in content.messages if turn["role"] not in unasked)
 
-def _batches(prompts: Iterable[Text]) -> Iterator[list[Text]]:
-    batch, size = [], 0
-    for prompt in prompts:
-        batch.append(prompt)
-        size += len(prompt.text)
-        if size >= _CHUNK:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
-
-
-def _context(begin: int, end: int, edges: np.ndarray, size: int, reach: int) -> tuple[int, int]:
-    """A match, widened within its document."""
-    after = int(edges.searchsorted(begin, side="right"))
-    opening = int(edges[after - 1]) if after else 0
-    closing = int(edges[after]) if after < len(edges) else size
-    return max(begin - reach, opening), min(end + reach, closing)
-
-
-def _keep_best(found: Iterable[_Found], limit: int | None) -> tuple[list[_Found], Counter[int]]:
-    """Each item's best matches, the earlier first among equals, and how many it had."""
-    heaps: dict[int, list[tuple[float, int, Any]]] = defaultdict(list)
-    counts: Counter[int] = Counter()
-    for item, share, place in found:
-        counts[item] += 1
-        push = heapq.heappushpop if limit and counts[item] > limit else heapq.heappush
-        push(heaps[item], (share, -counts[item], place))
-    ranked = {item: sorted(heap, reverse=True) for item, heap in heaps.items()}
-    return [(item, share, place) for item in ranked for share, _, place in ranked[item]], counts
-
-
-def _decode(place: _InShard, tokenizer: Tokenizer) -> tuple[Any, ...]:
-    return place.source, place.file, place.offset, tokenizer.decode(place.context.tolist())
-
-
-def _locate(prompt: Text, data: Any) -> tuple[Any, ...]:
-    row = data.origin(prompt.number)[1] if isinstance(data, RLJSONLDataset) else prompt.row
-    return prompt.number, prompt.file, row, prompt.text
+    field = check_field(field)
+    if isinstance(rows, RLJSONLDataset):
+        field = field or reader_of(rows).renderer.field
+        for number in range(len(rows)):
+            file, row = rows.origin(number)
+            yield _Prompt(number, str(file), row, text_in(rows.record(number), ""))
+        return
+    if type(rows) is dict or not isinstance(rows, Iterable | os.PathLike):
+        raise ValueError(f"Expected a path, or a list of texts or of rows, not a {type(rows).__name__}.")
+    if isinstance(rows, str | os.PathLike) and Path(rows).suffix in (".txt", ".md"):
+        remedy = "Give the texts in it as a list or as JSONL, or search what `nbkit tokenize` makes of it."
+        raise DataError(f"is plain text, not rows. {remedy}", place=rows)
+    before = 0
+    for source in find_sources(rows):
+        records = Records(getattr(source, "_records", source), on_bad_line="skip")
+        for block in records.blocks():
+            good = records.read_block(block, functools.partial(text_in, unit=records.unit))
+            if records.skipped and (is_benchmark or records.skipped == records.count):
+                raise DataError(records.first_skipped)
+            yield from (_Prompt(before + row, records.name, row, text) for row, _, text in good)
+        before += records.count
+        if not records.count:
+            raise DataError("has no rows. Check the path.", place=records.name)
+        if records.skipped:
+            share = f"{records.skipped:,} of {records.count:,} rows"
+            warn(f"{share} have no usable text, so were not compared. The first is {records.first_skipped}")

@@ -12,10 +12,19 @@ import pyarrow.parquet as pq
 import pytest
 
 from benchmarks.search import found_in, plant, read_rows
-from nbkit import SAMPLES, Corpus, DataError, DataWarning, MixtureLoader, RLJSONLDataset, contamination
+from nbkit import (
+    SAMPLES,
+    Corpus,
+    DataError,
+    DataWarning,
+    MixtureLoader,
+    RLJSONLDataset,
+    contamination,
+    tokenize,
+)
 from nbkit.analysis.tokens import contamination as module
-from nbkit.analysis.tokens.runs import RunIndex, run_hashes
-from nbkit.core.order import random_bits
+from nbkit.analysis.tokens import stats
+from nbkit.analysis.tokens.matcher import Hashes, RunIndex
 from nbkit.formats.tokenizer import Tokenizer
 from nbkit.widgets import show_matches
 from tests.mixture import formats
@@ -78,8 +87,8 @@ def as_shards(folder, documents, write=formats.raw, **options):
     ],
 )
 def test_shards_give_what_a_plain_search_does(tmp_path, monkeypatch, write, options):
-    monkeypatch.setattr(module, "_CHUNK", 700)
-    monkeypatch.setattr(module, "_MARGINS_PER_CHUNK", 0)
+    monkeypatch.setattr(stats, "CHUNK", 700)
+    monkeypatch.setattr(stats, "_MARGINS_PER_CHUNK", 0)
     documents, items = damaged_copies(write.__name__)
     corpus = as_shards(tmp_path, documents, write, **options)
     found = contamination(corpus, items, tokenizer=TOKENIZER, min_share=0.3)
@@ -91,7 +100,7 @@ def test_shards_give_what_a_plain_search_does(tmp_path, monkeypatch, write, opti
 
 @pytest.mark.parametrize("seed", range(3))
 def test_prompts_give_what_a_plain_search_does(monkeypatch, seed):
-    monkeypatch.setattr(module, "_CHUNK", 900)
+    monkeypatch.setattr(module, "CHUNK", 900)
     documents, items = damaged_copies(seed)
     found = contamination(
         [{"prompt": each} for each in documents], [{"q": each} for each in items], field="q"
@@ -105,10 +114,8 @@ def test_prompts_give_what_a_plain_search_does(monkeypatch, seed):
 @pytest.mark.parametrize("length", [1, 2, 3, 7, 8, 13, 64])
 def test_the_index_finds_every_occurrence_of_runs_of_any_length(length):
     tokens = np.random.default_rng(length).integers(0, 2, 300)
-    words, starts = random_bits(0, tokens), [5, 5, 90, 300 - length]
-    runs, places = RunIndex(run_hashes(words, [length])[length][starts]).find(
-        run_hashes(words, [length])[length]
-    )
+    hashes, starts = Hashes(tokens), np.array([5, 5, 90, 300 - length])
+    runs, places = RunIndex(hashes.between(starts, starts + length)).find(hashes.runs(length))
     windows = [tokens[at : at + length].tolist() for at in range(301 - length)]
     wanted = [
         (run, at) for run in range(4) for at, each in enumerate(windows) if each == windows[starts[run]]
@@ -154,10 +161,10 @@ def test_items_of_a_template_short_ones_and_equal_ones():
 def test_an_item_that_occurs_often_keeps_its_best_matches(tmp_path):
     item = prose(0)
     corpus = as_shards(tmp_path, [item[:-30]] * 5 + [item, "0 " * 5000])
-    with pytest.warns(DataWarning, match="Only the best 2 matches are listed of item 0"):
-        found = contamination(corpus, [item], tokenizer=TOKENIZER, limit=2)
-    assert found["share"][0] == 1 > found["share"][1] and found["offset"][1] == 0 and found["text"][0] == item
-    everything = contamination(corpus, [item, "0 " * 40], tokenizer=TOKENIZER, limit=None)
+    found = contamination(corpus, [item], tokenizer=TOKENIZER, limit=2)
+    assert len(found) == 2 and found["share"][0] == 1 > found["share"][1]
+    assert found["offset"][1] == 0 and found["text"][0] == item
+    everything = contamination(corpus, [item, "0 " * 40], tokenizer=TOKENIZER)
     assert everything["item"].tolist() == [0] * 6 + [1]
 
 
@@ -187,8 +194,10 @@ def test_a_benchmark_in_any_format_against_a_selection_of_prompts(tmp_path, name
 
 def test_what_cannot_be_compared_is_named(tmp_path):
     as_shards(tmp_path, [prose(0)])
-    with pytest.raises(DataError, match="Pass tokenizer="):
+    with pytest.raises(DataError, match="eos_id is required"):
         contamination(tmp_path, [prose(0)])
+    with pytest.raises(DataError, match="Pass tokenizer="):
+        contamination(Corpus(tmp_path, eos_id=formats.EOS), [prose(0)])
     with pytest.raises(DataError, match="record 1: no field 'qestion'"):
         contamination(None, [{"question": prose(0)}], field="qestion")
     with pytest.raises(DataError, match="Every item"):
@@ -196,7 +205,7 @@ def test_what_cannot_be_compared_is_named(tmp_path):
     with pytest.raises(ValueError, match="min_share"):
         contamination(None, [prose(0)], min_share=50)
     with pytest.warns(DataWarning, match="1 of 2 rows have no usable text.*record 1"):
-        assert contamination([prose(0)], [{"text": ""}, {"text": prose(0)}])["item"].tolist() == [1]
+        assert contamination([{"text": ""}, {"text": prose(0)}], [prose(0)])["prompt"].tolist() == [1]
 
 
 def test_shards_may_be_a_folder_or_a_file(tmp_path):
@@ -270,20 +279,49 @@ def test_a_short_item_is_not_pieced_together_from_the_openings_of_others():
     assert set(contamination(["a b c d e x x f g h i j"], items)["item"]) == {0, 1}
 
 
-def test_a_gap_in_a_column_is_counted_and_keeps_the_items_numbers():
-    with pytest.warns(DataWarning, match="1 of 2 rows have no usable text"):
-        assert contamination([prose(0)], pd.Series([None, prose(0)]))["item"].tolist() == [1]
-
-
 @pytest.mark.parametrize("benchmark", [None, {"question": ["a b c d e"]}])
 def test_a_benchmark_of_another_kind_is_refused(benchmark):
     with pytest.raises(ValueError, match="Expected a path, or a list"):
         contamination([prose(0)], benchmark)
 
 
-def test_a_tokenizer_that_cannot_have_made_the_shards_is_doubted(tmp_path):
+def test_a_tokenizer_that_cannot_have_made_the_shards_is_refused(tmp_path):
     (tmp_path / "tok").mkdir()
     (tmp_path / "tok/train").symlink_to(SAMPLES / "tok/val")
     (tmp_path / "tok/meta.json").write_text(json.dumps({"eos_id": TOKENIZER.eos_id, "vocab_size": 60000}))
-    with pytest.warns(DataWarning, match="meta.json says 60,000"):
+    with pytest.raises(DataError, match="60,000"):
         contamination(tmp_path, [prose(0)], tokenizer=SAMPLES / "tok/tokenizer")
+
+
+def test_a_bad_row_of_a_benchmark_is_an_error(tmp_path):
+    (tmp_path / "b.jsonl").write_text(json.dumps({"text": prose(0)}) + '\n{"text": \n')
+    for benchmark, place in [(tmp_path / "b.jsonl", "line 2"), (pd.Series([None, prose(0)]), "record 1")]:
+        with pytest.raises(DataError, match=place):
+            contamination([prose(0)], benchmark)
+
+
+def test_every_copy_in_the_prompts_is_listed():
+    prompts = RLJSONLDataset([{"text": prose(1)}] + [{"text": prose(0)}] * 250, TOKENIZER, 512)
+    assert contamination(prompts, [prose(0)])["prompt"].tolist() == list(range(1, 251))
+
+
+def test_texts_are_not_taken_for_paths_nor_paths_for_texts(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "b.jsonl").write_text(json.dumps({"text": prose(0)}))
+    for first in ("b.jsonl", "*", "x=1;y=2;z=3"):
+        assert contamination([first, prose(0)], [prose(0)])["prompt"].tolist() == [1]
+    assert len(contamination([prose(0)], ["b.jsonl"])) == 1
+    with pytest.raises(DataError, match="typo"):
+        contamination([prose(0)], ["b.jsonl", "typo.jsonl"])
+
+
+def test_a_benchmarks_folder_keeps_its_test_file(tmp_path):
+    for number, name in enumerate(("test", "train")):
+        (tmp_path / f"{name}.jsonl").write_text(json.dumps({"text": prose(number)}))
+    assert contamination([prose(0)], tmp_path)["item"].tolist() == [0]
+
+
+def test_a_match_in_shards_shows_where_its_document_came_from(tmp_path):
+    (tmp_path / "web.jsonl").write_text("\n".join(json.dumps({"text": prose(each)}) for each in range(3)))
+    tokenize({"web": tmp_path / "web.jsonl"}, tmp_path / "data", tokenizer=TOKENIZER, val_fraction=0)
+    assert "web.jsonl, row 2)" in show_matches(contamination(tmp_path / "data", [prose(2)]))._repr_html_()

@@ -1,0 +1,81 @@
+import json
+import re
+
+import pytest
+
+from nbkit import SAMPLES, Corpus, check, tokenize
+from nbkit.widgets import TokenExplorer
+from tests.analysis.tokens.test_contamination import prose
+
+GOOD = [prose(number) for number in range(30)]
+LOOP = f"<b>{prose('loop', 200)}" + " buy now," * 200
+
+
+def write_spoilt(folder):
+    """Rows 30 to 33 are copies of row 7, row 34 loops, and rows 35 and 36 are about a casino."""
+    texts = [*GOOD, *[GOOD[7]] * 4, LOOP, "A casino, a casino!", "Our casino is open."]
+    (folder / "web.jsonl").write_text("\n".join(json.dumps({"text": each}) for each in texts))
+    tokenize(
+        {"web": folder / "web.jsonl"}, folder / "data", tokenizer=SAMPLES / "tok/tokenizer", val_fraction=0
+    )
+    return folder / "data"
+
+
+def texts_in(folder):
+    corpus = Corpus(folder)
+    return corpus.documents(corpus.find([corpus.eos_id], None))["text"].tolist()
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_spoilt(tmp_path_factory.mktemp("spoilt"))
+
+
+def write(explorer, folder):
+    explorer.review.saver.path.value = str(folder)
+    explorer.review.saver.button.click()
+
+
+def test_the_reader_keeps_one_adds_a_search_and_writes_the_rest(data, tmp_path):
+    explorer = TokenExplorer(data_dir=data, against=[GOOD[3]])
+    review = explorer.review
+    assert re.findall("<td>(.*?)</td>", review.counts.value)[:4] == ["duplicate", "4", "10.8%", "0"]
+    review.browser.kind.value = "repetition"
+    assert "web.jsonl, row 34)" in review.page.value and "buy now, buy now," in review.page.value
+    review.page.clicked = {"choice": re.search(r'data-choice="(\d+)', review.page.value)[1]}
+    explorer.search.value = "casino"
+    assert explorer.hits.sum() == 3
+    explorer._search_page.take_out.click()
+    assert explorer.tabs.selected_index == 3 and len(review.browser.found) == 2
+    write(explorer, tmp_path / "clean")
+    assert explorer.error is None and "without 7 documents" in review.saver.done.value
+    assert texts_in(tmp_path / "clean") == [*GOOD[:3], *GOOD[4:], LOOP]
+
+
+def test_a_document_is_kept_under_every_kind_that_lists_it(data, tmp_path):
+    explorer = TokenExplorer(data_dir=data, against=[GOOD[7]])
+    explorer.review.browser.kind.value = "contamination"
+    explorer.review.keep_all.click()
+    assert explorer.review.places["kind"].tolist() == ["repetition"]
+    explorer.review.browser.clear()
+    explorer.review.keep_all.click()
+    write(explorer, tmp_path / "clean")
+    assert "Every document is kept" in str(explorer.error) and not (tmp_path / "clean").exists()
+
+
+def test_a_sample_is_no_all_clear_and_writes_nothing_until_all_is_checked(data, tmp_path):
+    explorer = TokenExplorer(data_dir=data, sample=64)
+    assert "in this sample" in explorer._verdict.value and "nbkit-good" not in explorer._verdict.value
+    write(explorer, tmp_path / "clean")
+    assert "Check all the data" in str(explorer.error)
+    explorer.check_all.click()
+    explorer._scan.job.wait()
+    assert explorer.found.equals(check(data))
+    write(explorer, tmp_path / "clean")
+    assert explorer.error is None and check(tmp_path / "clean").empty
+
+
+def test_the_original_is_never_written_over(data):
+    explorer, before = TokenExplorer(data_dir=data), texts_in(data)
+    write(explorer, data)
+    assert explorer.error is not None and texts_in(data) == before
