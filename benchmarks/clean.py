@@ -1,4 +1,4 @@
-"""How fast `clean` writes, on one core and cached shards, as a plain copy of the same files does.
+"""How fast `clean` writes on one core from cached shards, beside a plain copy of them. Both sync the disk.
 
 python -m benchmarks.clean
 """
@@ -52,8 +52,9 @@ def measure(data: Path, places: pd.DataFrame, share: float) -> str:
     busy = time.process_time() - began
     shutil.rmtree(data.parent / "out")
     return (
-        f"{millions:.0f}M tokens, less {share:.0%} of their documents: {millions / run.seconds:.0f}M tokens/s "
-        f"({millions / busy:.0f}M a CPU-second), {run.megabytes:.0f} MB; a copy {millions / copying.seconds:.0f}M"
+        f"{millions:.0f}M tokens, less {share:.0%} of their documents: {millions / run.seconds:.0f}M/s "
+        f"({millions / busy:.0f}M a CPU-second), {run.megabytes:.0f} MB; "
+        f"a plain copy {millions / copying.seconds:.0f}M/s"
     )
 
 

@@ -89,9 +89,16 @@ class Corpus:
     def for_mixture(
         cls, mixture: Mixture | None, data_dir: StrPath | None, split: str = "train", **settings: Any
     ) -> Self:
-        """Every source in the folder or, for a mixture that gives any as a path, only the mixture's own."""
+        """Every source in the folder or, for a mixture that gives any as a path, only the mixture's own.
+
+        The mixture's `data_dir`, `eos_id`, `dtype` and `delimiter` serve where none is given.
+        """
         if mixture is None:
             return cls(data_dir, split, **settings)
+        data_dir = data_dir or mixture.settings.get("data_dir")
+        for name in ("eos_id", "dtype", "delimiter"):
+            if settings.get(name) is None:
+                settings[name] = mixture.settings.get(name)
         # A path may lead into the folder, whose source would then be there twice.
         own = mixture.sources if mixture.paths or any(map(is_path, mixture.sources)) else None
         return cls(data_dir, split, **settings, paths=mixture.paths, sources=own)
@@ -241,7 +248,7 @@ class Corpus:
             added["origin"][rows], added["row"][rows] = shard.origins(offsets)
             if known:
                 distinct = set(map(tuple, spans.tolist()))
-                texts = {span: self._text(shard, *span, most, known) for span in distinct}
+                texts = {span: self._text(shard, span[0], span[1], most, known) for span in distinct}
                 added["text"][rows] = [texts[start, stop] for start, stop in spans.tolist()]
         return table.assign(**{name: pd.Series(added[name], table.index, kinds[name]) for name in kinds})
 
@@ -314,7 +321,7 @@ class Corpus:
             folder = self.data_dir / "tok" / self.split / name
             check_finished(folder)  # it may be away for a moment
             return self._shards_at(folder) if name in self.folders else []
-        files = []
+        files: list[str] = []
         for pattern in self._patterns(name):
             found = self._shards_at(pattern.replace("{split}", self.split))
             if found and self.split != "train" and not _is_of_split(pattern, self.split):
@@ -429,12 +436,3 @@ def scan(sources: Any, query: Any) -> Any:
 
 def shards_by_source(corpus: Corpus) -> Any:
     return {name: source.shards for name, source in corpus.sources.items()}
-
-
-def folder_names(corpus: Corpus) -> Any:
-    return corpus.folders
-
-
-def open_sources(corpus: Corpus, mixture: Mixture) -> Any:
-    mixture = corpus.add(mixture)
-    return mixture, {name: corpus.sources[name] for name in mixture.sources if name in corpus.sources}

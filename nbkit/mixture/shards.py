@@ -173,6 +173,7 @@ def open_shard(path: str, declared: np.dtype | None, vocab_size: int | None, amo
         elif index_path and index_path.endswith(".idx"):
             with reading(index_path) as index:
                 (dtype, tokens), format_name, offset = megatron_shape(index), "megatron", 0
+                seals[index_path] = Seal(index, pieces)
         elif path.endswith(".ds"):
             dtype = _headerless_dtype(file, _datatrove_dtype(path) or declared, None)
             tokens = _datatrove_tokens(index_path) if index_path else size // dtype.itemsize
@@ -187,7 +188,7 @@ def open_shard(path: str, declared: np.dtype | None, vocab_size: int | None, amo
             place=path,
         )
     mask_path = _mask_beside(path)
-    for sidecar in filter(None, (index_path, mask_path)):
+    for sidecar in [each for each in (index_path, mask_path) if each and each not in seals]:
         with reading(sidecar) as file:
             seals[sidecar] = Seal(file, pieces)
             if sidecar == mask_path:
@@ -384,5 +385,5 @@ def _stamp(file: BinaryIO) -> tuple[int, int, int]:
 
 # BRIDGE: these go once their users have moved.
 # fmt: off
-from nbkit.mixture._old import DocumentIndex, MappedShards, blank_flags, common_dtype, document_runs, mask_of, opening_flags  # noqa
-from nbkit.mixture.sidecars import DELIMITERS, MASK_FORMAT, META_FORMAT, SOURCE_META, read_meta, write_index  # noqa
+from nbkit.mixture._old import DocumentIndex  # noqa
+from nbkit.mixture.sidecars import DELIMITERS  # noqa

@@ -101,7 +101,8 @@ class Source:
         spans, done, reach = np.empty((len(wanted), 2), np.int64), 0, _PROBE_TOKENS
         while done < len(wanted):
             offset = int(wanted[done])
-            edges = self.edges(shard, max(offset - reach, 0), offset + 2 * reach)
+            last = int(wanted[wanted.searchsorted(offset + 4 * _CHUNK_TOKENS) - 1])  # neighbours share a scan
+            edges = self.edges(shard, max(offset - reach, 0), last + reach)
             if self.delimiter != "index":
                 is_run = np.diff(edges, prepend=edges[:1] - 1) * np.diff(edges, append=edges[-1:] + 1) == 1
                 edges = edges[~is_run | (edges == 0) | (edges == shard.tokens)]

@@ -278,11 +278,11 @@ def _write_index(shard: Shard, cuts: _Cuts, target: Path) -> None:
     if index.firsts is not None:
         lengths = np.diff(places, append=cuts.left)
         kept_before = np.append(0, (lengths > 0).cumsum())
-        firsts = np.unique(kept_before[np.concatenate([[0], index.firsts, [len(lengths)]])])
+        firsts = _distinct(kept_before[np.concatenate([[0], index.firsts, [len(lengths)]])])
         write_index(target, lengths[lengths > 0], shard.dtype, firsts)
     elif shard.format == "datatrove":
         with writing(target) as file:
-            file.write(np.unique(places[places > 0]).astype("<u8").data)
+            file.write(_distinct(places[places > 0]).astype("<u8").data)
     else:  # OLMo's rows go on with the document's id and origin, which are kept
         moved = dict(zip(index.offsets.tolist(), places.tolist(), strict=True))
         text: dict[str, Any] = {"errors": "surrogateescape", "newline": ""}
@@ -295,26 +295,28 @@ def _write_index(shard: Shard, cuts: _Cuts, target: Path) -> None:
             csv.writer(new).writerows(row for row in rows if row[0] != row[1])
 
 
+def _distinct(ascending: np.ndarray) -> np.ndarray:
+    return ascending[np.diff(ascending, prepend=-1) > 0]  # np.unique would hash them, which is slow
+
+
 def _list_removed(places: pd.DataFrame, source: Source, shard: Shard, spans: np.ndarray) -> pd.DataFrame:
     """A row a document, with all the reasons that were given for it."""
-    starts, firsts = np.unique(spans[:, 0], return_index=True)
-    removed = pd.DataFrame({"source": source.name, "file": shard.path, "offset": starts})
+    starts, firsts, numbers = np.unique(spans[:, 0], return_index=True, return_inverse=True)
     origins, rows = shard.origins(starts)
-    removed = removed.assign(tokens=spans[firsts, 1] - starts, origin=origins, row=pd.array(rows, "Int64"))
-    for column, default in (("kind", "chosen"), ("detail", "")):
-        given = (
-            places[column].astype(object).fillna(default).astype(str).to_numpy()
-            if column in places
-            else default
-        )
-        reasons = pd.DataFrame({"offset": spans[:, 0], "reason": given}).drop_duplicates()
-        has_several = reasons["offset"].duplicated(keep=False)
-        joined = (
-            reasons[has_several].groupby("offset")["reason"].agg(lambda each: "; ".join(filter(None, each)))
-        )
-        alone = reasons[~has_several].set_index("offset")["reason"]
-        removed[column] = pd.concat([alone, joined]).reindex(starts).to_numpy()
-    return removed[_COLUMNS]
+    removed: dict[str, Any] = {
+        "source": source.name,
+        "file": shard.path,
+        "offset": starts,
+        "tokens": spans[firsts, 1] - starts,
+    }
+    removed |= {"origin": origins, "row": pd.array(rows, "Int64"), "kind": "chosen", "detail": ""}
+    for column in {"kind", "detail"}.intersection(places):
+        given = places[column].astype(object).fillna("").astype(str).to_numpy(object)
+        reasons, others = given[firsts], given != given[firsts][numbers]
+        for number, reason in dict.fromkeys(zip(numbers[others].tolist(), given[others], strict=True)):
+            reasons[number] = "; ".join(filter(None, [reasons[number], reason]))
+        removed[column] = reasons
+    return pd.DataFrame(removed, columns=_COLUMNS)
 
 
 def _describe(

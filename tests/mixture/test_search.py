@@ -5,7 +5,6 @@ import pytest
 import tokenizers
 
 from nbkit import SAMPLES, Corpus
-from nbkit.formats.tokenizer import Tokenizer
 from nbkit.mixture import search
 from tests.mixture import formats
 from tests.mixture.formats import EOS, source_folder
@@ -47,6 +46,10 @@ def test_hits_name_their_files_stop_at_the_limit_and_never_span_two(tmp_path):
     assert corpus.find([5]).dtypes.equals(found.dtypes)
 
 
+def of_the_samples():
+    return tokenizers.Tokenizer.from_file(str(SAMPLES / "tok/tokenizer/tokenizer.json"))
+
+
 def train_joining_punctuation(text):
     """As in Llama 3 and Qwen, a mark joins the word after it, and takes in the line breaks that follow."""
     split, model = tokenizers.pre_tokenizers, tokenizers.Tokenizer(tokenizers.models.BPE())
@@ -75,8 +78,9 @@ def test_a_text_is_found_whatever_stands_beside_it(tmp_path, make):
         (before, after) for before in (" ", "\n", ' "', "x(", "x[") for after in (" ", "\n\n", '" ', ") ")
     ]
     text = "who goes 日本 there?" + "".join(f"\nso{a}who goes 日本 there?{b}whoever 42" for a, b in sides)
-    tokenizer = Tokenizer(make(text) if make else SAMPLES / "tok/tokenizer")
-    [(ids, spans)] = tokenizer.encode_with_offsets([text])
+    tokenizer = make(text) if make else of_the_samples()
+    encoded = tokenizer.encode(text, add_special_tokens=False)
+    ids, spans = encoded.ids, encoded.offsets
     np.array([*ids, 0], "<u2").tofile(source_folder(tmp_path, "a") / "0.bin")
     corpus = Corpus(tmp_path, eos_id=0)
     for query in ("who goes 日本 there?", "there?", "goes", "42", "日本"):
@@ -90,8 +94,9 @@ def test_a_text_is_found_whatever_stands_beside_it(tmp_path, make):
 def test_a_text_is_found_as_whole_words(tmp_path, monkeypatch, from_hub, name):
     monkeypatch.setattr(search, "_CHUNK_TOKENS", 7)
     text = "so;'tis so,'tis 100 or 100000, 2100 or 31415100; x'tisane (100) x100 100.5 retold told toldst"
-    tokenizer = Tokenizer(from_hub(tokenizers.Tokenizer, name) if name else SAMPLES / "tok/tokenizer")
-    [(ids, spans)] = tokenizer.encode_with_offsets([text])
+    tokenizer = from_hub(tokenizers.Tokenizer, name) if name else of_the_samples()
+    encoded = tokenizer.encode(text, add_special_tokens=False)
+    ids, spans = encoded.ids, encoded.offsets
     np.array([*ids, 0], "<u2").tofile(source_folder(tmp_path, "a") / "0.bin")
     for query in ("'tis", "100", "told"):
         before = r"\b" if query[0].isalnum() else ""
