@@ -93,7 +93,7 @@ def test_a_text_is_found_whatever_stands_beside_it(tmp_path, make):
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "t5-small", "bert-base-uncased", None])
 def test_a_text_is_found_as_whole_words(tmp_path, monkeypatch, from_hub, name):
     monkeypatch.setattr(search, "_CHUNK_TOKENS", 7)
-    text = "so;'tis so,'tis 100 or 100000, 2100 or 31415100; x'tisane (100) x100 100.5 retold told toldst"
+    text = "so;'tis so,'tis 100 or 100000, 2100 or 31415100; x'tisane (100) x100 100, retold told toldst"
     tokenizer = from_hub(tokenizers.Tokenizer, name) if name else of_the_samples()
     encoded = tokenizer.encode(text, add_special_tokens=False)
     ids, spans = encoded.ids, encoded.offsets
