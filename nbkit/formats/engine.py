@@ -4,8 +4,8 @@ fastokens is some 30 times as fast, but is slow to load and refuses some vocabul
 once there is enough text to pay for loading it, and only while samples get the same ids from both.
 """
 
+import contextlib
 import itertools
-import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,6 +22,7 @@ _EXACT_CHARS, _FAST_CHARS = 1 << 18, 1 << 22  # at a time, as they need about 17
 _PIECE_CHARS = 1 << 16
 _WORD_END = re.compile(r"(?<=\w)(?=\W)")
 _FIRST_SAMPLES, _SAMPLE_EVERY, _SAMPLE_CHARS = 32, 1 << 20, 500
+_ONCE_A_SPACE = "\u180e"  # the regex library of fastokens still takes it for one
 _IMPORTED_IN = os.getpid()
 
 T = TypeVar("T")
@@ -82,24 +83,23 @@ class Engine:
         )
 
     def _quickly(self, fast: Any, texts: list[str]) -> Encoded:
-        try:
-            ids, edges = fast.encode_batch_flat(
-                texts, split_special_tokens=self._backend.encode_special_tokens
-            )
-        except ValueError:  # as for a byte that the vocabulary lacks. Halving finds the texts that have one.
-            if len(texts) == 1:
-                return self._exactly(texts)
-            half = len(texts) // 2
-            return Encoded.joined([self._quickly(fast, texts[:half]), self._quickly(fast, texts[half:])])
-        return Encoded(np.frombuffer(ids, "<u4"), np.frombuffer(edges, "<i8"))
+        """By fastokens, but for the few texts that it cannot encode, which are found by halving."""
+        if not any(_ONCE_A_SPACE in text for text in texts):
+            with contextlib.suppress(ValueError):  # as for a byte that the vocabulary lacks
+                as_text = self._backend.encode_special_tokens
+                ids, edges = fast.encode_batch_flat(texts, split_special_tokens=as_text)
+                return Encoded(np.frombuffer(ids, "<u4"), np.frombuffer(edges, "<i8"))
+        if len(texts) == 1:
+            return self._exactly(texts)
+        half = len(texts) // 2
+        return Encoded.joined([self._quickly(fast, texts[:half]), self._quickly(fast, texts[half:])])
 
     @cached_property
     def _fast(self) -> Any:
         import fastokens
 
         try:
-            definition = json.loads(self._backend.to_str()) | {"post_processor": None, "decoder": None}
-            return fastokens.Tokenizer.from_json_str(json.dumps(definition))
+            return fastokens.Tokenizer.from_json_str(self._backend.to_str())
         except Exception:  # it lacks a stage, or a stage is written in Python and cannot be serialised
             return None
 

@@ -30,6 +30,7 @@ _SENTENCEPIECE_NEEDS = {
 }
 END_OF_TEXT = "<|endoftext|>"
 _USUAL_EOS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+_STAGES = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
 _PROBE = "A probe: 12345 + naïve_Words\n\n\t  don't 日本語 🙂"
 
 # Byte-level vocabularies spell each byte as one visible character: itself, or the next from U+0100 on.
@@ -119,7 +120,9 @@ class Tokenizer:
             return Encoded.of([encode(text) for text in texts])
         as_text = as_text or self._splits_special
         if as_text not in self._engines:
-            self._engines[as_text] = Engine(_private_view(self._backend, True) if as_text else self._backend)
+            view = _private_view(self._backend, _STAGES[:2])  # the others change no id, but may be refused
+            view.encode_special_tokens = as_text
+            self._engines[as_text] = Engine(view)
         engine = self._engines[as_text]
         engine.expected = self._expected
         return engine.encode(texts)
@@ -266,13 +269,13 @@ class Tokenizer:
         return self._backend.token_to_id(token) if self._backend else self._full.convert_tokens_to_ids(token)
 
 
-def _private_view(backend: Any, as_text: bool = False) -> Any:
+def _private_view(backend: Any, stages: Sequence[str] = _STAGES) -> Any:
     """The same tokenizer without the padding and truncation that each transformers call leaves set on it.
 
     It shares the vocabulary, since a full copy takes as long as encoding thousands of prompts.
     """
     view = tokenizers.Tokenizer(backend.model)
-    for stage in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
+    for stage in stages:
         part = getattr(backend, stage)
         if part is not None:
             setattr(view, stage, part)
@@ -282,7 +285,6 @@ def _private_view(backend: Any, as_text: bool = False) -> Any:
         view = tokenizers.Tokenizer.from_str(backend.to_str())
         view.no_padding()
         view.no_truncation()
-    view.encode_special_tokens = as_text
     return view
 
 

@@ -42,10 +42,10 @@ def locked(tok: Path) -> Iterator[None]:
         lock.release()
 
 
-def start_folder(tok: Path, given: Tokenizer | None, vocab_size: int, train: Callable[[], Tokenizer]) -> None:
-    """Save the tokenizer and meta.json, unless the folder has them."""
+def start_folder(tok: Path, given: Tokenizer | None, vocab_size: int, train: Callable[[], Tokenizer]) -> bool:
+    """Save the tokenizer and meta.json, unless the folder has them. Returns whether it is new."""
     if (tok / "meta.json").exists():
-        return
+        return False
     if any(path.is_file() for split in SPLITS for path in tok.glob(f"{split}/*/*")):
         raise DataError(
             f"{tok} has shards but no meta.json, so their tokenizer is unknown. Use a new folder."
@@ -66,10 +66,11 @@ def start_folder(tok: Path, given: Tokenizer | None, vocab_size: int, train: Cal
     if before := tokenizer.frame[0]:
         meta["bos_id"] = before[0]
     write_text(tok / "meta.json", json.dumps(meta, indent=2) + "\n")
+    return True
 
 
 def open_folder(
-    tok: Path, given: Tokenizer | None, vocab_size: int | None
+    tok: Path, given: Tokenizer | None, vocab_size: int | None, is_new: bool
 ) -> tuple[Tokenizer, int | None, np.dtype]:
     """The tokenizer, the BOS (if documents have one) and the token width, which all its sources share."""
     meta = read_meta(tok / "meta.json")
@@ -78,7 +79,7 @@ def open_folder(
             f"{tok} was not made by nbkit tokenize, so nothing can be added to it. Use a new folder."
         )
     beside = tok / meta["tokenizer"]
-    own = Tokenizer(beside if beside.exists() else meta["tokenizer"])
+    own = given if given and is_new else Tokenizer(beside if beside.exists() else meta["tokenizer"])
     name = meta.get("tokenizer_name", meta["tokenizer"])
     tokenizer = given or own
     same = (tokenizer.fingerprint, tokenizer.eos_id) == (own.fingerprint, meta.get("eos_id"))

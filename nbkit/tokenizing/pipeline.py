@@ -101,12 +101,12 @@ def tokenize(
 
     with contextlib.ExitStack() as stack:
 
-        def start(size: int) -> None:
+        def start(size: int) -> bool:
             stack.enter_context(locked(tok))
-            start_folder(tok, given, size, lambda: _train(inputs, size))
+            return start_folder(tok, given, size, lambda: _train(inputs, size))
 
-        ranks.share_out(start, [vocab_size or VOCAB_SIZE])
-        own, bos_id, dtype = open_folder(tok, given, vocab_size)
+        [is_new] = ranks.share_out(start, [vocab_size or VOCAB_SIZE])
+        own, bos_id, dtype = open_folder(tok, given, vocab_size, is_new)
         jobs = []
         for source in inputs:
             template = Template(own, source.options.chat_template, {})

@@ -78,15 +78,24 @@ def compare(theirs, spy, monkeypatch, is_accepted=True):
     assert bool(spy.calls) == is_accepted
 
 
-@pytest.mark.parametrize("is_newer", [False, True])
-def test_the_ids_are_those_of_tokenizers(spy, monkeypatch, is_newer):
-    theirs = tokenizers.Tokenizer.from_file(SMALL)
-    if is_newer:
+@pytest.mark.parametrize(
+    "pattern",
+    [None, NEWER_SPLIT, NEWER_SPLIT.replace("|\\p{N}|", "|\\p{N}{1,2}|")],
+    ids=["gpt-2", "qwen", "unknown"],
+)
+def test_the_ids_are_those_of_tokenizers(spy, monkeypatch, pattern):
+    theirs = tokenizers.Tokenizer(tokenizers.models.BPE())
+    theirs.pre_tokenizer = pre_tokenizers.ByteLevel(False)
+    if pattern:
         theirs.normalizer = normalizers.NFC()
-        split = pre_tokenizers.Split(Regex(NEWER_SPLIT), "isolated")
+        split = pre_tokenizers.Split(Regex(pattern), "isolated")
         theirs.pre_tokenizer = pre_tokenizers.Sequence(
             [split, pre_tokenizers.ByteLevel(False, use_regex=False)]
         )
+    # It needs merges of odd characters, or a word that is split elsewhere would get the same ids.
+    options = {"initial_alphabet": pre_tokenizers.ByteLevel.alphabet(), "show_progress": False}
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=3000, special_tokens=["<s>"], **options)
+    theirs.train_from_iterator(random_texts(["<s>"]), trainer)
     compare(theirs, spy, monkeypatch)
 
 
