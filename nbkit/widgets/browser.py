@@ -186,7 +186,7 @@ class Saver(Section):
         self.clear()
         self.path.observe(lambda _: self.clear(), "value")
         panel._on(self.button, self._try)
-        panel._on(self.replace, lambda: self._asked_about and self._try(self._asked_about))
+        panel._on(self.replace, lambda: self._try(self._asked_about) if self._asked_about else None)
 
     def clear(self) -> None:
         """Take away what was said or asked."""

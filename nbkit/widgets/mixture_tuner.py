@@ -1,36 +1,50 @@
 """MixtureTuner: what will my run be fed, what gets repeated, and what would other weights do?"""
 
 import math
+import os
 from collections.abc import Callable
+from decimal import Decimal
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import ipywidgets as w
 import numpy as np
 import pandas as pd
+import traitlets
 from matplotlib.figure import Figure
 
-from nbkit.analysis.weights.budget import SizesLike, read_sizes, temperature
+from nbkit.analysis.weights.budget import (
+    SizesLike,
+    check_budget,
+    check_positive,
+    effective_tokens,
+    read_sizes,
+    temperature,
+)
 from nbkit.analysis.weights.draft import Draft
 from nbkit.analysis.weights.estimates import Comparison, Estimates
 from nbkit.analysis.weights.export import TRAINERS, export_mixture
 from nbkit.analysis.weights.law import MixingLaw
-from nbkit.analysis.weights.predictor import find_names, in_terms_of
+from nbkit.analysis.weights.predictor import Targets, find_names, in_terms_of
 from nbkit.analysis.weights.proxy import CountProxy
-from nbkit.core.errors import gathered_warnings, some
-from nbkit.core.files import StrPath
-from nbkit.mixture.corpus import Corpus, open_for_mixture
-from nbkit.mixture.spec import MIXTURES, Mixture, MixtureLike, load_mixture, save_mixture
+from nbkit.core.errors import check_choice, check_int, counted, gathered_warnings, some, warn
+from nbkit.core.files import SAMPLES, StrPath, local_path
+from nbkit.core.quantities import parse_count
+from nbkit.mixture.corpus import Corpus
+from nbkit.mixture.spec import CHOICES, MIXTURES, Mixture, MixtureLike, is_path, load_mixture, save_mixture
 from nbkit.plots.effects import draw_effects
-from nbkit.plots.style import source_colours
+from nbkit.plots.style import escape, source_colours
 from nbkit.plots.weights import plot_plan
+from nbkit.widgets.browser import Saver, button, text_box
 from nbkit.widgets.chart import Chart
-from nbkit.widgets.panel import Panel, Section, row, tabs
-from nbkit.widgets.tuner import html
-from nbkit.widgets.tuner.batch import BatchView
-from nbkit.widgets.tuner.controls import BudgetBar, Changes, CopyBox, text_box
-from nbkit.widgets.tuner.table import SourceTable
+from nbkit.widgets.panel import Default, Panel, Section, View, module, note, row, tabs
+from nbkit.widgets.tuner_batch import BatchView
+from nbkit.widgets.tuner_table import SourceTable
 
+_T, _B = Default(256), Default(16)
+_DEFAULTS = {"T": int(_T), "global_batch": int(_B), "seed": 0, "sampling": "exact"}
+_OF_SHARDS = ("eos_id", "dtype", "delimiter")
 _BUTTONS = {
     "Natural": "Weights in proportion to size",
     "Temperature": "Weights in proportion to size ** (1 / τ)",
@@ -42,7 +56,6 @@ _BUTTONS = {
     "Optimise": "The best cautious estimate on the targets, within the locks and the epoch cap",
     "Add phase": "Split off the last fifth of this phase",
     "Remove phase": "Give this phase's tokens to its neighbour",
-    "Save": "Write the file that MixtureLoader takes",
     "Load": "Open a mixture file",
 }
 _TARGETS_HINT = "Optimise, the curves and the mean are about the targets chosen here, or all if none is."
@@ -51,20 +64,28 @@ _TARGETS_HINT = "Optimise, the curves and the mean are about the targets chosen 
 class MixtureTuner(Panel):
     """Tune a mixture's weights and phases, and see its epochs, estimated losses and batches follow.
 
-    `mixture` is where to start: a preset's name, {source: weight}, a mapping with `phases`, or a mixture
-    file. The default is "stable" if all its sources are there, else weights in proportion to size.
+    Save writes a file that holds all that decides those batches, for `MixtureLoader("train", file)`.
+    An argument that is passed wins over the settings in a file that is opened.
 
-    The sources are the shards in `data_dir`. To plan without shards, pass `sizes` in its place: each
-    source's tokens, as {source: size}, a DataFrame or a CSV file.
+    Args:
+        mixture: Where to start: a preset's name, {source: weight}, a mapping with `phases`, or a mixture
+            file. None is "stable" if all its sources are there, else weights in proportion to size.
+        data_dir: The folder of shards. None is the file's, or `$NBKIT_DATA`, or else nbkit's samples.
+        tokens: The run's budget, such as "300B". As in a loader, the last phase takes what the others
+            leave. None is the phases' own length, or else one pass over the sources; with a law, no budget.
+        max_epochs: The cap on repeats that UniMax and Optimise keep to.
+        sizes: To plan with no shards: each source's tokens, as {source: size}, a DataFrame or a CSV file.
+        law: What `fit_law` made, to estimate losses with in place of a `CountProxy`. If it is of other
+            sources than the default folder's, and no data is named, the tuner shows the law's own sources.
+        targets: The losses that matter: names, patterns, or {name: importance}. None is all alike.
+        path: The file that Save writes. If it exists and there is no `mixture`, the tuner opens on it.
+        tokenizer: Turns the batch into text. None is the one that the data folder names.
+        strict: False leaves out the mixture's sources that are missing, where None refuses them.
+        T, B, seed, sampling, packing: As `MixtureLoader` takes them, but `B` is the rows over all ranks.
+        **data: The loader's `overlong`, `eos_id`, `dtype` and `delimiter`.
 
-    `tokens` is the run's budget, such as "300B". `max_epochs` is the cap on repeats that UniMax and Optimise
-    keep to. Losses come from `law`, made by `fit_law`, or else from a `CountProxy` of the shards. Given
-    neither `data_dir` nor `sizes`, a law of other sources than the default folder's opens on its own
-    sources, at the mean mixture of its runs, and with no epochs.
-
-    `tokenizer` turns the batch into text, and is by default the one that the data folder names. The sequence
-    length `T`, the global batch size `B`, `seed`, `sampling`, `packing` and `data` (`eos_id`, `dtype`,
-    `delimiter`) are passed to the `MixtureLoader` whose batch is shown.
+    Example:
+        MixtureTuner({"web": 3, "code": 1}, "data", tokens="20B", T=2048, B=512)
     """
 
     def __init__(
@@ -76,46 +97,60 @@ class MixtureTuner(Panel):
         max_epochs: float = 4,
         sizes: SizesLike | None = None,
         law: MixingLaw | None = None,
+        targets: Targets = None,
+        path: StrPath | None = None,
         tokenizer: Any = None,
-        T: int = 256,
-        B: int = 16,
-        seed: int = 0,
-        sampling: str = "exact",
-        packing: str = "windows",
+        strict: bool | None = None,
+        T: int | None = _T,
+        B: int | None = _B,
+        seed: int | None = None,
+        sampling: str | None = None,
+        packing: str | None = None,
         **data: Any,
     ) -> None:
         super().__init__()
-        self._shape = {"T": T, "B": B, "seed": seed}
         self._corpus: Corpus | None = None
         self._batch: BatchView | None = None
         self._comparison: Comparison | None = None
         with self._opening():
-            written = None if mixture is None else load_mixture(mixture)
+            for name in data:
+                check_choice("an option", name, ("overlong", *_OF_SHARDS))
             if sizes is not None and (data_dir is not None or data):
-                raise ValueError(f"sizes stands in for the shards, so leave out {some(data) or 'data_dir'}.")
-            if sizes is None:
-                sizes = self._corpus = open_for_mixture(written, data_dir, **data)
-            self._sizes = read_sizes(sizes)
-            if law and self._corpus and data_dir is None and _is_of_other_data(law, self._corpus, written):
-                self._corpus, self._sizes = None, {}
-                written = written or load_mixture(law.weights.mean().to_dict())
-                held = dict.fromkeys(law.sources, math.nan)
-            else:
-                fits = self._sizes.keys() >= MIXTURES["stable"].keys()
-                written = written or load_mixture("stable" if fits else self._sizes)
-                held = dict(self._sizes)
-            if law:
-                written = in_terms_of(written, list(held))
-            self._draft = Draft(written, held, tokens, max_epochs)
-            self._colours = source_colours(held)
-            predictor = CountProxy(self._corpus, self._draft.budget) if self._corpus and not law else law
-            self._estimates = Estimates(self._draft, predictor) if predictor else None
-            if self._corpus:
-                settings = {"data_dir": data_dir, "sampling": sampling, **self._shape, **data}
-                self._batch = BatchView(self._corpus, tokenizer, self._colours, packing, **settings)
-            self._build()
+                raise ValueError(
+                    f"`sizes` stands in for the shards, so leave out `{next(iter(data), 'data_dir')}`."
+                )
+            is_resumed = mixture is None and path is not None and local_path(path).is_file()
+            start = path if is_resumed else mixture
+            written = None if start is None else load_mixture(start)
+            given = {
+                "data_dir": data_dir,
+                "T": T,
+                "B": B,
+                "seed": seed,
+                "sampling": sampling,
+                "packing": packing,
+            }
+            self._settings = {**(written.settings if written else {}), **_as_settings(given | data)}
+            self._find_sources(written, sizes, law, tokenizer)
+            written = self._starting_mixture(written, law, strict, is_resumed)
+            self._draft = draft = Draft(
+                written, self._epoch_sizes(), tokens, max_epochs, one_pass=law is None
+            )
+            predictor = law or (self._corpus and CountProxy(self._corpus, draft.budget))
+            self._estimates = Estimates(draft, predictor, targets) if predictor else None
+            self._build(os.fspath(path or "mixture.yaml"))
             self._wire()
-            self._refresh()
+            self._keep(
+                draft.names,
+                budget=(draft, "budget", tokens),
+                weights=(draft, "schedule", mixture),
+                locks=(draft, "locks", mixture),
+                epoch_cap=(draft, "max_epochs"),
+                file=self.path,
+                targets=(self.targets, "value", targets),
+                **({"packing": (self.packing, "value", packing)} if self._batch else {}),
+            )
+            self._apply(self._choose_targets)
 
     @property
     def weights(self) -> dict[str, float]:
@@ -124,18 +159,26 @@ class MixtureTuner(Panel):
 
     @property
     def mixture(self) -> dict[str, Any]:
-        """Every phase, as `MixtureLoader` and `plan` take it, and as Save writes it."""
-        return self._draft.mixture().to_dict()
+        """What Save writes: the phases and the loader's settings, for `MixtureLoader` and `plan`."""
+        return self._mixture().to_dict()
 
     @property
     def sizes(self) -> dict[str, int]:
-        """The tokens that each source holds. It is empty for a law that was given no sizes."""
-        return dict(self._sizes)
+        """The tokens in one epoch of each source, with any padding. It is empty for a law with no sizes."""
+        return {name: int(size) for name, size in self._epoch_sizes().items() if not math.isnan(size)}
 
     @property
     def plan(self) -> pd.DataFrame:
-        """By source: its `weight` over the whole run, the `tokens` drawn, `epochs` and `effective_tokens`."""
+        """By source: its `weight` over the whole run, the `tokens` drawn, `epochs` and `effective_tokens`.
+
+        Where there are loss masks, it has `trained_tokens` too.
+        """
         return self._draft.plan()
+
+    @property
+    def over_cap(self) -> list[str]:
+        """The sources that the run repeats more often than the epoch cap allows, the most repeated first."""
+        return list(self.plan["epochs"][self._draft.over_cap].sort_values(ascending=False).index)
 
     @property
     def losses(self) -> pd.DataFrame:
@@ -144,8 +187,51 @@ class MixtureTuner(Panel):
 
     def figure(self) -> Figure:
         """The phases, and each source's share, epochs and change in loss, as a matplotlib figure."""
-        mixture = self._draft.mixture(with_missing=False)
-        return plot_plan(mixture, self.plan, self._colours, self._draft.max_epochs, self._changes())
+        return plot_plan(self._mixture(), self.plan, self._colours, self._draft.max_epochs, self._changes())
+
+    def _find_sources(
+        self, written: Mixture | None, sizes: SizesLike | None, law: MixingLaw | None, tokenizer: Any
+    ) -> None:
+        """They are those of `sizes`, or else of the shards, unless a law is plainly about other data."""
+        self._sizes: dict[str, float]
+        settings, data_dir = self._settings, self._settings.get("data_dir")
+        if sizes is not None:
+            self._sizes = dict(read_sizes(sizes))
+        else:
+            corpus = Corpus.for_mixture(
+                written, data_dir, **{name: settings[name] for name in _OF_SHARDS if name in settings}
+            )
+            if law and data_dir is None and _is_of_other_data(law, corpus, written):
+                self._sizes = dict.fromkeys(law.sources, math.nan)
+            else:
+                self._corpus, self._sizes = corpus, dict(corpus.sizes)
+        self._colours = source_colours(self._sizes)
+        if self._corpus:
+            # The samples are saved only by name, so that a file cannot start a long run on them by accident.
+            if folder := self._corpus.data_dir if data_dir or self._corpus.data_dir != SAMPLES else None:
+                settings["data_dir"] = str(folder)
+            self._batch = BatchView(self._corpus, tokenizer, self._colours, _DEFAULTS | settings)
+
+    def _starting_mixture(
+        self, written: Mixture | None, law: MixingLaw | None, strict: bool | None, is_resumed: bool
+    ) -> Mixture:
+        names = [name for name, size in self._sizes.items() if size]
+        if written:
+            written = (in_terms_of(written, names) if law else written).spelt_as(names)
+            if not is_resumed or all(set(names) & set(phase.weights) for phase in written.phases):
+                return written.over(names, strict=False if is_resumed else strict)
+            warn(f"The file at `path` is for other sources ({some(written.sources)}), so this starts afresh.")
+        if law and not self.sizes:
+            return load_mixture(law.weights.mean().to_dict())
+        return load_mixture("stable" if set(names) >= MIXTURES["stable"].keys() else self.sizes)
+
+    def _epoch_sizes(self) -> dict[str, float]:
+        epochs = self._batch.epochs() if self._batch else {}
+        return self._sizes | {name: drawn for name, (drawn, _) in epochs.items()}
+
+    def _mixture(self) -> Mixture:
+        settings = self._batch.settings if self._batch else {"sampling": "exact"} | self._settings
+        return self._draft.mixture()._replace(settings=settings)
 
     def _changes(self) -> pd.DataFrame:
         table = pd.DataFrame(columns=["estimate", "pinned", "margin", "sign"], dtype=float)
@@ -154,71 +240,96 @@ class MixtureTuner(Panel):
             table = pd.DataFrame(by_target, self._estimates.predictor.targets, table.columns)
         return table.assign(change=table["estimate"] - table["pinned"])
 
-    def _build(self) -> None:
-        self.buttons = button = {
-            name: w.Button(description=name, tooltip=tip, layout={"width": "auto"})
-            for name, tip in _BUTTONS.items()
-        }
-        self._bar = bar = BudgetBar(self._draft, button)
-        self.budget, self.max_epochs = bar.budget, bar.max_epochs
-        self.phase, self.phase_name, self.phase_tokens = bar.phase, bar.name, bar.length
-        self.phase_ramp = bar.ramp
-        self._table = SourceTable(self._draft, self._colours, self._estimates)
-        self.sliders, self.boxes, self.locks = self._table.sliders, self._table.boxes, self._table.locks
+    def _build(self, path: str) -> None:
+        self.buttons = buttons = {name: button(name, tip) for name, tip in _BUTTONS.items()}
+        buttons["Pin"].disabled = buttons["Optimise"].disabled = self._estimates is None
+        buttons["Optimise"].button_style = "primary"
+        self.budget, self.max_epochs = text_box("Budget", 135), text_box("Epoch cap", 120)
+        self.budget.placeholder = "none"
+        self.phase, self.phase_name = (
+            w.Dropdown(description="Phase", layout={"width": "100px"}),
+            text_box("", 85),
+        )
+        self.phase_tokens, self.phase_ramp = text_box("Length", 130), text_box("Ramp", 115)
+        self.phase_ramp.tooltip = "The tokens over which this phase moves from the weights of the one before"
         self.preset = w.Dropdown(options=["Preset…", *MIXTURES], layout={"width": "110px"})
         if all(preset.keys().isdisjoint(self._draft.names) for preset in MIXTURES.values()):
             self.preset.layout.display = "none"  # every choice would be refused
         self.temperature = text_box("τ", 70, "2")
-        targets = self._estimates.predictor.targets if self._estimates else ()
-        self.targets = w.SelectMultiple(options=targets, rows=8, layout={"width": "420px"})
-        self.path = w.Text("mixture.yaml", description="File", layout={"width": "360px"})
-        self.trainer = w.Dropdown(options=[(name, key) for key, name in TRAINERS.items()])
-        self._remarks, self._basis, self._saved = w.HTML(), w.HTML(), w.HTML()
-        self._export, self._map = CopyBox(), Chart()
-
-        pages = {}
-        if self._batch:
-            self.step, self.packing, pages["Batch"] = self._batch.step, self._batch.packing, self._batch
-        if self._estimates:
-            pages["Targets"] = w.VBox([w.HTML(_TARGETS_HINT), self.targets])
-            pages["Map"] = self._map
-        pages["Save and load"] = w.VBox([row(self.path, button["Save"], button["Load"]), self._saved])
-        pages["Export"] = w.VBox([row(self.trainer), self._export])
-        self.tabs = tabs(pages)
-        button["Pin"].disabled = button["Optimise"].disabled = self._estimates is None
-        button["Optimise"].button_style = "primary"
-        by_size = [self.preset, button["Natural"], button["Temperature"], self.temperature, button["UniMax"]]
-        recipes = [*by_size, button["Optimise"]] if self._sizes else [button["Optimise"]]
+        self._table = SourceTable(self._draft, self._colours, self._estimates)
+        self.sliders, self.boxes, self.locks = self._table.sliders, self._table.boxes, self._table.locks
+        self._remarks, self._basis = w.HTML(), w.HTML()
+        phases = [self.phase, self.phase_name, self.phase_tokens, self.phase_ramp]
+        recipes = [
+            self.preset,
+            buttons["Natural"],
+            buttons["Temperature"],
+            self.temperature,
+            buttons["UniMax"],
+        ]
+        history = [buttons[name] for name in ("Optimise", "Pin", "Undo", "Redo", "Reset")]
         self._show(
-            bar,
-            row(*recipes, button["Pin"], button["Undo"], button["Redo"], button["Reset"]),
+            row(self.budget, self.max_epochs, *phases, buttons["Add phase"], buttons["Remove phase"]),
+            row(*(recipes if self.sizes else ()), *history),
             Section(self._table),
             self._remarks,
             self._basis,
-            self.tabs,
+            self._build_tabs(path),
         )
 
+    def _build_tabs(self, path: str) -> w.Tab:
+        self.targets = w.SelectMultiple(rows=8, layout={"width": "420px"})
+        self.trainer = w.Dropdown(options=[(name, key) for key, name in TRAINERS.items()])
+        self._saver = Saver(self, "Save", path, self._save, self.buttons["Load"])
+        self.path = self._saver.path
+        self.buttons |= {"Save": self._saver.button, "Replace": self._saver.replace}
+        self._export, self._map, pages = CopyBox(), Chart(), {}
+        if self._batch:
+            self.step, self.packing = self._batch.step, self._batch.packing
+            pages["Batch"] = Section(self._batch)
+        if self._estimates:
+            self.targets.options, self.targets.value = (
+                self._estimates.predictor.targets,
+                self._estimates.picked,
+            )
+            pages |= {"Targets": Section(w.HTML(_TARGETS_HINT), self.targets), "Map": Section(self._map)}
+        pages |= {"Save and load": Section(self._saver), "Export": Section(self.trainer, self._export)}
+        self.tabs = tabs(pages)
+        return self.tabs
+
     def _wire(self) -> None:
-        button, draft = self.buttons, self._draft
-        changes: Changes = {
-            self.preset: lambda: draft.set_shares(MIXTURES[self.preset.value]),
-            button["Natural"]: lambda: self._apply_temperature(1),
-            button["Temperature"]: lambda: self._apply_temperature(self.temperature.value),
-            self.temperature: lambda: self._apply_temperature(self.temperature.value),
-            button["UniMax"]: lambda: draft.set_shares(dict.fromkeys(draft.names, 1), capped=True),
-            button["Reset"]: draft.reset,
-            button["Undo"]: draft.undo,
-            button["Redo"]: draft.redo,
+        buttons, draft = self.buttons, self._draft
+        changes: dict[w.Widget, Callable[[], object]] = {
+            self.budget: lambda: setattr(draft, "budget", check_budget(self.budget.value, "Budget")),
+            self.max_epochs: lambda: setattr(
+                draft, "max_epochs", check_positive("Epoch cap", self.max_epochs.value)
+            ),
+            self.phase: lambda: draft.choose_phase(self.phase.index),
+            self.phase_name: lambda: draft.rename_phase(self.phase_name.value.strip()),
+            self.phase_tokens: lambda: draft.set_length(check_budget(self.phase_tokens.value, "Length")),
+            self.phase_ramp: lambda: draft.set_ramp(parse_count(self.phase_ramp.value.strip() or 0, "Ramp")),
+            buttons["Add phase"]: draft.add_phase,
+            buttons["Remove phase"]: draft.remove_phase,
+            self.preset: lambda: draft.set_shares(self.preset.value),
+            buttons["Natural"]: lambda: draft.set_shares(self.sizes),
+            buttons["Temperature"]: self._apply_temperature,
+            self.temperature: self._apply_temperature,
+            buttons["UniMax"]: lambda: draft.set_shares(dict.fromkeys(draft.names, 1), capped=True),
+            buttons["Reset"]: draft.reset,
+            buttons["Undo"]: draft.undo,
+            buttons["Redo"]: draft.redo,
         }
         if estimates := self._estimates:
-            changes[button["Optimise"]], changes[button["Pin"]] = estimates.optimise, estimates.pin
-            changes[self.targets] = lambda: estimates.choose(self.targets.value)
-        for control, change in (changes | self._bar.changes).items():
+            changes[buttons["Optimise"]], changes[buttons["Pin"]] = estimates.optimise, estimates.pin
+            changes[self.targets] = self._choose_targets
+        for control, change in changes.items():
             self._on(control, partial(self._apply, change))
         self._on(self._table, self._edit_in_table, "edit")
-        self._on(button["Load"], self._load)
-        self._on(button["Save"], self._save)
-        self._on([self.tabs, self.trainer, *(self._batch.controls if self._batch else ())], self._draw_tab)
+        self._on(buttons["Load"], self._load)
+        self._on([self.tabs, self.trainer], self._draw_tab)
+        if self._batch:
+            self._on(self.packing, self._refresh)
+            self._on([self.step, self._batch.whole, self._batch.rows], self._draw_tab)
 
     def _apply(self, change: Callable[[], object]) -> None:
         try:
@@ -227,6 +338,13 @@ class MixtureTuner(Panel):
             self._draft.end_step()
             self._refresh()
 
+    def _choose_targets(self) -> None:
+        if self._estimates:
+            self._estimates.choose(self.targets.value)
+
+    def _apply_temperature(self) -> None:
+        self._draft.set_shares(temperature(self.sizes, self.temperature.value))
+
     def _edit_in_table(self) -> None:
         edit = self._table.edit
         if edit.is_final:
@@ -234,58 +352,118 @@ class MixtureTuner(Panel):
             return
         try:
             edit.change()
-        finally:  # the batch, the export and the other controls wait for the end of the drag
+        finally:  # the tabs and the other controls wait for the end of the drag
             self._show_numbers()
 
     def _refresh(self) -> None:
+        draft = self._draft
+        if self._batch and (epochs := self._batch.epochs()):
+            draft.sizes, draft.trained = np.transpose(
+                [epochs.get(name, (self._sizes[name], 1)) for name in draft.names]
+            )
         self._show_numbers()
         self._table.follow_controls()
-        self._bar.follow()
-        self.buttons["Undo"].disabled = not self._draft.can_undo
-        self.buttons["Redo"].disabled = not self._draft.can_redo
-        self._basis.value = html.basis(self._estimates)
-        self.preset.index, self._saved.value = 0, ""
+        self.budget.value, self.max_epochs.value = _exactly(draft.budget), f"{draft.max_epochs:.12g}"
+        self.max_epochs.layout.display = None if draft.has_epochs else "none"
+        if len(self.phase.options) != len(draft.phases):
+            self.phase.options = range(1, len(draft.phases) + 1)
+        self.phase.index, self.phase_name.value = draft.phases.index(draft.current), draft.current.name
+        self.phase_tokens.value = _exactly(draft.current.tokens)
+        self.phase_ramp.value = _exactly(draft.current.ramp) or "0"
+        self.phase_ramp.disabled = draft.current is draft.phases[0]
+        self.buttons["Undo"].disabled, self.buttons["Redo"].disabled = not draft.can_undo, not draft.can_redo
+        self.preset.index = 0
+        self._basis.value = f'<span class="nbkit-muted">{escape(_basis(self._estimates))}</span>'
+        self._saver.clear()
         self._draw_tab()
 
     def _show_numbers(self) -> None:
-        with gathered_warnings() as doubts:  # they are about the weights, and stand for as long as those do
+        with gathered_warnings() as remarks:  # they are about the weights, and stand for as long as those do
             self._comparison = self._estimates.compare() if self._estimates else None
         self._table.follow(self._comparison)
-        self._remarks.value = html.remarks(self._draft, doubts)
+        if self._draft.over_cap.any():
+            remarks.insert(0, _past_the_cap(self._draft))
+        self._remarks.value = "".join(note(text, "warning") for text in remarks)
 
     def _draw_tab(self) -> None:
+        """A tab's trouble stays in that tab, where it cannot hide what another control has to say."""
         title = self.tabs.titles[self.tabs.selected_index]
-        if title == "Batch" and self._batch:
-            self._batch.draw(self._draft)
-        elif title == "Map" and self._estimates:
-            self._map.layout.display = None if self._comparison else "none"  # the remarks say why
-            if self._comparison:
-                self._map.show(draw_effects(self._estimates.effects()))
-        elif title == "Export":
-            self._export.text = ""  # should this export be refused, the last one must not stand
-            mixture = self._draft.mixture(with_missing=False)
-            self._export.text = export_mixture(mixture, self.trainer.value, self._corpus, **self._shape)
+        with self.tabs.children[self.tabs.selected_index].reporting():
+            if title == "Batch" and self._batch:
+                self._batch.draw(self._mixture())
+            elif title == "Map" and self._estimates:
+                self._map.layout.display = None if self._comparison else "none"  # the remarks say why
+                if self._comparison:
+                    self._map.show(draw_effects(self._estimates.effects()))
+            elif title == "Export":
+                self._export.text = ""  # should this export be refused, the last one must not stand
+                self._export.text = export_mixture(self._mixture(), self.trainer.value, self._corpus)
 
-    def _apply_temperature(self, tau: float) -> None:
-        self._draft.set_shares(temperature(self._sizes, tau))
-
-    def _save(self) -> None:
-        save = partial(save_mixture, self._draft.mixture())
-        advice = ", which MixtureLoader takes as its mixture."
-        if self._batch:
-            advice += f" For the batches shown here, one rank also needs {self._batch.arguments()}."
-        self._saved.value = self._write(self.path.value, save, advice)
+    def _save(self, path: Path) -> str:
+        if self._batch:  # a file that the loader would refuse is not written
+            self._batch.loader_for(self._mixture())
+        save_mixture(self._mixture(), path)
+        if not self._batch:
+            return f"Saved {path}, which MixtureLoader takes as its mixture."
+        return f'Saved. MixtureLoader("train", {str(path)!r}) gives the batches shown here, on any ranks.'
 
     def _load(self) -> None:
-        self._saved.value, path = "", self.path.value.strip()
-        if not path:
+        """The file's phases and settings, over the data that is open."""
+        self._saver.clear()
+        if not (path := self.path.value.strip()):
             raise ValueError("Give the name of the file to load.")
-        mixture = load_mixture(path)
-        if self._corpus and not mixture.paths.items() <= self._draft.paths.items():
-            raise ValueError("This mixture has shards at other paths. Open it with MixtureTuner(path).")
+        mixture, draft = load_mixture(path), self._draft
+        ours = {os.path.abspath(name): name for name in draft.names if is_path(name)}
+        paths = draft.mixture().moved(os.path.abspath).paths
+        if self._corpus and any(
+            paths.get(name) != each for name, each in mixture.moved(os.path.abspath).paths.items()
+        ):
+            raise ValueError("This mixture has shards at other paths. Give it as the `mixture` to open on.")
         has_length = any(phase.tokens for phase in mixture.phases)
-        self._apply(partial(self._draft.open, mixture, None if has_length else self._draft.budget))
-        self._saved.value = html.loaded(path, self._draft)
+        settings = {
+            name: each for name, each in mixture.settings.items() if name not in ("data_dir", *_OF_SHARDS)
+        }
+
+        def take() -> None:
+            draft.open(mixture.renamed(ours), None if has_length else draft.budget or None)
+            self._settings |= settings
+            if self._batch and settings:
+                kept = {
+                    name: each
+                    for name, each in self._batch.settings.items()
+                    if name not in ("packing", "overlong")
+                }
+                self._batch.settings = kept | settings
+
+        self._apply(take)
+        phases = some(f"{phase.name} {_exactly(phase.tokens)}".strip() for phase in draft.phases)
+        self._saver.done.value = note(f"Loaded {counted(len(draft.phases), 'phase')}: {phases}.", "good")
+        if self._corpus and mixture.settings.get("data_dir") not in (None, str(self._corpus.data_dir)):
+            warn(f"It was saved for {mixture.settings['data_dir']}, and is shown on {self._corpus.data_dir}.")
+
+
+class CopyBox(View):
+    """Text, with a button that copies it."""
+
+    _esm = module("copy_box")
+    text = traitlets.Unicode().tag(sync=True)
+
+
+def _as_settings(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Those that were passed, checked, and as a mixture file holds them."""
+    settings: dict[str, Any] = {}
+    for name, value in arguments.items():
+        if isinstance(value, Default | None):
+            continue
+        if name in CHOICES:
+            settings[name] = check_choice(name, value, CHOICES[name])
+        elif name in ("T", "B", "seed"):
+            settings["global_batch" if name == "B" else name] = check_int(
+                name, value, least=int(name != "seed")
+            )
+        else:
+            settings[name] = value
+    return settings
 
 
 def _is_of_other_data(law: MixingLaw, corpus: Corpus, mixture: Mixture | None) -> bool:
@@ -293,3 +471,33 @@ def _is_of_other_data(law: MixingLaw, corpus: Corpus, mixture: Mixture | None) -
     if mixture and (mixture.paths or None in find_names(mixture.sources, law.sources)):
         return False
     return None in find_names(law.sources, list(corpus.sizes))
+
+
+def _exactly(tokens: int) -> str:
+    """2M or 1.9778M: with a letter, and with every digit that it needs to be read back. 0 is nothing."""
+    for letter, unit in {"T": 10**12, "B": 10**9, "M": 10**6, "K": 10**3}.items():
+        if tokens >= unit:
+            return f"{Decimal(tokens) / unit}{letter}"
+    return str(tokens or "")
+
+
+def _past_the_cap(draft: Draft) -> str:
+    epochs, worth = draft.drawn / draft.sizes, effective_tokens(draft.drawn, draft.sizes) / draft.sizes
+    over = sorted(np.flatnonzero(draft.over_cap), key=lambda at: -epochs[at])
+    listed = some((f"{draft.names[at]} at {epochs[at]:,.1f} (worth {worth[at]:.1f})" for at in over), 3)
+    return f"Past the cap of {draft.max_epochs:g} epochs: {listed}."
+
+
+def _basis(estimates: Estimates | None) -> str:
+    """Where the estimates come from, and how to read them."""
+    if estimates is None:
+        return "From sizes alone there is no loss to estimate or batch to show. A mixing law gives estimates."
+    if not isinstance(law := estimates.predictor, MixingLaw):
+        return "Losses are estimates from bigram counts: a guide to direction, not your model's loss."
+    texts = [f"Estimates are from a law, at the scale of its {len(law.weights)} runs."]
+    texts.append(f"Higher is better for {some(law.maximise, 3)} (↑)." if law.maximise else "Lower is better.")
+    if estimates.by_importance:
+        texts.append("In the mean, each target counts by its importance.")
+    elif estimates.in_unlike_units:
+        texts.append("In the mean, each target counts by its spread over the runs.")
+    return " ".join([*texts, "Grey is within the noise, and a dotted curve is outside the runs."])

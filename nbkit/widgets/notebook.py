@@ -94,8 +94,12 @@ def in_terms_of_settings(message: object) -> str:
     return _ARGUMENT.sub(lambda found: spellings.get(found[found.lastindex or 0], found[0]), str(message))
 
 
+def _variables() -> dict[str, Any]:
+    return getattr(get_ipython(), "user_ns", {})
+
+
 def _faulty_settings() -> Iterator[str]:
-    values = get_ipython().user_ns
+    values = _variables()
     for name, (kinds, _) in _settings.items():
         if name not in values:
             yield f"The setting {name} is missing. Put it in the settings cell, and run that cell."
@@ -111,7 +115,7 @@ def _is_of_kind(value: object, kind: type) -> bool:
 
 
 def _settings_in_cell() -> list[str]:
-    words = re.findall(r"\w+", get_ipython().user_ns["In"][-1]) if _settings else []
+    words = re.findall(r"\w+", _variables().get("In", [""])[-1])
     return [name for name in _settings if name in words]
 
 
@@ -126,7 +130,7 @@ def _plain(error: Exception) -> str | None:
         return fault
     if not is_ours(error):
         return None
-    message, values = in_terms_of_settings(error), get_ipython().user_ns
+    message, values = in_terms_of_settings(error), _variables()
     if any(_has_word(message, name) for name in _settings):
         return message
     quoted = [name for name in _settings if any(_has_word(message, text) for text in _texts(values[name]))]

@@ -28,5 +28,6 @@ def test_sizes_with_a_mixture_of_their_names_give_one_tuner(tmp_path):
     assert "wiki" in text and "synth_grounded" not in text
 
 
-def test_a_wrong_setting_gives_one_message(tmp_path):
-    assert "did you mean 'stable'" in message_of("01", tmp_path, MIXTURE="stabel")
+def test_a_wrong_setting_gives_one_message_with_its_name(tmp_path):
+    message = message_of("01", tmp_path, MIXTURE="stabel")
+    assert "did you mean 'stable'" in message and "setting MIXTURE." in message

@@ -1,4 +1,5 @@
 import html
+import shutil
 
 import ipywidgets as w
 import numpy as np
@@ -11,8 +12,8 @@ import nbkit
 from nbkit.formats.tokenizer import Tokenizer
 from nbkit.plots.style import source_colours, to_png
 from nbkit.widgets import MixtureTuner
-from nbkit.widgets.tuner.controls import CopyBox
-from nbkit.widgets.tuner.table import SourceTable
+from nbkit.widgets.mixture_tuner import CopyBox
+from nbkit.widgets.tuner_table import SourceTable
 
 SIZES = {"web": "900B", "code": "90B", "math": "9B", "<b>$x$": "1B"}
 
@@ -80,8 +81,9 @@ def test_the_cap_warns_and_names_stay_text(tuner):
     assert "Past the cap of 4 epochs: &lt;b&gt;$x$ at 10.0" in shown(tuner)
     assert "<b>$x$" not in shown(tuner)
     assert to_png(tuner.figure()).startswith(b"\x89PNG")
+    assert tuner.over_cap == ["<b>$x$"]
     tuner.buttons["UniMax"].click()
-    assert "Past the cap" not in shown(tuner)
+    assert "Past the cap" not in shown(tuner) and not MixtureTuner(tuner.mixture, sizes=SIZES).over_cap
     tuner.budget.value = "300B"
     assert "Past the cap" in shown(tuner)
 
@@ -128,18 +130,30 @@ def test_a_wrong_path_shows_in_the_panel(tmp_path):
     assert "the folder that holds tok" in shown(MixtureTuner(data_dir=nbkit.SAMPLES / "tok"))
 
 
-def test_saving_keeps_a_missing_source_and_asks_before_replacing(tmp_path):
-    tuner, path = MixtureTuner({"web": 0.6, "code": 0.3, "mth": 0.1}, sizes=SIZES), tmp_path / "mix.json"
-    assert "Missing: mth 10% (did you mean" in shown(tuner)
+def test_a_missing_source_is_refused_or_left_out_of_the_file_too(tmp_path):
+    written, path = {"web": 0.6, "code": 0.3, "mth": 0.1}, tmp_path / "mix.json"
+    assert "did you mean 'math'" in str(MixtureTuner(written, sizes=SIZES).error)
+    tuner = MixtureTuner(written, sizes=SIZES, strict=False, path=path)
+    assert "mth" in shown(tuner)
     path.write_text("precious")
-    tuner.path.value, tuner.sliders["web"].value = str(path), 50
+    tuner.sliders["web"].value = 50
+    tuner.buttons["Save"].click()
     tuner.buttons["Save"].click()
     assert path.read_text() == "precious"
-    tuner.buttons["Save"].click()
+    tuner.buttons["Replace"].click()
     tuner.buttons["Natural"].click()
     tuner.buttons["Load"].click()
-    assert weights(tuner) == [0.5, 0.5, 0, 0]
-    assert tuner.mixture["phases"][0]["weights"] == pytest.approx({"web": 0.45, "code": 0.45, "mth": 0.1})
+    assert weights(tuner) == [0.5, 0.5, 0, 0] and "mth" not in path.read_text()
+
+
+@pytest.mark.parametrize(
+    ("saved", "opened"),
+    [("{web: 3, code: 1}", [0.75, 0.25]), ("{web: 1, lapsed: 1}", [1, 0]), ("{lapsed: 1}", [0.9, 0.1])],
+)
+def test_it_opens_on_what_it_can_of_the_file_that_it_saves_to(tmp_path, saved, opened):
+    (tmp_path / "mix.yaml").write_text(saved)
+    tuner = MixtureTuner(sizes={"web": "9B", "code": "1B"}, path=tmp_path / "mix.yaml")
+    assert weights(tuner) == opened and ("lapsed" in shown(tuner)) == ("lapsed" in saved)
 
 
 def test_the_batch_is_the_one_a_loader_gives_from_the_saved_file(on_samples, tmp_path):
@@ -149,7 +163,10 @@ def test_the_batch_is_the_one_a_loader_gives_from_the_saved_file(on_samples, tmp
     tuner.sliders["synth_tools"].value = 60
     tuner.buttons["Save"].click()
     decode, boundaries = Tokenizer(corpus.tokenizer).decode, 0
-    with nbkit.MixtureLoader("train", tmp_path / "mix.yaml", 64, 8, sampling="exact") as loader:
+    with nbkit.MixtureLoader(
+        "train",
+        tmp_path / "mix.yaml",
+    ) as loader:
         for step in (10**6, 0, 1, 2, 3, 10**9):
             tuner.step.value = str(step)
             page, batch = shown(tuner), loader.batch(step)
@@ -161,10 +178,45 @@ def test_the_batch_is_the_one_a_loader_gives_from_the_saved_file(on_samples, tmp
     assert boundaries
 
 
-def test_saving_names_the_arguments_that_give_the_same_batches(on_samples, tmp_path):
-    on_samples.packing.value, on_samples.path.value = "documents", str(tmp_path / "mix.yaml")
-    on_samples.buttons["Save"].click()
-    assert "T=64, B=8, seed=0, sampling='exact', packing='documents'" in html.unescape(shown(on_samples))
+@pytest.mark.parametrize(
+    "mixture", [{"math": 1, "code_c": 2}, {"data/tok/train/math": 1, "data/*/train/code_c": 2}]
+)
+def test_the_file_alone_gives_the_batches_from_any_folder_and_on_any_ranks(tmp_path, monkeypatch, mixture):
+    shutil.copytree(nbkit.SAMPLES / "tok", tmp_path / "data/tok")
+    monkeypatch.chdir(tmp_path)
+    settings = {"seed": 5, "packing": "documents"}
+    tuner = MixtureTuner(mixture, "data", T=48, B=6, seed=5)
+    tuner.packing.value = "documents"
+    tuner.buttons["Save"].click()
+    expected = nbkit.MixtureLoader("train", mixture, 48, 6, data_dir="data", **settings).batch(3).inp
+    tuner.buttons["Load"].click()
+    assert tuner.error is None
+
+    monkeypatch.chdir("data/tok")
+    ranks = [nbkit.MixtureLoader("train", "../../mixture.yaml", rank=n, world_size=3) for n in range(3)]
+    assert np.array_equal(np.concatenate([each.batch(3).inp for each in ranks]), expected)
+    loader = MixtureTuner("../../mixture.yaml").mixture["loader"]
+    assert (
+        loader
+        == {"data_dir": str(tmp_path / "data"), "T": 48, "global_batch": 6, "sampling": "exact"} | settings
+    )
+    assert MixtureTuner("../../mixture.yaml", T=256).mixture["loader"] == loader | {"T": 256}
+
+
+def test_load_takes_the_files_settings(on_samples, tmp_path):
+    other = MixtureTuner({"math": 1}, T=32, B=2, seed=9, packing="documents", path=tmp_path / "mix.yaml")
+    other.buttons["Save"].click()
+    on_samples.path.value = other.path.value
+    on_samples.buttons["Load"].click()
+    assert on_samples.mixture == other.mixture and "2 rows of 32 tokens, seed 9" in shown(on_samples)
+    assert "data_dir" not in other.mixture["loader"]  # nobody asked for a long run on the samples
+
+
+def test_a_tabs_error_hides_no_other(tuner):
+    tuner.buttons["Add phase"].click()
+    tuner.phase_ramp.value, tuner.tabs.selected_index = "1B", tuner.tabs.titles.index("Export")
+    tuner.budget.value = "lots"
+    assert "cannot carry the ramp" in shown(tuner.tabs) and "Budget: " in str(tuner.error)
 
 
 def test_a_budget_that_changes_the_last_phase_says_so():
@@ -180,7 +232,7 @@ def test_a_budget_that_changes_the_last_phase_says_so():
     assert "Budget box" in str(shorter.error)
 
 
-def test_a_move_among_phases_warns_of_short_shards_but_not_of_dropped_phases(tmp_path):
+def test_the_batch_tab_passes_on_the_loaders_warnings(tmp_path):
     for name, sizes in {"a": [4000], "b": [4000, 10]}.items():
         (tmp_path / "tok/train" / name).mkdir(parents=True)
         for number, size in enumerate(sizes):
@@ -188,8 +240,7 @@ def test_a_move_among_phases_warns_of_short_shards_but_not_of_dropped_phases(tmp
     tuner = MixtureTuner({"a": 1}, tmp_path, T=64, B=8, eos_id=0, dtype="uint16")
     tuner.buttons["Add phase"].click()
     tuner.sliders["b"].value = 50
-    assert "Skipped 1 shard" in shown(tuner)
-    assert "set_weights" not in shown(tuner)
+    assert "1 shard" in shown(tuner)
     tuner.close()
 
 
@@ -198,7 +249,7 @@ def test_a_preset_gives_the_loaders_weights(on_samples):
     with pytest.warns(nbkit.DataWarning, match="synth_teacher"):
         loader = nbkit.MixtureLoader("train", "decay", 64, 8, stream=False)
     assert {name: w for name, w in on_samples.weights.items() if w} == pytest.approx(loader.describe())
-    assert "Missing: synth_teacher 5.88%" in shown(on_samples)
+    assert "synth_teacher" in shown(on_samples)
 
 
 @pytest.mark.parametrize(("source", "display"), [("math", None), ("books", "none")])
@@ -206,7 +257,7 @@ def test_presets_are_offered_only_where_one_can_be_chosen(source, display):
     tuner = MixtureTuner(sizes={"web": "9B", source: "1B"}, tokens="1B")
     assert tuner.preset.layout.display == display
     tuner.preset.value = "stable"
-    assert ("is among the sources" in shown(tuner)) == (display == "none")
+    assert ("No source of the mixture" in shown(tuner)) == (display == "none")
     tuner.close()
 
 

@@ -7,7 +7,7 @@ import pytest
 import nbkit
 from nbkit.plots.style import marks_of, to_png
 from nbkit.widgets import Chart, MixtureTuner
-from nbkit.widgets.tuner.table import SourceTable
+from nbkit.widgets.tuner_table import SourceTable
 from tests.widgets.test_mixture_tuner import shown
 
 SIZES = {"web": "900B", "code": "90B", "math": "9B"}
@@ -84,10 +84,30 @@ def test_optimise_raises_a_maximised_target_and_says_when_nothing_is_clearly_bet
     tuner.buttons["Optimise"].click()
     assert tuner.weights == pytest.approx(law.best("quiz", sizes=SIZES, tokens="100B"), abs=1e-4)
     assert column(tuner, "vs pinned")["tones"][-1] == "good"
-    assert column(tuner, "estimate")["texts"][-1] == f"{tuner.losses.loc['quiz', 'estimate']:.3f}"
+    assert column(tuner, "estimate")["texts"][-1] == f"↑ {tuner.losses.loc['quiz', 'estimate']:.3f}"
     assert "clearly better" not in shown(tuner)
     tuner.buttons["Optimise"].click()
     assert "No mixture is clearly better than the starting one" in shown(tuner)
+
+
+def test_optimise_respects_importances(law):
+    found = []
+    for targets in ({"code_loss": 1, "quiz": 20}, {"code_loss": 20, "quiz": 1}):
+        tuner = MixtureTuner(START, law=law, targets=targets)
+        tuner.buttons["Optimise"].click()
+        assert tuner.weights == pytest.approx(law.best(targets), abs=1e-3)
+        found.append(tuner.weights["math"])
+    assert found[0] > found[1] + 0.2
+
+
+@pytest.mark.parametrize("sizes", [None, SIZES])
+def test_a_law_is_given_no_budget_until_one_is_typed(law, sizes, tmp_path):
+    tuner = MixtureTuner(START, law=law, sizes=sizes, path=tmp_path / "mix.yaml")
+    tuner.buttons["Save"].click()
+    assert "tokens" not in (tmp_path / "mix.yaml").read_text()
+    assert tuner.budget.value == "" and tuner.plan["epochs"].isna().all() and to_png(tuner.figure())
+    tuner.budget.value = "90B"
+    assert tuner.mixture["phases"][0]["tokens"] == 90e9 and tuner.plan["tokens"]["math"] == 18e9
 
 
 @pytest.mark.parametrize("target", ["code_loss", "quiz"])

@@ -5,17 +5,17 @@ import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from nbkit.analysis.weights.budget import check_budget, check_positive, fill, plan_table, tokens_at_weights
-from nbkit.core.errors import some, warn
+from nbkit.core.errors import warn
 from nbkit.core.quantities import format_count
-from nbkit.mixture.spec import Mixture, Phase, normalise
+from nbkit.mixture.spec import Mixture, MixtureLike, Phase, load_mixture, normalise
 
-_BUDGET_WITHOUT_SIZES = 10**9  # it then only gives the phases something to share
 _TO_SCALE = "To keep each phase's share, open the mixture with no budget, and type it in the Budget box."
 
 
@@ -26,8 +26,7 @@ class DraftPhase:
     name: str
     tokens: int
     ramp: int  # its first tokens, over which the weights move from those of the phase before
-    weights: np.ndarray  # over the sources that are there, summing to 1
-    missing: dict[str, float]  # as written, so that saving loses nothing
+    weights: np.ndarray  # they sum to 1
     fallback: np.ndarray  # the weights before one source took everything, for when it gives some back
 
 
@@ -40,50 +39,56 @@ class _Snapshot(NamedTuple):
     def content(self) -> object:
         """What an edit can change. Looking at another phase is no edit."""
         phases = [
-            (each.name, each.tokens, each.ramp, each.weights.round(12).tolist(), each.missing)
-            for each in self.phases
+            (each.name, each.tokens, each.ramp, each.weights.round(12).tolist()) for each in self.phases
         ]
         return phases, self.locked.tolist(), self.max_epochs
 
 
 class Draft:
-    """Phases over the sources in `sizes`, all NaN if unknown. Changes apply to the `current` phase."""
+    """Phases over the sources in `sizes`, all NaN if unknown. Changes apply to the `current` phase.
+
+    A mixture with no length, given no `tokens`, is one pass over the sources if `one_pass` says so. Else it
+    has no budget, and so no epochs and no second phase.
+    """
 
     def __init__(
-        self, mixture: Mixture, sizes: Mapping[str, float], tokens: int | str | None, max_epochs: float
+        self,
+        mixture: Mixture,
+        sizes: Mapping[str, float],
+        tokens: int | str | None,
+        max_epochs: float,
+        one_pass: bool = True,
     ) -> None:
         self.names = [name for name, size in sizes.items() if size]
         self.sizes = np.array([sizes[name] for name in self.names], float)
-        self.has_sizes = not np.isnan(self.sizes).any()
+        self.trained: np.ndarray | None = None  # the share of each source's drawn tokens, if any is not all
         self.natural = np.nan_to_num(self.sizes, nan=1)
         self.paths, self.max_epochs = mixture.paths, check_positive("max_epochs", max_epochs)
+        if tokens is None and one_pass and not any(phase.tokens for phase in mixture.phases):
+            tokens = int(self.sizes.sum())
         self.open(mixture, None if tokens is None else check_budget(tokens))
         self._done = [self._snapshot()]
         self._undone: list[_Snapshot] = []
 
     def open(self, mixture: Mixture, tokens: int | None) -> None:
         """As in the loader, the last phase fills what the others leave of `tokens`."""
-        *first, last = map(self._draft_phase, mixture.spelt_as(self.names).phases)
+        *first, last = map(self._draft_phase, mixture.over(self.names, strict=False).phases)
         earlier = sum(phase.tokens for phase in first)
         if tokens is not None and tokens <= earlier:
             raise ValueError(
-                f"The phases before the last take {format_count(earlier)}, which leaves it nothing of "
-                f"a budget of {format_count(tokens)}. {_TO_SCALE}"
+                f"tokens must be over the {format_count(earlier)} that the phases before the last take, "
+                f"not {format_count(tokens)}. {_TO_SCALE}"
             )
         if tokens and earlier and last.tokens and last.tokens != tokens - earlier:
             warn(
                 f"As in a loader, only the last phase follows the budget, so {last.name!r} opened with "
                 f"{format_count(tokens - earlier)} in place of its {format_count(last.tokens)}. {_TO_SCALE}"
             )
-        if tokens is None and earlier and not last.tokens:
-            stand_in = "its ramp alone" if last.ramp > earlier // 10 else "a tenth of those before it"
-            warn(f"Phase {last.name!r} has no length, so it is shown as {stand_in}.")
         if tokens:
             last.tokens = tokens - earlier
         elif earlier and not last.tokens:
             last.tokens = max(earlier // 10, last.ramp, 1)
-        elif not last.tokens:
-            last.tokens = int(self.sizes.sum()) if self.has_sizes else _BUDGET_WITHOUT_SIZES
+            warn(f"Phase {last.name!r} has no length, so it is shown as {format_count(last.tokens)}.")
         self._opened = [*first, last]
         self.reset()
 
@@ -119,7 +124,56 @@ class Draft:
 
     @property
     def budget(self) -> int:
+        """It is 0 if there is none. When it is set, every phase and ramp keeps its share of the run."""
         return sum(phase.tokens for phase in self.phases)
+
+    @budget.setter
+    def budget(self, tokens: int) -> None:
+        lengths = [_tidy(phase.tokens * tokens // self.budget) for phase in self.phases[:-1]]
+        if lengths and (not all(lengths) or sum(lengths) >= tokens):
+            raise ValueError(f"{tokens} tokens are too few for {len(self.phases)} phases.")
+        for phase, length in zip(self.phases, [*lengths, tokens - sum(lengths)], strict=True):
+            phase.ramp, phase.tokens = phase.ramp and _tidy(phase.ramp * length // phase.tokens), length
+        _fit_ramps(self.phases)
+
+    @property
+    def schedule(self) -> list[tuple[str, Fraction, Fraction, list[float]]]:
+        """The phases apart from the budget: each one's name, its length and ramp as shares, and weights."""
+        whole = self.budget or 1
+        return [
+            (each.name, Fraction(each.tokens or 1, whole), Fraction(each.ramp, whole), each.weights.tolist())
+            for each in self.phases
+        ]
+
+    @schedule.setter
+    def schedule(self, phases: list[tuple[str, Fraction, Fraction, list[float]]]) -> None:
+        whole = self.budget
+        if whole >= len(phases) or len(phases) == 1:
+            self.phases = [
+                DraftPhase(
+                    name, math.ceil(length * whole), int(ramp * whole), np.array(weights), self.natural
+                )
+                for name, length, ramp, weights in phases
+            ]
+            self.current = self.phases[0]
+            self.budget = whole  # takes up the rounding
+
+    @property
+    def locks(self) -> list[bool]:
+        return self.locked.tolist()
+
+    @locks.setter
+    def locks(self, locks: list[bool]) -> None:
+        self.locked = np.array(locks)
+
+    @property
+    def has_epochs(self) -> bool:
+        return self.budget > 0 and not np.isnan(self.sizes).any()
+
+    @property
+    def shares(self) -> np.ndarray:
+        """Each source's share of the whole run."""
+        return self._shares_of_phases() @ np.array([phase.weights for phase in self.phases])
 
     @property
     def drawn(self) -> np.ndarray:
@@ -131,31 +185,31 @@ class Draft:
         return self.drawn / self.sizes > self.max_epochs * (1 + 1e-6)
 
     def plan(self) -> pd.DataFrame:
-        return plan_table(self.names, self.drawn, self.sizes)
+        drawn = self.drawn if self.budget else np.full(len(self.names), np.nan)
+        table = plan_table(self.names, drawn, self.sizes).assign(weight=self.shares)
+        return table if self.trained is None else table.assign(trained_tokens=drawn * self.trained)
 
-    def mixture(self, with_missing: bool = True) -> Mixture:
+    def mixture(self) -> Mixture:
         phases = []
         for phase in self.phases:
-            missing = phase.missing if with_missing else {}
-            shares = phase.weights * (1 - sum(missing.values()))
-            weights = {name: share for name, share in zip(self.names, shares.tolist(), strict=True) if share}
-            phases.append(
-                Phase(phase.name, phase.tokens, normalise(weights | missing), ramp=phase.ramp or None)
-            )
+            weights = {
+                name: share for name, share in zip(self.names, phase.weights.tolist(), strict=True) if share
+            }
+            phases.append(Phase(phase.name, phase.tokens or None, normalise(weights), phase.ramp or None))
         return Mixture(phases, self.paths)
 
     def own_share(self) -> float:
         """How much of the run the current phase's weights decide, in it and in the ramp that follows it."""
-        return float(self._tokens_at_weights()[self.phases.index(self.current)]) / self.budget
+        return float(self._shares_of_phases()[self.phases.index(self.current)])
 
     def elsewhere(self) -> np.ndarray:
         """Each source's share of the run that the other phases' weights decide."""
         others = np.array([phase.weights * (phase is not self.current) for phase in self.phases])
-        return self._tokens_at_weights() @ others / float(self.budget)
+        return self._shares_of_phases() @ others
 
     def caps(self) -> np.ndarray:
         """The most weight that the current phase can give each source, within the epoch cap."""
-        if not self.has_sizes:
+        if not self.has_epochs:
             return np.ones(len(self.names))
         allowed = self.sizes * self.max_epochs / float(self.budget)
         return np.maximum(allowed - self.elsewhere(), 0) / self.own_share()
@@ -187,26 +241,16 @@ class Draft:
             self.current.fallback = self.current.weights
         self.current.weights = weights
 
-    def set_shares(self, shares: Mapping[str, float], capped: bool = False) -> None:
+    def set_shares(self, shares: MixtureLike, capped: bool = False) -> None:
         """Split what the locks leave in these proportions, and within the epoch cap if `capped`."""
-        wanted = self._draft_phase(Phase("", None, normalise(shares)))
+        [wanted] = map(self._draft_phase, load_mixture(shares).over(self.names, strict=False).phases)
         caps = self.caps() if capped else np.ones(len(self.names))
         weights = np.where(self.locked, self.current.weights, 0.0)
         free = ~self.locked & (wanted.weights > 0)
         if not free.any():
             raise ValueError("Every source that this would use is locked. Unlock some.")
         weights[free] = fill(wanted.weights[free], caps[free], 1 - weights.sum())
-        self.current.weights, self.current.missing = weights, wanted.missing
-
-    def set_budget(self, tokens: int) -> None:
-        """Every phase and ramp keeps its share of the run."""
-        before = self.budget
-        lengths = [_tidy(phase.tokens * tokens // before) for phase in self.phases[:-1]]
-        if not all(lengths) or sum(lengths) >= tokens:
-            raise ValueError(f"{tokens} tokens are too few for {len(self.phases)} phases.")
-        for phase, length in zip(self.phases, [*lengths, tokens - sum(lengths)], strict=True):
-            phase.ramp, phase.tokens = _tidy(phase.ramp * length // phase.tokens), length
-        _fit_ramps(self.phases)
+        self.current.weights = weights
 
     def set_length(self, tokens: int) -> None:
         self.current.tokens = tokens
@@ -223,7 +267,7 @@ class Draft:
         """The last fifth of the current phase becomes a phase of its own."""
         old = self.current
         if old.tokens < 5:
-            raise ValueError("This phase is too short to split. Lengthen it.")
+            raise ValueError("This phase is too short to split. Give it a Length of 5 tokens or more.")
         taken = {phase.name for phase in self.phases}
         names = (f"phase {number}" for number in itertools.count(len(self.phases) + 1))
         self.current = copy.deepcopy(old)
@@ -265,13 +309,12 @@ class Draft:
     def _tokens_at_weights(self) -> np.ndarray:
         return tokens_at_weights([each.tokens for each in self.phases], [each.ramp for each in self.phases])
 
+    def _shares_of_phases(self) -> np.ndarray:
+        return self._tokens_at_weights() / float(self.budget) if self.budget else np.ones(1)
+
     def _draft_phase(self, phase: Phase) -> DraftPhase:
         weights = np.array([phase.weights.get(name, 0.0) for name in self.names])
-        missing = {name: share for name, share in phase.weights.items() if share and name not in self.names}
-        if not weights.any():
-            raise ValueError(f"None of {some(missing)} is among the sources, which are {some(self.names)}.")
-        weights /= weights.sum()
-        return DraftPhase(phase.name, phase.tokens or 0, phase.ramp or 0, weights, missing, self.natural)
+        return DraftPhase(phase.name, phase.tokens or 0, phase.ramp or 0, weights, self.natural)
 
 
 def _fit_ramps(phases: list[DraftPhase]) -> None:

@@ -3,15 +3,21 @@
 All come from the whole run's mix, since no predictor knows the order of phases.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from nbkit.analysis.weights.draft import Draft
-from nbkit.analysis.weights.effects import Effects, source_effects
 from nbkit.analysis.weights.law import MixingLaw
-from nbkit.analysis.weights.predictor import Predictor, find_names, find_optimum, loss_model, weigh_targets
+from nbkit.analysis.weights.predictor import (
+    Effects,
+    Predictor,
+    Targets,
+    find_names,
+    find_optimum,
+    source_effects,
+)
 from nbkit.analysis.weights.proxy import CountProxy
 from nbkit.core.errors import gathered_warnings, some, warn
 
@@ -39,8 +45,10 @@ class Curve(NamedTuple):
 
 
 class Estimates:
-    def __init__(self, draft: Draft, predictor: Predictor) -> None:
-        self.predictor, self.model, self._draft = predictor, loss_model(predictor), draft
+    """`targets` are those that matter at first. Any importances among them hold for as long as it lives."""
+
+    def __init__(self, draft: Draft, predictor: Predictor, targets: Targets = None) -> None:
+        self.predictor, self.model, self._draft = predictor, predictor.model, draft
         # [the draft's sources, the predictor's]: true where the two are the same source.
         self._shared = np.zeros((len(draft.names), len(predictor.sources)), bool)
         for ours, theirs in enumerate(find_names(draft.names, predictor.sources)):
@@ -48,13 +56,19 @@ class Estimates:
                 self._shared[ours, theirs] = True
         self._unknown = ~self._shared.any(axis=1)
         self._pinned: tuple[np.ndarray, np.ndarray] | None = None  # the weights, and their losses
-        self.choose(())
+        shares = dict(zip(predictor.targets, self._weigh(targets)[0].tolist(), strict=True))
+        self.picked = [] if targets is None else [name for name, share in shares.items() if share]
+        self._rates = (
+            {name: abs(shares[name]) for name in self.picked} if isinstance(targets, Mapping) else {}
+        )
+        self.choose(self.picked)
 
     def choose(self, targets: Sequence[str]) -> None:
         """The targets that the mean, the curves and the search are about. An empty choice means all."""
-        with gathered_warnings() as doubts:  # the advice in them is for callers of `best`
-            self._importance = weigh_targets(self.predictor, targets or None)
-        self.chosen, self.in_unlike_units = list(targets or self.predictor.targets), bool(doubts)
+        self.chosen = list(targets or self.predictor.targets)
+        self.by_importance = self._rates.keys() >= set(self.chosen)
+        weighed = {name: self._rates[name] for name in self.chosen} if self.by_importance else self.chosen
+        self._importance, self.in_unlike_units = self._weigh(weighed)
         # A mean of accuracies alone is an accuracy. Beside losses, they count against the mean.
         self.sign = 1.0 if (self._importance > 0).any() else -1.0
 
@@ -129,17 +143,22 @@ class Estimates:
         advice = "" if np.allclose(found.weights, phase.weights) else " Undo goes back to it."
         if was_over_cap:
             advice = " The starting one was past the epoch cap."
-        phase.weights, phase.missing = found.weights, {}
+        phase.weights = found.weights
         if self.model.has_intervals and has_estimate and not found.clearly_better:
             warn(found.verdict() + advice)
 
+    def _weigh(self, targets: Targets) -> tuple[np.ndarray, bool]:
+        """Each target's signed share of the mean, and whether they are in unlike units."""
+        with gathered_warnings() as doubts:  # the advice in them is for callers of `best`
+            return self.predictor.importance(targets), bool(doubts)
+
     def _strangers(self) -> list[str]:
         """The sources that the run draws on, and the predictor does not know."""
-        return [self._draft.names[i] for i in np.flatnonzero(self._unknown & (self._draft.drawn > 0))]
+        return [self._draft.names[i] for i in np.flatnonzero(self._unknown & (self._draft.shares > 0))]
 
     def _present(self) -> np.ndarray:
         self._follow_budget()
-        return self._draft.drawn / float(self._draft.budget) @ self._shared
+        return self._draft.shares @ self._shared
 
     def _follow_budget(self) -> None:
         if isinstance(self.predictor, CountProxy):

@@ -32,16 +32,21 @@ def export_mixture(
     *,
     T: int | None = None,
     B: int | None = None,
-    seed: int = 0,
+    seed: int | None = None,
 ) -> str:
     """A mixture as text to paste into another trainer's command or configuration.
 
-    `mixture` is a preset's name, {source: weight}, a mapping with `phases`, or a mixture file. `trainer` is
-    "megatron", "levanter", "mosaic" or "huggingface".
+    Args:
+        mixture: A preset's name, {source: weight}, a mapping with `phases`, or a mixture file. A file's
+            settings stand in for the arguments below. A phase with a `ramp` is an error.
+        trainer: "megatron", "levanter", "mosaic" or "huggingface".
+        corpus: A `Corpus`, which gives Megatron its files and Hugging Face its document lengths.
+        T: The tokens in a row. With no corpus, Hugging Face's datasets are taken to be of such rows.
+        B: The rows in the global batch. Levanter needs it and `T` to turn phases into steps.
+        seed: For Hugging Face's draws. None is 0.
 
-    `corpus` is a `Corpus`, which gives Megatron its files and Hugging Face its document lengths. Levanter
-    needs the sequence length `T` and the global batch size `B` to turn phases into steps.
-    Hugging Face draws with `seed`, and stops after each phase's `tokens`. A phase with a `ramp` is an error.
+    Example:
+        print(export_mixture("mixture.yaml", "megatron"))
     """
     check_choice("trainer", trainer, TRAINERS)
     mixture = load_mixture(mixture)
@@ -51,19 +56,22 @@ def export_mixture(
             f"The export for {TRAINERS[trainer]} cannot carry the ramp of {some(ramped)}. Remove the ramp. "
             "To keep each source's tokens, start its phase half the ramp later."
         )
-    mixture = mixture.over(corpus.sizes if corpus else mixture.sources)
+    saved = mixture.settings
+    T, B = saved.get("T") if T is None else T, saved.get("global_batch") if B is None else B
+    seed = check_int("seed", saved.get("seed", 0) if seed is None else seed, least=0)
+    if corpus is None and "data_dir" in saved and trainer in ("megatron", "huggingface"):
+        corpus = Corpus.for_mixture(
+            mixture,
+            saved["data_dir"],
+            **{name: saved[name] for name in ("eos_id", "dtype", "delimiter") if name in saved},
+        )
+    mixture = mixture.over(corpus.sizes if corpus else mixture.sources, strict=None)
     if trainer == "levanter":
         return _levanter(mixture, T, B)
-    if trainer == "megatron" and corpus:
-        _check_for_megatron(corpus, mixture.sources)
-    elif trainer == "megatron":
-        warn("With no shards to look at, each source's name stands in for its path prefix.")
-    elif trainer == "huggingface" and not corpus:
-        warn("With no shards to measure documents in, these probabilities hold only for rows of one length.")
     write: dict[str, Callable[[Phase], Iterator[str]]] = {
         "megatron": partial(_megatron, corpus=corpus),
         "mosaic": _mosaic,
-        "huggingface": partial(_huggingface, corpus=corpus, T=T, seed=check_int("seed", seed, least=0)),
+        "huggingface": partial(_huggingface, corpus=corpus, T=T, seed=seed),
     }
     blocks = ["\n".join([*_heading(phase, mixture), *write[trainer](phase)]) for phase in mixture.phases]
     return "\n\n".join(blocks) + "\n"
@@ -77,27 +85,44 @@ def _heading(phase: Phase, mixture: Mixture) -> list[str]:
 
 
 def _megatron(phase: Phase, corpus: Corpus | None) -> Iterator[str]:
-    """A weight a file, so a source's is split by size."""
-    pairs = []
-    for name, weight in phase.weights.items():
+    """Each split has its own shards, so Megatron must not carve validation out of the training ones."""
+    if corpus:
+        _check_for_megatron(corpus, list(phase.weights))
+    else:
+        yield "# Put each source's path prefix in place of its name."
+    val = corpus.validation() if corpus else None
+    held_out = {name: weight for name, weight in phase.weights.items() if val and name in val.sizes}
+    if held_out:
+        words = ["--train-data-path", *_weighted_files(phase.weights, corpus)]
+        words += ["--valid-data-path", *_weighted_files(normalise(held_out), val)]
+    else:
+        words = ["--data-path", *_weighted_files(phase.weights, corpus), "--split 100,0,0 --eval-iters 0"]
+    yield " \\\n  ".join(words)
+
+
+def _weighted_files(weights: dict[str, float], corpus: Corpus | None) -> Iterator[str]:
+    """Megatron takes a weight a file, so a source's is split by size."""
+    for name, weight in weights.items():
         files = {name: 1}
         if corpus:
             files = {os.path.splitext(shard.path)[0]: shard.tokens for shard in corpus.shards(name)}
         total = sum(files.values())
-        pairs += [f"{weight * size / total:.8g} {shlex.quote(path)}" for path, size in files.items() if size]
-    yield " \\\n  ".join(["--data-path", *pairs])
+        yield from (
+            f"{weight * size / total:.8g} {shlex.quote(path)}" for path, size in files.items() if size
+        )
 
 
 def _check_for_megatron(corpus: Corpus, sources: list[str]) -> None:
-    bare = [name for name in sources if any(shard.format != "megatron" for shard in corpus.shards(name))]
-    if bare:
+    if masked := [name for name in sources if corpus.source(name).masked]:
+        raise ValueError(
+            f"Megatron does not read loss masks, so it would train on every token of {some(masked)}. "
+            "Give that no weight, or tokenise it again with no mask."
+        )
+    if bare := [name for name in sources if any(shard.format != "megatron" for shard in corpus.shards(name))]:
         warn(
             f"Megatron needs an .idx beside each .bin, and there is none for {some(bare)}. `nbkit tokenize` "
             "writes one: delete the source's folders in tok/train and tok/val, and tokenise it again."
         )
-    masked = [name for name in sources if any(shard.mask_path for shard in corpus.shards(name))]
-    if masked:
-        warn(f"Megatron does not read loss masks, so it will train on every token of {some(masked)}.")
 
 
 def _mosaic(phase: Phase) -> Iterator[str]:
@@ -109,12 +134,20 @@ def _mosaic(phase: Phase) -> Iterator[str]:
 
 
 def _huggingface(phase: Phase, corpus: Corpus | None, T: int | None, seed: int) -> Iterator[str]:
-    weights, row_tokens = phase.weights, T and float(check_int("T", T))
+    weights = phase.weights
     if corpus:
         yield "# Probabilities count documents, so each weight is divided by its mean document length."
         lengths = {name: source_stats(corpus, name).mean_document_tokens for name in weights}
         weights = normalise({name: weight / lengths[name] for name, weight in weights.items()})
         row_tokens = sum(weight * lengths[name] for name, weight in weights.items())
+    elif T is None:
+        raise ValueError(
+            "Hugging Face draws rows, not tokens. Give the shards, so that their documents can be measured, "
+            "or pass T= if every source is packed into rows of that many tokens."
+        )
+    else:
+        row_tokens = check_int("T", T)
+        yield f"# Probabilities count rows, so pack each source into rows of {T:,} tokens."
     yield "probabilities = {"
     for name, weight in weights.items():
         yield f"    {name!r}: {weight!r},"  # every digit, since NumPy checks that they sum to 1
@@ -125,8 +158,6 @@ def _huggingface(phase: Phase, corpus: Corpus | None, T: int | None, seed: int) 
         yield "# The mixture gives no budget of tokens, so this stops when the first source runs out."
         yield f"mixed = {interleave}"
         return
-    if not row_tokens:
-        raise ValueError("Hugging Face counts the budget in rows, so pass a corpus, or the row length T.")
     # Neither stopping strategy knows a budget, so the sources never end and the mixture is cut.
     yield "# Each source is streamed, and repeats as often as its share needs."
     yield 'parts = [p.to_iterable_dataset() if hasattr(p, "to_iterable_dataset") else p for p in parts]'
@@ -143,7 +174,10 @@ def _levanter(mixture: Mixture, T: int | None, B: int | None) -> str:
     shares = [_in_whole_rows(phase.weights, block) for phase in mixture.phases]
     lost = {name for each in shares for name, share in each.items() if not share}
     if lost:
-        warn(f"Levanter never draws a weight that rounds to 0 rows in {block:,}: {some(sorted(lost))}")
+        raise ValueError(
+            f"Levanter never draws a weight that rounds to 0 rows in {block:,}: {some(sorted(lost))}. "
+            f"Give that {1 / block:.4%} or more, or 0."
+        )
     weights: object = shares[0]
     if len(mixture.phases) > 1:
         steps = _levanter_steps(mixture.phases, block, T, B)
@@ -165,7 +199,7 @@ def _in_whole_rows(weights: dict[str, float], block: int) -> dict[str, float]:
 def _levanter_steps(phases: list[Phase], block: int, T: int | None, B: int | None) -> list[int]:
     """The step at which each phase starts, moved to the nearest one that also starts a block."""
     if T is None or B is None:
-        raise ValueError("Levanter counts phases in steps, so pass T and the global batch size B.")
+        raise ValueError("Levanter counts phases in steps, so pass T= and the global batch size B=.")
     step_tokens = check_int("T", T) * check_int("B", B)
     stride = block // math.gcd(block, B)
     starts = list(itertools.accumulate((phase.tokens or 0 for phase in phases[:-1]), initial=0))

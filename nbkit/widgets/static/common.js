@@ -14,6 +14,12 @@ export function setAttributes(node, attributes) {
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
 }
 
+/** Touches the page only if the text is new. */
+export function setText(node, text) {
+  if (!node.firstChild) node.append(text);
+  else if (node.firstChild.data !== text) node.firstChild.data = text;
+}
+
 export function clamp(value, low, high) {
   return Math.min(Math.max(value, low), high);
 }

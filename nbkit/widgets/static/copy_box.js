@@ -1,5 +1,7 @@
 // Text, with a button that copies it.
 
+import { element } from "./common.js";
+
 function render({ model, el }) {
   const text = element("div", { class: "nbkit-text" });
   const button = element("button", { class: "jupyter-button" });

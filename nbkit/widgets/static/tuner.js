@@ -1,10 +1,17 @@
 // The tuner's table, under its timeline. The weights follow the hand here, and the numbers come from the kernel.
 
+import { element, makeTooltip, onKeys, setText } from "./common.js";
+import { makeCurve, makeCurveFeed, readingOf } from "./tuner_curves.js";
+import { makeSheet } from "./tuner_sheet.js";
+import { makeSlider, perCent, rebalanced, sum } from "./tuner_slider.js";
+import { makeTimeline } from "./tuner_timeline.js";
+
 const FEW_SOURCES = 8; // whose rows can be taller, for their curves
+const ROW_ACTIONS = ["move", "release", "type", "lock"]; // after which rows keep their places, under the hand
 
 /** Requests to the kernel. One move is in flight at a time, and of those that wait only the last is sent. */
 function makeChannel(model) {
-  const awaited = new Set();
+  const awaited = new Map(); // each request's action, by its id
   let waitingMove = null;
 
   function send(action, ...values) {
@@ -13,7 +20,7 @@ function makeChannel(model) {
       return;
     }
     const id = String(Math.random()); // another view of this model must not take the answer for its own
-    awaited.add(id);
+    awaited.set(id, action);
     waitingMove = null;
     // Jupyter's socket holds an answer until its "busy" notice is acknowledged, which TCP puts off for 40 ms
     // unless the browser has something to send.
@@ -21,15 +28,16 @@ function makeChannel(model) {
     model.send({ id, action, values }, action === "move" ? { iopub: { status: acknowledge } } : undefined);
   }
 
-  /** Whether `id` was a request of ours. The kernel answers in order, so those before it are over too. */
+  /** The action of request `id`, if it was ours. The kernel answers in order, so those before it are over too. */
   function receive(id) {
-    if (!awaited.has(id)) return false;
-    for (const each of awaited) {
+    const action = awaited.get(id);
+    if (!action) return null;
+    for (const each of awaited.keys()) {
       awaited.delete(each);
       if (each === id) break;
     }
     if (waitingMove) send("move", ...waitingMove);
-    return true;
+    return action;
   }
 
   return { send, receive, isIdle: () => awaited.size === 0 };
@@ -37,7 +45,7 @@ function makeChannel(model) {
 
 /** A source's slider, its number box and its lock. */
 function makeControls(name, { move, release, point, type, lock }) {
-  const slider = makeSlider(name, move, release, point);
+  const slider = makeSlider(name, makeCurve(), move, release, point);
   const box = element("input", { type: "text", inputmode: "decimal", "aria-label": `${name} in per cent` });
   const padlock = element("button", { class: "nbkit-lock", title: "Lock this weight", "aria-label": `Lock ${name}` });
   let isTyping = false;
@@ -63,18 +71,23 @@ function makeControls(name, { move, release, point, type, lock }) {
   };
 }
 
-/** Ctrl+Z anywhere in the panel but its text boxes. Returns a function that stops listening. */
+/** Ctrl+Z anywhere in the panel, but for a box with text not yet entered. Returns what stops listening. */
 function onUndoKeys(el, send) {
-  function listen(event) {
+  const listening = new AbortController();
+  const on = (type, action) => addEventListener(type, action, { capture: true, signal: listening.signal });
+  let typingIn = null;
+  on("input", ({ target }) => (typingIn = target.type === "checkbox" || target.matches("select") ? null : target));
+  on("focusout", () => (typingIn = null));
+  on("keydown", (event) => {
     const key = event.key?.toLowerCase();
+    if (key === "enter") typingIn = null;
     if (!(event.ctrlKey || event.metaKey) || !["z", "y"].includes(key)) return;
-    if (!el.closest(".nbkit")?.contains(event.target) || event.target.matches("input")) return;
+    if (!el.closest(".nbkit")?.contains(event.target) || event.target === typingIn) return;
     event.preventDefault();
     event.stopPropagation();
     send(key === "y" || event.shiftKey ? "redo" : "undo");
-  }
-  addEventListener("keydown", listen, { capture: true });
-  return () => removeEventListener("keydown", listen, { capture: true });
+  });
+  return () => listening.abort();
 }
 
 function render({ model, el }) {
@@ -91,7 +104,7 @@ function render({ model, el }) {
   const overFilter = element("label", {}, onlyOver, overCount);
   const isWanted = (source) =>
     names[source].toLowerCase().includes(search.value.trim().toLowerCase()) &&
-    (!onlyOver.checked || shown.over[source]);
+    (!onlyOver.checked || !shown.over || shown.over[source]);
   const sheet = makeSheet("source", names, `all ${names.length}`, isWanted, () => feed.fetch());
   const targets = makeSheet("target", shown.targets.names, "mean of 99");
   const timeline = makeTimeline(sources, (index) => channel.send("phase", index));
@@ -159,7 +172,7 @@ function render({ model, el }) {
 
   function follow() {
     shown = model.get("_shown");
-    const isOurs = channel.receive(shown.answers);
+    const isByHand = ROW_ACTIONS.includes(channel.receive(shown.answers));
     sheet.show(shown.columns, drag !== null);
     targets.show(shown.targets.columns);
     overFilter.hidden = !shown.over;
@@ -175,7 +188,7 @@ function render({ model, el }) {
     feed.fetch();
     [weights, locked] = [shown.phases[shown.current].weights, shown.locked];
     showWeights();
-    if (!isOurs) for (const each of [sheet, targets]) each.arrange();
+    if (!isByHand) for (const each of [sheet, targets]) each.arrange();
   }
 
   const hasTargets = shown.targets.names.length > 0;

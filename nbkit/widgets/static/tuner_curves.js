@@ -1,7 +1,10 @@
 // The curve along a slider: what the targets' mean would do if the handle were there. The track is no change.
 
+import { element } from "./common.js";
+import { toPosition } from "./tuner_slider.js";
+
 /** The curves of the rows in sight, fetched a few at a time, and only while `isIdle()`. */
-function makeCurveFeed(model, curves, isInSight, isIdle) {
+export function makeCurveFeed(model, curves, isInSight, isIdle) {
   let asked = null; // the version of the numbers for which an answer is awaited
   const held = curves.map(() => null); // each curve's version
 
@@ -30,7 +33,7 @@ function makeCurveFeed(model, curves, isInSight, isIdle) {
   };
 }
 
-function makeCurve() {
+export function makeCurve() {
   const [doubt, better, worse, line, guess] = ["doubt", "better", "worse", "trace", "guess"].map((kind) =>
     element("svg:path", { class: `nbkit-${kind}` }),
   );
@@ -75,7 +78,7 @@ function makeCurve() {
   return { node, show, pointAt, fade: () => isFaded || node.classList.toggle("nbkit-faded", (isFaded = true)) };
 }
 
-function readingOf({ change, margin, verdict, outside }) {
+export function readingOf({ change, margin, verdict, outside }) {
   const signed = `${change < 0 ? "" : "+"}${change.toFixed(3)}`;
   if (!change) return "as it is";
   const reading = margin ? `${signed} ± ${margin.toFixed(3)}` : signed;

@@ -1,5 +1,7 @@
 // A scrolling table of names and numbers, sorted by a click on a heading.
 
+import { element, setText } from "./common.js";
+
 const LONG_NAME = 20;
 const WIDEST_NAME = 32;
 
@@ -16,11 +18,6 @@ function sharedEnds(names) {
   return [start, ends.find((each) => isShared(start, each)) ?? ""];
 }
 
-function setText(node, text) {
-  if (!node.firstChild) node.append(text);
-  else if (node.firstChild.data !== text) node.firstChild.data = text;
-}
-
 /** An interval, whose ends are from -1 to 1, drawn before the cell's text. */
 function showSpan(cell, ends) {
   const span = cell.children[0] ?? cell.appendChild(element("i", { class: "nbkit-span" }));
@@ -32,7 +29,7 @@ function showSpan(cell, ends) {
  * `rows` are where a caller may put controls, after the name. Numbers follow them.
  * The rows keep their places until `arrange`, so that none moves from under the hand.
  */
-function makeSheet(noun, names, footing, isWanted = () => true, onSight = () => {}) {
+export function makeSheet(noun, names, footing, isWanted = () => true, onSight = () => {}) {
   const [start, end] = sharedEnds(names);
   const labels = names.map((name) => name.slice(start.length, name.length - end.length));
   const line = (...cells) => element("div", { class: "nbkit-line", role: "row" }, ...cells);
@@ -86,7 +83,12 @@ function makeSheet(noun, names, footing, isWanted = () => true, onSight = () => 
       order.sort((a, b) => sorting.sign * compare(values[a], values[b]));
     }
     const isInPlace = order.length === body.children.length && order.every((at, place) => body.children[place] === rows[at]);
-    if (!isInPlace) body.replaceChildren(...order.map((at) => rows[at]));
+    if (!isInPlace) {
+      const focused = body.contains(document.activeElement) ? document.activeElement : null;
+      body.replaceChildren(...order.map((at) => rows[at]));
+      // Moving a row drops the focus, and the keys would then go to the notebook.
+      if (focused) (focused.isConnected ? focused : node.closest("[tabindex]")).focus({ preventScroll: true });
+    }
     nothing.hidden = order.length > 0;
   }
 
@@ -98,7 +100,8 @@ function makeSheet(noun, names, footing, isWanted = () => true, onSight = () => 
   }
 
   function show(newColumns, onlyInSight = false) {
-    if (newColumns.length !== columns.length) {
+    const titles = (each) => each.map(({ title }) => title).join();
+    if (titles(newColumns) !== titles(columns)) {
       for (const { top, numbers } of cells) for (const cell of [top, ...numbers]) cell.remove();
       cells = newColumns.map(addColumn);
     }

@@ -1,16 +1,18 @@
 // A weight's slider, and what moving one does to the other weights.
 
+import { clamp, element, onKeys } from "./common.js";
+
 // The handle stands at the cube root of the weight, so 0.04% has room to be dragged as well as 40%.
-const toPosition = Math.cbrt;
-const SMALLEST_WEIGHT = 1e-5;
+export const toPosition = Math.cbrt;
 const FIRST_STEP = 1e-4;
+const FINE_PIXELS = 30; // over which a drag's fine steps give way to following the pointer
 const TRACK_STEPS = 400;
 
-function sum(numbers) {
+export function sum(numbers) {
   return numbers.reduce((total, number) => total + number, 0);
 }
 
-function perCent(weight) {
+export function perCent(weight) {
   return String(Number((weight * 100).toPrecision(3)));
 }
 
@@ -20,18 +22,28 @@ function alongTrack(weight) {
 }
 
 function twoDigits(weight) {
-  return weight < SMALLEST_WEIGHT ? 0 : Math.min(Number(weight.toPrecision(2)), 1);
+  return clamp(Number(weight.toPrecision(2)), 0, 1);
 }
 
 /** The weight `steps` further on in its second digit: 0.041% after 0.04%, and 26% after 25%. */
 function stepped(weight, steps) {
-  if (weight < SMALLEST_WEIGHT) return steps > 0 ? FIRST_STEP : 0;
+  if (weight === 0) return steps > 0 ? FIRST_STEP : 0;
   const nudged = weight * (1 + 1e-9 * Math.sign(steps)); // 9.9% comes before 10%, and 11% after it
   return twoDigits(weight + steps * 10 ** (Math.floor(Math.log10(nudged)) - 1));
 }
 
+/** The weight after a drag of `pixels` on a track of `width`. A tiny one starts in its second digit too. */
+function dragged(weight, pixels, width) {
+  if (Math.abs(pixels) < 1) return weight; // exactly, however many digits it has
+  const pointer = toPosition(weight) + pixels / width;
+  const fine = toPosition(stepped(weight, Math.round(pixels)));
+  const isFiner = weight > 0 && Math.abs(fine - toPosition(weight)) < Math.abs(pixels / width);
+  const along = isFiner ? Math.min(Math.abs(pixels) / FINE_PIXELS, 1) ** 3 : 1;
+  return twoDigits(clamp(fine + along * (pointer - fine), 0, 1) ** 3);
+}
+
 /** As Draft.set_weight. `proportions` are tried in turn, until one gives the free sources anything. */
-function rebalanced(weights, locked, proportions, source, wanted) {
+export function rebalanced(weights, locked, proportions, source, wanted) {
   const isFree = (_, at) => at !== source && !locked[at];
   const shares = proportions.find((each) => sum(each.filter(isFree)) > 0);
   if (!shares) return weights;
@@ -45,11 +57,10 @@ function rebalanced(weights, locked, proportions, source, wanted) {
  * Calls `move(weight)` as the pointer or a key moves it, and `release()` when that is let go.
  * `point(event, position)` tells of a pointer that only hovers, and has no arguments when that ends.
  */
-function makeSlider(name, move, release, point) {
+export function makeSlider(name, curve, move, release, point) {
   const handle = element("i", { class: "nbkit-handle" });
   const fill = element("i", { class: "nbkit-fill" });
   const capMark = element("i", { class: "nbkit-cap", hidden: "" });
-  const curve = makeCurve();
   const track = element("div", { class: "nbkit-track" }, curve.node, fill, capMark, handle);
   const node = element("div", { class: "nbkit-slider", role: "slider", "aria-label": name }, track);
   let weight = null;
@@ -62,11 +73,8 @@ function makeSlider(name, move, release, point) {
     const { left, width } = track.getBoundingClientRect();
     const start = weight;
     const handleX = left + width * toPosition(start);
-    const grip = event.target === handle ? event.clientX - handleX : 0;
-    weightAt = (x) => {
-      if (Math.abs(x - grip - handleX) < 1) return start; // exactly, however many digits it has
-      return twoDigits(clamp((x - grip - left) / width, 0, 1) ** 3);
-    };
+    const grip = event.target === handle ? event.clientX : handleX;
+    weightAt = (x) => dragged(start, x - grip, width);
     point();
     node.setPointerCapture(event.pointerId);
     move(weightAt(event.clientX));

@@ -1,5 +1,8 @@
 // The tuner's timeline: the phases from left to right, each split among its sources.
 
+import { element, makeTooltip, setText } from "./common.js";
+import { perCent } from "./tuner_slider.js";
+
 /** Where each source ends, from 0 to 1. */
 function edges(weights) {
   let total = 0;
@@ -10,7 +13,7 @@ function edges(weights) {
  * A phase's strip is its weights. A wedge over it shows its ramp: the part of the height that is still the
  * phase before's falls from all to nothing over the ramp's length.
  */
-function makeTimeline({ names, colours }, choose) {
+export function makeTimeline({ names, colours }, choose) {
   const blocks = element("div", { class: "nbkit-phases" });
   const node = element("div", { class: "nbkit-timeline" }, blocks);
   const tooltip = makeTooltip(node);

@@ -24,12 +24,31 @@ def corpus(tmp_path):
     return Corpus(tmp_path)
 
 
+def megatron_flags(text):
+    flags = {}
+    for word in shlex.split(text.replace("\\\n", "")):
+        if word.startswith("--"):
+            words = flags[word] = []
+        else:
+            words.append(word)
+    return flags
+
+
+def test_megatron_is_given_our_train_and_val_shards_from_a_saved_file(tmp_path):
+    tokenize({"a": PLAIN}, tmp_path, tokenizer=TOKENIZER, val_fraction=0.2)
+    (tmp_path / "mix.yaml").write_text("{format: 2, phases: [{weights: {a: 1}}], loader: {data_dir: .}}")
+    flags = megatron_flags(export_mixture(tmp_path / "mix.yaml", "megatron"))
+    assert list(flags) == ["--train-data-path", "--valid-data-path"]
+    for (weight, prefix), split in zip(flags.values(), ("train", "val"), strict=True):
+        assert weight == "1" and sum(map(len, read_megatron(prefix))) == Corpus(tmp_path, split).sizes["a"]
+
+
 def test_megatron_gets_a_weight_a_file(corpus, tmp_path):
     with pytest.warns(DataWarning, match=r"needs an \.idx.*tokenise it again"):
         text = export_mixture({"web": 0.8, ODD: 0.2}, "megatron", corpus)
-    flag, *words = shlex.split(text.replace("\\\n", ""))
-    train = tmp_path / "tok/train"
-    assert flag == "--data-path"
+    flags, train = megatron_flags(text), tmp_path / "tok/train"
+    words = flags.pop("--data-path")
+    assert flags == {"--split": ["100,0,0"], "--eval-iters": ["0"]}
     assert dict(zip(words[1::2], map(float, words[::2]), strict=True)) == pytest.approx(
         {str(train / "web/0"): 0.2, str(train / "web/1"): 0.6, str(train / ODD / "0"): 0.2}
     )
@@ -38,7 +57,7 @@ def test_megatron_gets_a_weight_a_file(corpus, tmp_path):
 def test_megatron_finds_an_index_for_each_shard_that_tokenize_wrote(tmp_path):
     sizes = tokenize({"a": PLAIN}, tmp_path, tokenizer=TOKENIZER, val_fraction=0)["a"]
     corpus = Corpus(tmp_path)
-    _, _, prefix = shlex.split(export_mixture({"a": 1}, "megatron", corpus).replace("\\\n", ""))
+    _, prefix = megatron_flags(export_mixture({"a": 1}, "megatron", corpus))["--data-path"]
     documents = read_megatron(prefix)
     assert len(documents) == sizes["documents"]
     assert all(each.index(corpus.eos_id) == len(each) - 1 for each in documents)
@@ -75,7 +94,7 @@ def test_hugging_face_counts_documents(corpus):
     exec(export_mixture({"web": 0.5, ODD: 0.5}, "huggingface", corpus), names)
     lengths, options = names["mixed"]
     assert (lengths, options["probabilities"]) == ([10, 40], pytest.approx([0.8, 0.2], abs=0.005))
-    with pytest.warns(DataWarning, match="only for rows of one length"):
+    with pytest.raises(ValueError, match="draws rows, not tokens"):
         export_mixture({"web": 1}, "huggingface")
 
 
@@ -112,12 +131,12 @@ def test_levanter_changes_weights_between_blocks():
     assert step * 96 % data["mixture_block_size"] == 0
     assert step * 96 * 2048 == pytest.approx(100e9, rel=0.001)
     assert data["mixture_block_size"] * 0.001 >= 10
-    with pytest.raises(ValueError, match="pass T and the global batch"):
+    with pytest.raises(ValueError, match="pass T= and the global batch"):
         export_mixture(mixture, "levanter")
     with pytest.raises(ValueError, match="longer than a phase"):
         export_mixture(mixture, "levanter", T=10**9, B=1)
     mixture["phases"][1]["tokens"] = "10M"  # its start would be rounded to after its end
     with pytest.raises(ValueError, match="longer than a phase"):
         export_mixture(mixture, "levanter", T=4096, B=96)
-    with pytest.warns(DataWarning, match="never draws.* b"):
+    with pytest.raises(ValueError, match=r"never draws.* b"):
         export_mixture({"a": 1, "b": 1e-6}, "levanter")

@@ -4,22 +4,40 @@ The browser moves the weights by itself and reports each move. The kernel answer
 Once the hand is off, the browser asks for the curves of the rows in sight.
 """
 
+import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import ipywidgets as w
+import numpy as np
 import traitlets
 
+from nbkit.analysis.weights.budget import effective_tokens
 from nbkit.analysis.weights.draft import Draft, DraftPhase
 from nbkit.analysis.weights.estimates import Comparison, Estimates
+from nbkit.analysis.weights.predictor import LEVEL
 from nbkit.core.quantities import format_count, format_percent, parse_number
 from nbkit.plots.style import sendable
-from nbkit.widgets.panel import View, script
-from nbkit.widgets.tuner.columns import loss_columns, plan_columns
+from nbkit.widgets.panel import View, module
 
+Column = dict[str, Any]
+
+_INTERVAL = f"{LEVEL:.0%} interval"
+_HINTS = {
+    "share": "Of the whole run, over all phases",
+    "size": "Tokens in one epoch of the source, with any padding",
+    "drawn": "Tokens that the run draws",
+    "trained": "Of those drawn, the tokens that are in the loss: neither padding nor masked",
+    "effective": "Fresh tokens that would teach as much as those drawn",
+    "epochs": "Tokens drawn over size",
+    "est. loss": "Estimated loss. The last row is the mean of the targets chosen in the Targets tab",
+    "estimate": "In each target's own units. The last row is the mean of those chosen in the Targets tab",
+    "vs pinned": "The change in the estimate since Pin, or since opening. Green is better, and red worse",
+    _INTERVAL: "How a run of these weights would differ from a run of the pinned ones. The line is at 0",
+}
 # The work for one answer. A new drag has to wait for it, but each further answer costs a round trip.
 _CURVE_SECONDS = 0.06
 
@@ -54,7 +72,7 @@ class _Lock(_OffPage, w.Checkbox): ...
 class SourceTable(View):
     """Sets `edit` to what the hand, or code, asks for. Its owner applies that, and then calls `follow`."""
 
-    _esm = script("tuner_slider", "tuner_curves", "tuner_sheet", "tuner_timeline", "tuner")
+    _esm = module("tuner")
     _sources = traitlets.Dict().tag(sync=True)
     _shown = traitlets.Dict().tag(sync=True)
     edit = traitlets.Instance(Edit, args=(lambda: None,))
@@ -81,23 +99,23 @@ class SourceTable(View):
     def follow(self, comparison: Comparison | None) -> None:
         """Targets that are sources have their losses in the sources' rows, and the others beside them."""
         draft, estimates = self._draft, self._estimates
-        columns, others, other_columns, mean = plan_columns(draft), [], [], None
+        columns, others, other_columns, mean = _plan_columns(draft), [], [], None
         if estimates:
             sources, targets = set(draft.names), estimates.predictor.targets
             others = [name for name in targets if name not in sources]
             if others:
-                other_columns = loss_columns(others, estimates, comparison)
+                other_columns = _loss_columns(others, estimates, comparison)
             if len(others) < len(targets):
-                columns += loss_columns(draft.names, estimates, comparison)
+                columns += _loss_columns(draft.names, estimates, comparison)
             mean = _describe_mean(estimates)
         phases = [
             {
                 "title": sendable(_title(phase)),
-                "ramp": phase.ramp / phase.tokens,
-                "share": phase.tokens / draft.budget,
-                "weights": phase.weights.tolist(),
+                "ramp": float(ramp / share),
+                "share": float(share),
+                "weights": weights,
             }
-            for phase in draft.phases
+            for phase, (_, share, ramp, weights) in zip(draft.phases, draft.schedule, strict=True)
         ]
         self._shown = {
             "version": self._shown.get("version", 0) + 1,
@@ -106,7 +124,7 @@ class SourceTable(View):
             "current": draft.phases.index(draft.current),
             "fallback": draft.current.fallback.tolist(),
             "locked": draft.locked.tolist(),
-            "over": draft.over_cap.tolist() if draft.has_sizes else None,
+            "over": draft.over_cap.tolist() if draft.has_epochs else None,
             "caps": draft.caps().round(6).tolist(),
             "mean": mean,
             "columns": columns,
@@ -177,7 +195,7 @@ class SourceTable(View):
 
 
 def _title(phase: DraftPhase) -> str:
-    title = f"{phase.name} · {format_count(phase.tokens)}"
+    title = f"{phase.name} · {format_count(phase.tokens)}" if phase.tokens else phase.name
     return f"{title} · ramp {format_count(phase.ramp)}" if phase.ramp else title
 
 
@@ -189,3 +207,73 @@ def _describe_mean(estimates: Estimates) -> dict[str, Any]:
         "sign": estimates.sign,
         "scale": estimates.scale(),
     }
+
+
+def _plan_columns(draft: Draft) -> list[Column]:
+    drawn, sizes, columns = draft.drawn, draft.sizes, []
+    if len(draft.phases) > 1:  # with one phase, the share is the weight
+        columns.append(_column("share", np.append(draft.shares, 1), format_percent))
+    if draft.has_epochs:
+        counts = {"size": sizes, "drawn": drawn}
+        if draft.trained is not None:
+            counts["trained"] = drawn * draft.trained
+        counts["effective"] = effective_tokens(drawn, sizes)
+        columns += [
+            _column(title, np.append(each, each.sum()), format_count) for title, each in counts.items()
+        ]
+        epochs = np.append(drawn / sizes, draft.budget / sizes.sum())
+        columns.append(_column("epochs", epochs, _epochs, np.where(draft.over_cap, "bad", "").tolist()))
+    return columns
+
+
+def _loss_columns(names: Sequence[str], estimates: Estimates, comparison: Comparison | None) -> list[Column]:
+    """A name with no estimate has empty cells."""
+    places = {name: place for place, name in enumerate(estimates.predictor.targets)}
+    # A column for each target, one for their mean, and one for the names that are no target.
+    numbers = np.full((len(Comparison._fields), len(places) + 2), np.nan)
+    if comparison:
+        numbers[:, :-1] = comparison
+    now, pinned, margin, signs = numbers[:, [*(places.get(name, -1) for name in names), -2]]
+    change = now - pinned
+    if estimates.in_unlike_units:  # their mean has a direction, but no level that means anything
+        now[-1] = np.nan
+    is_noise, harm = (np.abs(change) <= margin) & (margin > 0), (change * signs).round(3)
+    tones = np.select([is_noise, harm > 0, harm < 0], ["noise", "bad", "good"], "").tolist()
+    estimate = _column("est. loss" if (estimates.model.signs > 0).all() else "estimate", now, "{:.3f}".format)
+    for at in np.flatnonzero(signs < 0):
+        estimate["texts"][at] = f"↑ {estimate['texts'][at]}"
+    columns = [estimate, _column("vs pinned", change.round(3), _change, tones)]
+    if estimates.model.has_intervals:
+        margin = np.where(margin > 0, margin, np.nan)
+        interval = _column(_INTERVAL, margin, "±{:.3f}".format, tones)
+        columns.append(interval | {"spans": _spans(change, margin, estimates.in_unlike_units)})
+    return columns
+
+
+def _column(
+    title: str, numbers: np.ndarray, write: Callable[[float], str], tones: Iterable[str] = ()
+) -> Column:
+    """The last number is for the row of totals. The rows are sorted by `values`."""
+    return {
+        "title": title,
+        "hint": _HINTS[title],
+        "values": np.nan_to_num(numbers[:-1]).tolist(),
+        "texts": ["" if math.isnan(number) else write(number) for number in numbers.tolist()],
+        "tones": list(tones),
+    }
+
+
+def _spans(change: np.ndarray, margin: np.ndarray, in_unlike_units: bool) -> list[list[float] | None]:
+    """Each interval's ends, from -1 to 1. The rows share a scale if they share units."""
+    reach = np.nan_to_num(np.abs(change) + margin)
+    ends = np.column_stack([change - margin, change + margin])
+    ends /= np.maximum(reach[:, None] if in_unlike_units else reach.max(), 1e-12)
+    return [None if math.isnan(low) else [low, high] for low, high in ends.round(2).tolist()]
+
+
+def _epochs(epochs: float) -> str:
+    return f"{epochs:.2f}" if 0.01 <= epochs < 100 else format_count(epochs)
+
+
+def _change(change: float) -> str:
+    return f"{change:+.3f}" if change else "·"
