@@ -369,9 +369,9 @@ class Sampler(Stream):
         ):
             advice = ["Give the data that it had then, or start without the state."]
             if self.split.leaks:
-                advice.append(
-                    f"If that run trained on the leaks in {some(self.split.leaks)}, pass drop_leaks=False."
-                )
+                leaks = some(self.split.leaks)
+                advice.append(f"If that run trained on the leaks in {leaks}, pass drop_leaks=False.")
+                advice.append("If it had drop_leaks=True, pass that.")
             if any(isinstance(each, JsonTasks) and each.held_out for each in self.split.collections):
                 advice.append("If it trained on files such as those in val/, list them in dataset_paths.")
             raise DataError(f"This state was saved with other data, by its digest. {' '.join(advice)}")
