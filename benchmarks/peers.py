@@ -25,7 +25,7 @@ from benchmarks.measure import Measured, by_turns, in_fresh_process, machine, se
 from benchmarks.mixture_peers import PEERS, Ways
 
 B, T = 64, 2048
-COLD_BATCHES = 50
+COLD_BATCHES = (50, 600)  # the start of a run, and most of an epoch
 
 
 def ours(folder: Path, sampling: str = "random", packing: str = "windows") -> Iterator:
@@ -58,25 +58,22 @@ def mixtures(folder: Path) -> None:
         except ImportError as error:
             print(f"{name} is left out: {error}")
     ways = {f"{name}, {way}": open_ for name, each in loaders.items() for way, open_ in each.items()}
-    cold = {}
+    cold: dict[str, list[float]] = {}
     for name, open_ in ways.items():
         gc.collect()  # an earlier loader's maps would keep its pages cached
         evict(folder)
         batches = open_()
         start = time.perf_counter()
-        for _ in range(COLD_BATCHES):
-            next(batches)
-        cold[name] = (time.perf_counter() - start) / COLD_BATCHES
+        ends = [time.perf_counter() for _ in itertools.islice(batches, max(COLD_BATCHES))]
+        cold[name] = [(ends[count - 1] - start) / count for count in COLD_BATCHES]
         del batches
     preload(folder)
     streams = {name: open_() for name, open_ in ways.items()} | {"writing the tensors alone": write_only()}
     warm = by_turns({name: partial(next, stream) for name, stream in streams.items()}, budget=1)
-    print(f"\nMixture {B}×{T}, million tokens a second (warm cache; the first {COLD_BATCHES} batches, cold)")
+    spans = " and ".join(map(str, COLD_BATCHES))
+    print(f"\nMixture {B}×{T}, million tokens a second (warm cache; the first {spans} batches, cold)")
     for name, seconds in warm.items():
-        print(
-            f"  {name:28} {B * T / seconds / 1e6:7.1f}",
-            f"{B * T / cold[name] / 1e6:7.1f}" if name in cold else "",
-        )
+        print(f"  {name:28}", *(f"{B * T / each / 1e6:7.1f}" for each in [seconds, *cold.get(name, [])]))
     slower = max(warm["nbkit, random"], warm["nbkit, exact"])
     print(f"  nbkit's slower sampling makes {warm['writing the tensors alone'] / slower:.0%} of the limit")
     peers = [seconds for name, seconds in warm.items() if name.startswith(tuple(PEERS)[1:])]

@@ -24,7 +24,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("out", type=Path, help="the folder for the checkpoint and logs")
     parser.add_argument("--data-dir", help="made by `nbkit tokenize` (default: the samples)")
-    parser.add_argument("--mixture", default="stable")
+    parser.add_argument("--mixture", default="stable", help="a preset, or a file of weights")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--global-batch", type=int, default=16)
     parser.add_argument("--save-every", type=int, default=20)
@@ -40,9 +40,11 @@ def main() -> None:
         parser.error("--global-batch must divide over the ranks")
 
     # The loader takes its rank from torch.distributed.
-    settings = {"data_dir": args.data_dir, "sampling": "exact", "device": args.device}
-    with nbkit.MixtureLoader("train", args.mixture, T=64, B=rows, **settings) as loader:
-        train(loader, nbkit.Corpus(args.data_dir).vocab_size, args)
+    corpus = nbkit.Corpus(args.data_dir)
+    with nbkit.MixtureLoader(
+        "train", args.mixture, T=64, B=rows, data_dir=corpus, device=args.device
+    ) as loader:
+        train(loader, corpus.vocab_size, args)
     if dist.is_initialized():
         dist.destroy_process_group()
 

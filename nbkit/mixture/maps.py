@@ -72,14 +72,14 @@ class MappedShards:
 
     def request(self, shards: np.ndarray, offsets: np.ndarray, lengths: np.ndarray | int) -> None:
         """Say that these stretches will soon be read, in case they are not in the page cache."""
-        self._locate(shards, offsets, lengths)
+        self._locate(shards, offsets, lengths, request=sys.platform != "win32")
 
     def release(self) -> None:
         """Let go of the maps. Those that another thread is copying from last until it has finished."""
         self._mapped: tuple[np.ndarray, dict[int, np.ndarray]] = np.zeros(len(self.shards), np.int64), {}
 
     def _locate(
-        self, shards: np.ndarray, offsets: np.ndarray, lengths: np.ndarray | int
+        self, shards: np.ndarray, offsets: np.ndarray, lengths: np.ndarray | int, request: bool = False
     ) -> tuple[np.ndarray, object]:
         """The stretches' addresses, which are good for as long as the caller holds the second value."""
         if len(self._mapped[1]) > _MOST_MAPS:
@@ -91,7 +91,7 @@ class MappedShards:
             starts[number] = content.ctypes.data + self.shards[number].offset
         widths = self._widths[shards]
         addresses = starts[shards] + offsets * widths
-        if self._is_missing_cache():
+        if self._is_missing_cache() or request:
             _request(addresses, lengths * widths)
         return addresses, maps
 

@@ -8,7 +8,7 @@ import weakref
 from array import array
 from bisect import bisect_left, bisect_right
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -256,12 +256,7 @@ def plan_block(starts: np.ndarray, rows: int, T: int) -> Plan:
     cut = zip(begins[~whole].tolist(), lengths[~whole].tolist(), strict=True)
     begins, lengths = begins[whole], lengths[whole]
     order = lengths.astype(np.min_scalar_type(T)).argsort(kind="stable")  # narrow integers sort fastest
-    packer = _Packer(begins.take(order), lengths.take(order), _scraps(cut, T))
-    firsts = [0]
-    for _ in range(rows):
-        packer.fill_row(T)
-        firsts.append(len(packer.begins))
-    return Plan(packer.begins, packer.lengths, firsts)
+    return _fill_rows(begins.take(order), lengths.take(order), _scraps(cut, T), rows, T)
 
 
 def piece_dtype(T: int) -> np.dtype:
@@ -281,71 +276,62 @@ def _scraps(cut: Iterable[tuple[int, int]], T: int) -> list[tuple[int, int]]:
     return full + remainders
 
 
-class _Packer:
-    """Fills one row after another with the longest documents that fit.
+def _fill_rows(
+    starts: np.ndarray, sizes: np.ndarray, scraps: list[tuple[int, int]], rows: int, T: int
+) -> Plan:
+    """Each row takes the longest whole documents that fit, and scraps for the room that is left.
 
-    Arrays, unlike lists, move many documents for the price of one, and a block may hold one for every token.
+    `sizes` ascend. A row ends with a pair that fills it exactly, if a short search finds one.
     """
-
-    def __init__(self, begins: np.ndarray, lengths: np.ndarray, scraps: list[tuple[int, int]]) -> None:
-        kind = begins.dtype.char
-        self.begins, self.lengths = array(kind), array(kind)
-        self._whole_begins = array(kind, begins.tobytes())  # yet to be placed, shortest first
-        self._whole_lengths = array(kind, lengths.tobytes())
-        self._scraps = scraps
-
-    def fill_row(self, room: int) -> None:
-        waiting = self._whole_lengths
+    kind = starts.dtype.char
+    # Arrays, unlike lists, move many documents for the price of one, and each token may be a document.
+    free, waiting = array(kind, starts.tobytes()), array(kind, sizes.tobytes())
+    begins, lengths = array(kind), array(kind)
+    firsts = [0]
+    for _ in range(rows):
+        room = T
         while room and (fitting := bisect_right(waiting, room)):
-            longest = waiting[fitting - 1]
+            high = fitting - 1
+            longest = waiting[high]
             if room >= 3 * longest:  # many at once, but leaving room for a pair to end the row
-                room -= self._take_many(max(fitting - room // longest + 1, 0), fitting)
-            elif longest < room <= 2 * longest and (pair := self._pair(room, fitting - 1)):
-                room -= self._take(pair[0]) + self._take(pair[1])
-            else:
-                room -= self._take(fitting - 1)
+                many = slice(max(fitting - room // longest + 1, 0), fitting)
+                taken = waiting[many]
+                begins += free[many]
+                lengths += taken
+                del free[many], waiting[many]
+                room -= longest * len(taken) if taken[0] == longest else sum(taken)
+                continue
+            for number in (longest < room <= 2 * longest and _pair(waiting, room, high)) or (high,):
+                begins.append(free.pop(number))
+                lengths.append(length := waiting.pop(number))
+                room -= length
         while room:
-            room -= self._take_scrap(room)
+            # Only when no scrap is left is a document cut: the longest, since it fills the most holes.
+            begin, length = scraps.pop() if scraps else (free.pop(), waiting.pop())
+            if length > room:
+                scraps.append((begin + room, length - room))
+                length = room
+            begins.append(begin)
+            lengths.append(length)
+            room -= length
+        firsts.append(len(begins))
+    return Plan(begins, lengths, firsts)
 
-    def _pair(self, room: int, high: int) -> tuple[int, int] | None:
-        """Two documents that fill `room` exactly, the longer first, if a short search finds them."""
-        waiting, low = self._whole_lengths, 0
-        for _ in range(_PAIR_TRIES):
-            wanted = room - waiting[high]
-            low = bisect_left(waiting, wanted, low, high)
-            if low == high:
-                break
-            if waiting[low] == wanted:
-                return high, low
-            high = bisect_right(waiting, room - waiting[low], low, high) - 1
-            if high <= low:
-                break
-        return None
 
-    def _take(self, number: int) -> int:
-        length = self._whole_lengths.pop(number)
-        self.begins.append(self._whole_begins.pop(number))
-        self.lengths.append(length)
-        return length
-
-    def _take_many(self, low: int, high: int) -> int:
-        lengths = self._whole_lengths[low:high]
-        self.begins += self._whole_begins[low:high]
-        self.lengths += lengths
-        del self._whole_begins[low:high], self._whole_lengths[low:high]
-        return lengths[0] * len(lengths) if lengths[0] == lengths[-1] else sum(lengths)
-
-    def _take_scrap(self, room: int) -> int:
-        """Only when no scrap is left is a document cut: the longest, since it fills the most holes."""
-        begin, length = (
-            self._scraps.pop() if self._scraps else (self._whole_begins.pop(), self._whole_lengths.pop())
-        )
-        if length > room:
-            self._scraps.append((begin + room, length - room))
-            length = room
-        self.begins.append(begin)
-        self.lengths.append(length)
-        return length
+def _pair(waiting: Sequence[int], room: int, high: int) -> tuple[int, int] | None:
+    """Two documents that fill `room` exactly, of which the longer is at `high` or before it."""
+    low = 0
+    for _ in range(_PAIR_TRIES):
+        wanted = room - waiting[high]
+        low = bisect_left(waiting, wanted, low, high)
+        if low == high:
+            break
+        if waiting[low] == wanted:
+            return high, low
+        high = bisect_right(waiting, room - waiting[low], low, high) - 1
+        if high <= low:
+            break
+    return None
 
 
 def share_cut(lengths: ArrayLike, T: int) -> dict[str, float]:

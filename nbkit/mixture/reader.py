@@ -115,13 +115,12 @@ class Reader:
     def pieces(self, places: Places, packed: bool = False, width: int | None = None) -> Pieces:
         """What the rows at these places are made of. A window is `width` tokens, or what its shard has."""
         shards, offsets, keys = places
-        has_chats = self._has_chats[shards]
-        [rows] = (~has_chats).nonzero()
         lengths = np.minimum(self._sizes[shards] - offsets, width or self.T + 1)
-        windows = Pieces(rows, shards[rows], offsets[rows], lengths[rows])
-        parts = [self._documents(windows) if packed and rows.size else windows]
-        if rows.size == shards.size:
-            return parts[0]
+        windows, has_chats = Pieces(np.arange(len(shards)), shards, offsets, lengths), self._has_chats[shards]
+        if not has_chats.any():
+            return self._documents(windows) if packed else windows
+        windows = Pieces(*(column[~has_chats] for column in windows))
+        parts = [self._documents(windows) if packed and windows.rows.size else windows]
         for first in np.unique(shards[has_chats]).tolist():
             [rows] = (shards == first).nonzero()
             chats = self.layouts[self.owners[first]].chats

@@ -5,6 +5,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import nbkit
+from tests.mixture.test_chats import write_chats
 
 pytestmark = pytest.mark.slow
 VOCABULARY = 1024
@@ -57,4 +58,19 @@ def test_the_loss_is_that_of_each_document_alone_on_tgt_under_loss_mask(llama, b
     trained = plain.loss_mask.flatten()
     assert not trained.all()
     wanted = cross_entropy(logits[trained], plain.tgt.flatten()[trained])
+    torch.testing.assert_close(llama(**batch).loss, wanted, rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("split", ["training", "evaluation"])
+def test_the_loss_on_packed_chats_is_the_loss_on_them_one_at_a_time(llama, tmp_path, split):
+    chats = write_chats(tmp_path, "chat", [5, 9, 14, 7, 22, 11, 30, 6])
+    total = 0
+    for tokens, flags in (map(torch.tensor, chat) for chat in chats):
+        total += llama(tokens[None], labels=tokens.where(flags, -100)[None]).loss * flags.sum()
+    wanted = total / sum(sum(flags) for _, flags in chats)
+    options = {"data_dir": tmp_path, "output": "transformers", "device": "cpu"}
+    with nbkit.MixtureLoader("train", {"chat": 1}, 60, 2, **options) as loader:
+        [batch] = [loader.next()] if split == "training" else loader.eval_batches()
+    torch.testing.assert_close(llama(**batch).loss, wanted, rtol=0, atol=2e-5)
+    del batch["shift_labels"]  # as for a model that knows only `labels`
     torch.testing.assert_close(llama(**batch).loss, wanted, rtol=0, atol=2e-5)
