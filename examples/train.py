@@ -19,14 +19,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 import nbkit
 
+MIXTURE = {"phases": [{"weights": "stable"}], "loader": {"T": 64, "global_batch": 16}}
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("out", type=Path, help="the folder for the checkpoint and logs")
-    parser.add_argument("--data-dir", help="made by `nbkit tokenize` (default: the samples)")
-    parser.add_argument("--mixture", default="stable", help="a preset, or a file of weights")
+    parser.add_argument("--mixture", default=MIXTURE, help="a file that the tuner saved")
+    parser.add_argument("--data-dir", help="made by `nbkit tokenize` (default: the file's, or the samples)")
     parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--global-batch", type=int, default=16)
     parser.add_argument("--save-every", type=int, default=20)
     parser.add_argument("--device", default="cpu", help="cpu, cuda or xpu")
     args = parser.parse_args()
@@ -35,23 +36,17 @@ def main() -> None:
         torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", 0)))
     if "RANK" in os.environ:
         dist.init_process_group(dist.get_default_backend_for_device(args.device))
-    rows, spare = divmod(args.global_batch, dist.get_world_size() if dist.is_initialized() else 1)
-    if spare:
-        parser.error("--global-batch must divide over the ranks")
 
-    # The loader takes its rank from torch.distributed.
-    corpus = nbkit.Corpus(args.data_dir)
-    with nbkit.MixtureLoader(
-        "train", args.mixture, T=64, B=rows, data_dir=corpus, device=args.device
-    ) as loader:
-        train(loader, corpus.vocab_size, args)
+    # The loader takes its rank from torch.distributed, and its share of the mixture's global batch.
+    with nbkit.MixtureLoader("train", args.mixture, data_dir=args.data_dir, device=args.device) as loader:
+        train(loader, args)
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
-def train(loader: nbkit.MixtureLoader, vocab_size: int, args: argparse.Namespace) -> None:
+def train(loader: nbkit.MixtureLoader, args: argparse.Namespace) -> None:
     torch.manual_seed(0)
-    model = nbkit.TinyTransformer(vocab_size, loader.T).to(loader.device)
+    model = nbkit.TinyTransformer(loader.corpus.vocab_size, loader.T).to(loader.device)
     optimiser = torch.optim.AdamW(model.parameters(), lr=3e-3)
     parts = {"model": model, "optimiser": optimiser, "loader": loader}
     checkpoint = args.out / "checkpoint.pt"
@@ -65,7 +60,7 @@ def train(loader: nbkit.MixtureLoader, vocab_size: int, args: argparse.Namespace
         for step in range(loader.step, args.steps):
             batch = loader.next()
             losses = functional.cross_entropy(forward(batch.inp).transpose(1, 2), batch.tgt, reduction="none")
-            loss = (losses * batch.loss_mask).mean()
+            loss = (losses * batch.loss_mask).mean()  # over all places, so the ranks' mean is the batch's
             optimiser.zero_grad()
             loss.backward()
             optimiser.step()

@@ -154,6 +154,11 @@ class MixtureLoader(Loader["MixtureStream"]):
         return self._stream.settings["packing"] or "windows"
 
     @property
+    def corpus(self) -> Corpus:
+        """The shards that it reads, with their tokenizer and vocabulary."""
+        return self._stream.corpus
+
+    @property
     def step(self) -> int:
         """The step that the next batch will be."""
         return self._place.position
@@ -338,25 +343,22 @@ class MixtureStream(Stream):
                 check_choice(name, settings[name], CHOICES[name])
         if self.packed and settings["sampling"] != "exact":
             raise ValueError('packing="documents" needs sampling="exact".')
-        corpus = self._corpus = _corpus(split, mixture, settings)
-        self._sample_steps = ENDLESS
-        if corpus.data_dir == SAMPLES and not (settings["data_dir"] or os.environ.get("NBKIT_DATA")):
+        self._whole_chats = keeps_chats_whole(settings["packing"], settings["sampling"])
+        self.corpus, self._sample_steps = _corpus(split, mixture, settings), ENDLESS
+        if self.corpus.data_dir == SAMPLES and not (settings["data_dir"] or os.environ.get("NBKIT_DATA")):
             self._sample_steps = -(-_SAMPLE_TOKENS // (self.T * self.B * world_size))
 
-        self._layouts: dict[str, Layout] = {}  # by label
+        self._layouts: dict[str, Layout] = {}  # of every source that was opened, by label
         self._paths: dict[str, Any] = {}
-        self._mixture, found = self._open(mixture)
+        self._mixture, labels = self._open(mixture)
         # Saved states hold these keys, as worded.
         fingerprint: dict[str, Any] = {"T": self.T, "B * world_size": self.B * world_size, "seed": self._seed}
-        fingerprint |= {"sampling": settings["sampling"], "eos_id": corpus.eos_id}
+        fingerprint |= {"sampling": settings["sampling"], "eos_id": self.corpus.eos_id}
         fingerprint |= {"packing": "documents"} if self.packed else {}
-        plan, schedule = (
-            lay_out(self._mixture, self._labels(), self.T),
-            Schedule(settings["sampling"] == "exact"),
-        )
-        schedule.add(plan)
-        self.saved = Saved(fingerprint, [], plan, schedule, Origin())
-        self._take_up(found)
+        plan = lay_out(self._mixture, self._labels(), self.T)
+        self.saved = Saved(fingerprint, [], plan, Schedule(settings["sampling"] == "exact"), Origin())
+        self.saved.schedule.add(plan)
+        self._take_up(labels)
 
     def length(self, epoch: int) -> int:
         return self._steps
@@ -404,33 +406,19 @@ class MixtureStream(Stream):
 
     def resumed(self, state: Mapping[str, Any], allow_changes: bool = False) -> Self:
         then, own = read_state(state), labels_in(self.saved.plan)
-        before = {each.label: each for each in then.sources if each.label in own or not each.retired}
         stream = copy.copy(self)
-        stream._layouts = dict(self._layouts)
-        # Labels match the sources up, since a path may have moved. set_weights may have added some.
-        if others := [each for each in before.values() if each.label not in self._layouts]:
-            paths = {each.name: each.path for each in others if each.path}
-            self._corpus.add(Mixture([Phase("", None, {each.name: 1.0 for each in others})], paths))
-            stream._paths = paths | self._paths
-        for source in self._corpus.sources.values():
-            if source.label in before:
-                stream._layouts[source.label] = stream._as_it_was(source, before[source.label])
-        restarts = {label: each.restarts for label, each in before.items()}
+        before = {each.label: each for each in then.sources if each.label in own or not each.retired}
+        stream._reopen(before)
         labels = [label for label in dict.fromkeys([*own, *before]) if label in stream._layouts]
-        found = {label: stream._record(label, restarts.get(label, 0)) for label in labels}
+        found = {label: stream._record(label, before.get(label)) for label in labels}
         sources = [each for each in found.values() if each.label in own or not each.retired]
         now = then._replace(settings=self.saved.settings, sources=sources, plan=self.saved.plan)
         plan_at_old_T = lay_out(self._mixture, self._labels(), then.settings["T"])
         if changes := list_changes(then, now._replace(plan=plan_at_old_T), allow_changes):
-            then, warning = resume_with_changes(
-                then, now, state["position"], plan_at_old_T == then.plan, changes
-            )
-            warn(warning)
-        moved = [
-            each if each.retired else found[each.label]._replace(restarts=each.restarts)
-            for each in then.sources
-        ]
-        stream.saved = then._replace(sources=moved)
+            then = resume_with_changes(then, now, state["position"], plan_at_old_T == then.plan, changes)
+        else:  # but a path may have moved
+            then = then._replace(sources=[found.get(each.label, each) for each in then.sources])
+        stream.saved = then
         stream._take_up([label for label, layout in stream._layouts.items() if not layout.rows], renew=True)
         return stream
 
@@ -438,88 +426,92 @@ class MixtureStream(Stream):
         self.reader.release()
 
     def _open(self, mixture: Mixture) -> tuple[Mixture, list[str]]:
-        """Open a mixture's sources. Returns it over those that can be drawn from, and all their labels."""
-        corpus, strict, T = self._corpus, self.settings["strict"], self.T
+        """Open a mixture's sources. Returns it over those that can be used, and the labels of all."""
+        corpus, strict = self.corpus, self.settings["strict"]
         self._paths = mixture.paths | self._paths
         mixture = corpus.add(mixture)
-        sources = [corpus.sources[name] for name in mixture.sources if name in corpus.sources]
-        new = {source.label: self._lay_out(source) for source in sources if source.label not in self._layouts}
-        layouts = self._layouts | new
-        short = {shard.path: shard.tokens for layout in new.values() for shard in layout.short}
-        too_short = f"{counted(len(short), 'shard')} with fewer than T + 1 = {T + 1} tokens"
+        sources = {name: corpus.sources[name] for name in mixture.sources if name in corpus.sources}
+        layouts = {
+            name: self._layouts.get(each.label) or self._lay_out(each) for name, each in sources.items()
+        }
         # A full pass reads a source that is shorter than a row, so in a held-out split that is not missing.
-        for_a_pass = corpus.split != "train" and strict is not False
-        usable = [
-            source.name
-            for source in sources
-            if layouts[source.label].rows or (for_a_pass and source.name not in mixture.optional)
-        ]
+        for_a_pass = (
+            set(sources) - mixture.optional if corpus.split != "train" and strict is not False else ()
+        )
+        usable = [name for name, layout in layouts.items() if layout.rows or name in for_a_pass]
+        too_short = f"with fewer than T + 1 = {self.T + 1} tokens"
         where = corpus.data_dir / "tok" / corpus.split if corpus.data_dir else "the paths given"
         try:
             mixture = mixture.over(usable, where, corpus.folders, strict)
         except DataError as error:
-            if len(usable) == len(sources):
+            sizes = [shard.tokens for name in layouts.keys() - usable for shard in layouts[name].shards]
+            if not sizes:
                 raise
-            longest = max(
-                shard.tokens for each in sources if each.name not in usable for shard in each.shards
-            )
-            problem = (
-                f"{error.problem} Skipped {too_short}. A T below {longest:,} would bring in the longest."
-            )
-            raise DataError(problem, place=error.place) from None
-        if short and corpus.split == "train":
-            warn(f"Skipped {too_short}, which only eval_batches reads: {some(short)}")
-        if notes := [note for layout in new.values() if (note := _left_out(layout))]:
+            skipped = f"Skipped {counted(len(sizes), 'shard')} {too_short}"
+            remedy = f"A T below {max(sizes):,} would bring in the longest"
+            raise DataError(f"{error.problem} {skipped}. {remedy}.", place=error.place) from None
+        new = [layout for layout in layouts.values() if layout.source.label not in self._layouts]
+        if corpus.split == "train" and (short := [shard.path for layout in new for shard in layout.short]):
+            shards = counted(len(short), "shard")
+            warn(f"Skipped {shards} {too_short}, which only eval_batches reads: {some(short)}")
+        if notes := [note for layout in new if layout.chats and (note := layout.chats.notice(layout.source))]:
             warn(f"Some chats are not trained on whole. {some(notes)}.")
-        self._layouts = layouts
-        labels = [source.label for source in sources]
-        return mixture, sorted(labels, key=lambda label: not layouts[label].rows)
+        self._layouts |= {layout.source.label: layout for layout in new}
+        return mixture, [
+            each.source.label for each in sorted(layouts.values(), key=lambda each: not each.rows)
+        ]
 
-    def _lay_out(self, source: Source) -> Layout:
-        whole = keeps_chats_whole(self.settings["packing"], self.settings["sampling"])
-        return Layout(source, self.T, whole, self.settings["overlong"])
+    def _reopen(self, before: Mapping[str, SavedSource]) -> None:
+        """Open those of a state's sources that are still there. set_weights may have added some."""
+        others = [each for each in before.values() if each.label not in self._layouts]
+        paths = {each.name: each.path for each in others if each.path}
+        self.corpus.add(Mixture([Phase("", None, {each.name: 1.0 for each in others})], paths))
+        sources = [source for source in self.corpus.sources.values() if source.label in before]
+        self._layouts = self._layouts | {
+            each.label: self._lay_out(each, before[each.label]) for each in sources
+        }
+        self._paths = paths | self._paths
 
-    def _as_it_was(self, source: Source, then: SavedSource) -> Layout:
-        """Detection and defaults may differ between releases, and a stream must not."""
-        was_cut = then.mask_digest and then.chats is None
-        whole = keeps_chats_whole(self.settings["packing"], self.settings["sampling"]) and not was_cut
-        overlong = self.settings["overlong"] or (
-            "truncate" if then.truncated else "drop" if then.chats else None
-        )
+    def _lay_out(self, source: Source, then: SavedSource | None = None) -> Layout:
+        """What was not chosen is as it was `then`: defaults and detection change, but a stream must not."""
+        whole, overlong = self._whole_chats, self.settings["overlong"]
+        if then and then.chats:
+            overlong = overlong or ("truncate" if then.truncated else "drop")
+        elif then and then.mask_digest:
+            whole = False
         layout = Layout(source, self.T, whole, overlong)
-        may_differ = not self.settings["delimiter"] and (then.delimiter != "index" or source.indexed)
-        if source.delimiter != then.delimiter and may_differ and record(layout, None).digest == then.digest:
-            return Layout(replace(source, delimiter=then.delimiter), self.T, whole, overlong)
+        if then and then.delimiter != source.delimiter and not self.settings["delimiter"]:
+            is_possible = then.delimiter != "index" or source.indexed
+            if is_possible and record(layout, None).digest == then.digest:
+                return Layout(replace(source, delimiter=then.delimiter), self.T, whole, overlong)
         return layout
 
     def _labels(self) -> dict[str, str]:
         return {layout.source.name: label for label, layout in self._layouts.items()}
 
-    def _record(self, label: str, restarts: int) -> SavedSource:
+    def _record(self, label: str, then: SavedSource | None) -> SavedSource:
         layout = self._layouts[label]
-        return record(layout, self._paths.get(layout.source.name))._replace(restarts=restarts)
+        saved = record(layout, self._paths.get(layout.source.name))
+        return saved._replace(restarts=then.restarts) if then else saved
 
     def _take_up(self, labels: list[str], renew: bool = False) -> None:
         """Read these sources too. One that was retired has its old number again."""
         records = {each.label: each for each in self.saved.sources}
         for label in labels:
-            old = records.get(label)
-            if old is None or (old.retired and self._layouts[label].rows):
-                records[label], renew = self._record(label, old.restarts if old else 0), True
+            if label not in records or (records[label].retired and self._layouts[label].rows):
+                records[label], renew = self._record(label, records.get(label)), True
         if not renew:
             return
         self.saved = self.saved._replace(sources=list(records.values()))
-        # A source that is shorter than a row counts as retired, but a full pass reads it.
-        read = {
-            number: each
-            for number, each in enumerate(records.values())
-            if each.label in self._layouts and not (each.retired and self._layouts[each.label].rows)
-        }
-        self.reader = Reader({n: self._layouts[each.label] for n, each in read.items()}, self.T, self._output)
-        self._sampler = Sampler([each.label for each in read.values()], self.saved.schedule, self._seed)
-        self._keys = np.array(
-            [derive_key(self._seed, "windows", each.order) for each in read.values()], np.uint64
-        )
+        layouts, labels, keys = {}, [], []
+        for number, each in enumerate(records.values()):
+            layout = self._layouts.get(each.label)
+            if layout and not (each.retired and layout.rows):  # a full pass reads one that has no rows
+                layouts[number] = layout
+                labels.append(each.label)
+                keys.append(derive_key(self._seed, "windows", each.order))
+        self.reader, self._keys = Reader(layouts, self.T, self._output), np.array(keys, np.uint64)
+        self._sampler = Sampler(labels, self.saved.schedule, self._seed)
 
 
 def _shape(settings: Settings, world_size: int) -> tuple[int, int]:
@@ -548,13 +540,3 @@ def _corpus(split: str, mixture: Mixture, settings: Settings) -> Corpus:
     if data.split != split:
         raise ValueError(f"The Corpus given as data_dir has opened the split {data.split!r}, not {split!r}.")
     return data
-
-
-def _left_out(layout: Layout) -> str | None:
-    chats = layout.chats
-    if chats is None or not (chats.overlong or chats.untrained):
-        return None
-    fate = "are cut short" if chats.truncate else "are left out"
-    notes = [f"{chats.overlong:,} longer than T={layout.T} {fate}"] * bool(chats.overlong)
-    notes += [f"{chats.untrained:,} with no target are left out"] * bool(chats.untrained)
-    return f"Of {chats.total:,} in {layout.source.name!r}, {' and '.join(notes)}"

@@ -50,7 +50,7 @@ class Layout:
             key = (stamps, source.delimiter, source.eos_id, T, overlong == "truncate")
             self.chats = _chats_in_use.get(key) or Chats(source, self.shards, T, overlong == "truncate")
             _chats_in_use[key] = self.chats
-            self.chats.check(source, T, overlong)
+            self.chats.check(source, overlong)
         self.rows = int(self.rows_by_shard(T).sum())
         self.short = [] if self.chats else [shard for shard in self.shards if shard.tokens <= T]
 
@@ -103,8 +103,9 @@ class Chats:
     """
 
     def __init__(self, source: Source, shards: list[Shard], T: int, truncate: bool) -> None:
-        self.truncate, self.total, self.overlong, self.trained = truncate, 0, 0, 0
-        self.longest = self.untrained = 0
+        self.T, self.truncate = T, truncate
+        self.total = self.overlong = self.untrained = 0  # chats
+        self.longest = self.trained = 0  # tokens
         self._shard_starts = np.cumsum([0, *(shard.tokens for shard in shards[:-1])])
         starts, lengths = [], []
         for shard, first in zip(shards, self._shard_starts.tolist(), strict=True):
@@ -146,15 +147,22 @@ class Chats:
         shards = self._shard_starts.searchsorted(starts, side="right") - 1
         return which, shards, starts - self._shard_starts[shards], lengths.astype(np.int64)
 
-    def check(self, source: Source, T: int, overlong: str | None) -> None:
+    def notice(self, source: Source) -> str | None:
+        """What was left out or cut short, if anything."""
+        fate = "are cut short" if self.truncate else "are left out"
+        notes = [f"{self.overlong:,} longer than T={self.T} {fate}"] if self.overlong else []
+        notes += [f"{self.untrained:,} with no target are left out"] if self.untrained else []
+        return f"Of {self.total:,} in {source.name!r}, {' and '.join(notes)}" if notes else None
+
+    def check(self, source: Source, overlong: str | None) -> None:
         """Refuse to leave out more than was agreed to."""
         most = {None: self.total // 10, "error": 0}.get(overlong, self.total)
         windows = 'packing="windows" cuts rows anywhere, and goes on with a run that was begun so.'
         if self.overlong > most or (self.overlong and not self.rows):
             raise DataError(
-                f"{self.overlong:,} of its {counted(self.total, 'chat')} are longer than T={T}, and the "
-                f'longest has {self.longest:,} tokens. Raise T, or pass overlong="drop" to leave them out or '
-                f'overlong="truncate" to keep the start of those that answer in time. {windows}',
+                f"{self.overlong:,} of its {counted(self.total, 'chat')} are longer than T={self.T}, and "
+                f'the longest has {self.longest:,} tokens. Raise T, or pass overlong="drop" to leave them '
+                f'out or overlong="truncate" to keep the start of those that answer in time. {windows}',
                 place=f"source {source.name!r}",
             )
         is_split = overlong is None and source.delimiter != "index" and self.untrained > most

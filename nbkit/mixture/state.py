@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from nbkit.core.errors import DataError, check_choice, check_int, counted, some
+from nbkit.core.errors import DataError, check_choice, check_int, counted, some, warn
 from nbkit.mixture.packing import Layout
 from nbkit.mixture.sampler import (
     Plan,
@@ -221,10 +221,8 @@ def list_changes(then: Saved, now: Saved, allowed: bool) -> list[str]:
     raise DataError(f"{problem} {remedy}, or start without the state.")
 
 
-def resume_with_changes(
-    then: Saved, now: Saved, step: int, same_mixture: bool, changes: list[str]
-) -> tuple[Saved, str]:
-    """The state that carries `then` on from `step` as `now` is set up, and a warning. It uses `then` up.
+def resume_with_changes(then: Saved, now: Saved, step: int, same_mixture: bool, changes: list[str]) -> Saved:
+    """The state that carries `then` on from `step` as `now` is set up, with a warning. It uses `then` up.
 
     The step count goes on, and so does the count of tokens, which places the phases. With exact sampling a
     source keeps its tally, and so its place in its epoch, for as long as its rows stay what they were.
@@ -261,8 +259,8 @@ def resume_with_changes(
         kept = {label: count for label, count in drawn.items() if label not in restarted}
         schedule = Schedule(schedule.exact, Tally(kept, owed))
     schedule.add(ahead)
-    carried_on = Saved(now.settings, [*sources.values(), *added], now.plan, schedule, Origin(step, row))
-    return carried_on, " ".join(notes)
+    warn(" ".join(notes))
+    return Saved(now.settings, [*sources.values(), *added], now.plan, schedule, Origin(step, row))
 
 
 def _rows_differ(old: SavedSource, new: SavedSource, settings: Mapping[str, Any]) -> bool:

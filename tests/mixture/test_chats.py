@@ -16,7 +16,7 @@ from tests.mixture.formats import EOS
 
 
 def write_chats(data_dir, name, lengths, delimiter="index", shards=1, silent=()):
-    """Each chat's tokens and their flags. It opens with its own number, and only its second half is trained."""
+    """Each chat's tokens and their flags. It opens with its own number, and its second half is trained on."""
     chats = []
     for number, length in enumerate(lengths):
         tokens = [100 + number, *[50 + number % 40] * (length - 2), EOS]
