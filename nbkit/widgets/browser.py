@@ -11,7 +11,7 @@ import traitlets
 from nbkit.core.errors import counted
 from nbkit.core.files import Stamp, local_path, stamp
 from nbkit.plots.style import sendable
-from nbkit.widgets.panel import Panel, Section, View, module, note
+from nbkit.widgets.panel import Panel, Section, View, close_tree, module, note
 
 
 def button(description: str, tooltip: str = "") -> w.Button:
@@ -124,6 +124,13 @@ class Browser(Section):
     def clear(self) -> None:
         """Empty the search, and show every kind."""
         self.search.value, self.kind.index = "", 0
+
+    def close(self) -> None:
+        """The controls that are not on show too."""
+        for name in ("search", "kind", "index", "page", "_row_count", "_page_count"):
+            if hasattr(self, name):
+                close_tree(getattr(self, name))
+        super().close()
 
     def _filter(self, index: int = 1) -> None:
         found = self._rows

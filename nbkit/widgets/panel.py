@@ -21,9 +21,7 @@ from matplotlib.figure import Figure
 from nbkit.core.errors import Finding, gathered_warnings, warn
 from nbkit.core.files import Stamp, stamp
 from nbkit.plots.style import escape, to_png
-from nbkit.widgets.jobs import Job as Job
 from nbkit.widgets.notebook import in_terms_of_settings, is_ours, wants_plain_messages
-from nbkit.widgets.notebook import plain_messages as plain_messages
 
 _STATIC = Path(__file__).parent / "static"
 _STYLES = "".join(path.read_text("utf-8") for path in sorted(_STATIC.glob("*.css")))

@@ -60,11 +60,7 @@ def export_mixture(
     T, B = saved.get("T") if T is None else T, saved.get("global_batch") if B is None else B
     seed = check_int("seed", saved.get("seed", 0) if seed is None else seed, least=0)
     if corpus is None and "data_dir" in saved and trainer in ("megatron", "huggingface"):
-        corpus = Corpus.for_mixture(
-            mixture,
-            saved["data_dir"],
-            **{name: saved[name] for name in ("eos_id", "dtype", "delimiter") if name in saved},
-        )
+        corpus = Corpus.for_mixture(mixture, None)
     mixture = mixture.over(corpus.sizes if corpus else mixture.sources, strict=None)
     if trainer == "levanter":
         return _levanter(mixture, T, B)

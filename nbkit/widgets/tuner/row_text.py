@@ -1,1 +1,0 @@
-from nbkit.widgets.tuner_batch import CUT, EDGE  # noqa: F401
