@@ -14,6 +14,7 @@ _COMMANDS = {
     "tokenize": "turn text, code or JSONL into train and val shards",
     "build-puzzles": "write ARC tasks and their variants as arrays",
     "check": "look for faults in shards, puzzles or prompts",
+    "clean": "write a copy of the shards without the documents that check finds",
     "bench": "measure whether a training step would wait for a loader",
 }
 

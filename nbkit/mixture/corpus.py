@@ -424,15 +424,4 @@ def _no_sources(data_dir: Path, split: str) -> DataError:
 
 
 # BRIDGE: these go once their users have moved.
-Pattern = Any
-get_source, tokenizer_of = Corpus.source, Corpus.load_tokenizer
-validation_split, open_for_mixture = Corpus.validation, Corpus.for_mixture
-patterns_of = Query
-
-
-def scan(sources: Any, query: Any) -> Any:
-    return query.scan([Source(name, name, shards, "after", 0) for name, shards in sources.items()])
-
-
-def shards_by_source(corpus: Corpus) -> Any:
-    return {name: source.shards for name, source in corpus.sources.items()}
+get_source, open_for_mixture = Corpus.source, Corpus.for_mixture

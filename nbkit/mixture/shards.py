@@ -381,9 +381,3 @@ def _sample(file: BinaryIO, pieces: int = _PIECES) -> bytes:
 def _stamp(file: BinaryIO) -> tuple[int, int, int]:
     stat = os.fstat(file.fileno())
     return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
-
-
-# BRIDGE: these go once their users have moved.
-# fmt: off
-from nbkit.mixture._old import DocumentIndex  # noqa
-from nbkit.mixture.sidecars import DELIMITERS  # noqa

@@ -9,7 +9,6 @@ import csv
 import gzip
 import json
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,10 +19,10 @@ import pandas as pd
 from filelock import FileLock, Timeout
 
 from nbkit.core.errors import DataError
-from nbkit.core.files import StrPath, local_path, reading, walk, write_text, writing
+from nbkit.core.files import StrPath, held_out_among, local_path, reading, walk, write_text, writing
 from nbkit.core.progress import Progress
 from nbkit.mixture.corpus import Corpus, as_places
-from nbkit.mixture.shards import ENDINGS, LITGPT_HEADER, LLMC_HEADER, Shard
+from nbkit.mixture.shards import ENDINGS, LITGPT_HEADER, LLMC_HEADER, Shard, find_shards
 from nbkit.mixture.sidecars import (
     META_FORMAT,
     SOURCE_META,
@@ -35,6 +34,7 @@ from nbkit.mixture.sidecars import (
     write_source_meta,
 )
 from nbkit.mixture.source import Source, check_finished, holds_eos, load_index
+from nbkit.mixture.spec import is_path
 from nbkit.runtime.jobs import Ranks
 
 REMOVED = "removed.jsonl"
@@ -51,7 +51,7 @@ def clean(
     hard links where the disk allows, and so take no room.
 
     Args:
-        data: A data folder or a `Corpus`. None is `$NBKIT_DATA`, or else nbkit's samples.
+        data: A data folder, a `Corpus`, or a path of shards. None is `$NBKIT_DATA`, or else the samples.
         places: Any table with `file` and `offset`, such as those of `check`, `find`, `contamination` and a
             loader's `locate`. Rows with no offset are passed over. `kind` and `detail` say why.
         out: The data folder to make. It must be new or empty, and appears only once it is whole.
@@ -66,9 +66,7 @@ def clean(
         found = nbkit.check("data", against="gsm8k_test.jsonl")
         nbkit.clean("data", found, "data_clean")
     """
-    if isinstance(data, Corpus) and settings:
-        raise ValueError(f"A Corpus has its settings already, so leave out {', '.join(settings)}.")
-    corpus = data if isinstance(data, Corpus) else Corpus(data, **settings)
+    corpus = _open(data, settings)
     splits = [each for each in (corpus, corpus.validation()) if each]
     table, home, ranks = as_places(places), local_path(out).resolve(), Ranks(distributed)
     touched = list(corpus.by_shard(table))
@@ -96,6 +94,19 @@ def clean(
 def check_unused(out: Path) -> None:
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise DataError("it exists already, and is never replaced. Give a new folder.", place=out)
+
+
+def _open(data: StrPath | Corpus | None, settings: dict[str, Any]) -> Corpus:
+    if isinstance(data, Corpus):
+        if settings:
+            raise ValueError(f"A Corpus has its settings already, so leave out {', '.join(settings)}.")
+        return data
+    if data is None or (local_path(data) / "tok").is_dir():
+        return Corpus(data, **settings)
+    corpus = Corpus(sources=[os.path.abspath(local_path(data))], **settings) if find_shards(data) else None
+    if corpus is None or not corpus.sources:
+        raise DataError("no data folder with tok/ in it, and no shards. Check the path.", place=data)
+    return corpus
 
 
 @contextlib.contextmanager
@@ -137,32 +148,47 @@ def _drafting(home: Path, corpus: Corpus, ranks: Ranks) -> Iterator[Path]:
 
 
 def _lay_out(splits: list[Corpus], tok: Path) -> dict[str, list[Path]]:
-    """Where each file goes. A folder keeps its layout, and a source from elsewhere gets a folder in it."""
-    homes: dict[Path, str] = {}
-    old = splits[0].data_dir and splits[0].data_dir / "tok"
-    if old:
+    """Where each file goes. A data folder keeps its layout, and a source from elsewhere joins it."""
+    paths: dict[Path, str] = {}  # by where they go
+    if splits[0].data_dir:
+        old = splits[0].data_dir / "tok"
         # A split or a source may be a link to a folder, which a walk does not follow.
         for entry in (inner for outer in _listed(old) for inner in (_listed(outer) or [outer])):
             check_finished(entry)
-            homes |= {tok / file.relative_to(old): str(file) for file in walk(entry) if file.is_file()}
+            paths |= {tok / file.relative_to(old): str(file) for file in walk(entry) if file.is_file()}
+    inside = set(paths.values())
+    opened = {shard.path for each in splits for source in each.sources.values() for shard in source.shards}
     for corpus in splits:
         for name, source in corpus.sources.items():
-            if name in corpus.folders and name not in corpus.paths:
+            if (is_path(name) or name not in corpus.paths) and inside >= {
+                each.path for each in source.shards
+            }:
                 continue
-            if name not in corpus.paths and set(homes.values()) >= {each.path for each in source.shards}:
-                continue  # a path that leads into the folder
-            folder = tok / corpus.split / re.sub(r'[/\\*?:"<>|]+', "_", name).strip("._")
-            homes = {home: path for home, path in homes.items() if not home.is_relative_to(folder)}
             root = os.path.commonpath([os.path.dirname(shard.path) for shard in source.shards])
-            for shard in source.shards:
-                for path in [*_files_of(shard), os.path.join(os.path.dirname(shard.path), SOURCE_META)]:
-                    is_odd = path == shard.path and not path.lower().endswith(ENDINGS)
-                    if os.path.exists(path):
-                        homes[folder / (os.path.relpath(path, root) + ".bin" * is_odd)] = path
+            folder = tok / corpus.split / (os.path.basename(root).lstrip(".") if is_path(name) else name)
+            while is_path(name) and any(home.is_relative_to(folder) for home in paths):
+                folder = folder.with_name(f"{folder.name}_")
+            paths = {home: path for home, path in paths.items() if not home.is_relative_to(folder)}
+            for file in _files_around(source, opened):
+                is_odd = file in opened and not file.lower().endswith(ENDINGS)  # it would not be found again
+                paths[folder / (os.path.relpath(file, root) + ".bin" * is_odd)] = file
     targets: dict[str, list[Path]] = {}
-    for home, path in homes.items():
+    for home, path in paths.items():
         targets.setdefault(path, []).append(home)
     return targets
+
+
+def _files_around(source: Source, opened: set[str]) -> Iterator[str]:
+    """A source's own, and such as val.bin and val.idx beside them, which stay held out by their names."""
+    own = [path for shard in source.shards for path in _files_of(shard)]
+    yield from filter(os.path.exists, own)
+    for folder in {Path(shard.path).parent for shard in source.shards}:
+        files = [str(file) for file in _listed(folder) if file.is_file()]
+        shards = [file for file in files if file.endswith(ENDINGS)]
+        stems = tuple(
+            os.path.splitext(file)[0] + "." for file in held_out_among(shards) if file not in opened
+        )
+        yield from (file for file in files if file.startswith(stems) or os.path.basename(file) == SOURCE_META)
 
 
 def _listed(folder: Path) -> list[Path]:

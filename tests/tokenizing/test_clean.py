@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 from filelock import FileLock
 
-from nbkit import SAMPLES, Corpus, DataError, clean, tokenize
+from nbkit import SAMPLES, Corpus, DataError, DataWarning, check, clean, cli, tokenize
 from nbkit.tokenizing import clean as module
 from tests.mixture import formats
 from tests.mixture.formats import EOS, random_documents, source_folder, write_corpus
@@ -135,6 +135,16 @@ def test_sources_from_elsewhere_make_a_data_folder(tmp_path):
     assert (copy.source("my web").delimiter, copy.validation().sizes) == ("before", {"my web": 7})
 
 
+def test_loose_shards_keep_their_held_out_files_beside_them(tmp_path):
+    (tmp_path / "web").mkdir()
+    for name in ("train", "val"):
+        formats.indexed(tmp_path / "web" / name, [[100, EOS], [101, EOS]])
+    with pytest.warns(DataWarning, match="Left out"):
+        clean(tmp_path / "web", at(tmp_path / "web/train.bin", 0), tmp_path / "out", eos_id=EOS)
+    copies = [formats.read_megatron(tmp_path / "out/tok/train/web" / name) for name in ("train", "val")]
+    assert copies == [[[101, EOS]], [[100, EOS], [101, EOS]]]
+
+
 def test_a_run_of_eos_goes_whole_and_so_does_a_source_with_nothing_left(tmp_path):
     data = write_corpus(tmp_path / "data", {"a": [9], "b": [1]})
     np.array([100, EOS, *[EOS] * 100_000, 101, EOS], "<u2").tofile(first_shard(data))
@@ -191,3 +201,52 @@ job()
     assert done.returncode == -signal.SIGKILL and not (tmp_path / "out").exists()
     assert len(clean(data, places, tmp_path / "out")) == 2
     assert sorted(os.listdir(tmp_path)) == ["data", "out"] and len(contents(tmp_path / "out/tok/train")) == 3
+
+
+ITEM = "A baker sold 48 loaves on Monday and half as many on Tuesday. How many loaves did she sell in all?"
+
+
+@pytest.fixture
+def spoilt(tmp_path, monkeypatch):
+    """The texts that should be left of `data`, whose two sources have each kind of fault."""
+    monkeypatch.chdir(tmp_path)
+    good = [f"Note {number}, which is about nothing but the number {number * 37}." for number in range(60)]
+    texts = {
+        "a": [*good[:30], good[3], "Buy" + " it now," * 200],
+        "b": [*good[30:], good[4], f"Help! {ITEM}"],
+    }
+    for name, each in {**texts, "bench": [ITEM]}.items():
+        Path(f"{name}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in each))
+    tokenize({name: f"{name}.jsonl" for name in texts}, "data", tokenizer=TOKENIZER, val_fraction=0)
+    return good
+
+
+def test_the_command_takes_out_what_check_finds(spoilt, capsys):
+    assert cli.main(["clean", "data", "--out", "all", "--against", "bench.jsonl"]) == 0
+    assert "without 4 documents" in capsys.readouterr().out
+    copy = Corpus("all")
+    texts = "".join(
+        copy.load_tokenizer().decode(copy.read(name, 0, size)) for name, size in copy.sizes.items()
+    )
+    assert texts.split("<|endoftext|>")[:-1] == spoilt and check("all", against="bench.jsonl").empty
+
+    assert cli.main(["clean", "data", "--out", "some", "--drop", "duplicate"]) == 0
+    assert "left in: train/a: repetition" in capsys.readouterr().out
+    assert check("some")["kind"].tolist() == ["repetition"]
+    for more, problem in [
+        (["--out", "all"], "exists already"),
+        (["--out", "new", "--drop", "contamination"], "--against"),
+        (["--out", "new", "--drop", "duplicate", "--against", "bench.jsonl"], "would stay"),
+    ]:
+        assert cli.main(["clean", "data", *more]) == 1 and problem in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_two_ranks_write_what_one_does(spoilt, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    words = ["clean", "data", "--against", "bench.jsonl", "--out"]
+    launch = ["torch.distributed.run", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"]
+    said = subprocess.check_output([sys.executable, "-m", *launch, "-m", "nbkit", *words, "two"], text=True)
+    assert cli.main([*words, "one"]) == 0
+    assert contents("two") == contents("one") and said.count("Wrote") == 1
