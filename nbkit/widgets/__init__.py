@@ -7,6 +7,7 @@ from nbkit.widgets.notebook import plain_messages as plain_messages
 from nbkit.widgets.prediction_viewer import PredictionViewer
 from nbkit.widgets.prompt_explorer import PromptExplorer
 from nbkit.widgets.puzzle_inspector import PuzzleInspector
+from nbkit.widgets.run_viewer import RunViewer
 from nbkit.widgets.throughput_lab import ThroughputLab
 from nbkit.widgets.token_explorer import TokenExplorer
 
@@ -16,6 +17,7 @@ __all__ = [  # the widgets; plain_messages and show_matches are public too
     "PredictionViewer",
     "PromptExplorer",
     "PuzzleInspector",
+    "RunViewer",
     "ThroughputLab",
     "TokenExplorer",
 ]

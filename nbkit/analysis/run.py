@@ -1,0 +1,160 @@
+"""Reading a training run: any trainer's loss curve, its spikes, and the documents of one of its steps."""
+
+import itertools
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from nbkit.analysis.tokens.check import find_loops
+from nbkit.core.errors import DataError, near_match, some
+from nbkit.core.files import StrPath, is_held_out, local_path
+from nbkit.core.names import fold
+from nbkit.core.quantities import parse_number
+from nbkit.formats.records import Records
+from nbkit.formats.text import read_json
+from nbkit.mixture.loader import MixtureLoader
+
+# The trainer's own count comes first: a tracker's "Step" often counts the calls to log.
+_STEP_NAMES = ("global_step", "step", "_step", "steps", "iteration", "iter", "iter_num")
+_SPIKE_DEVIATIONS = 6
+_LEVEL_POINTS, _NOISE_POINTS = 10, 101
+_CONTEXT_TOKENS = 1024  # a loop is known by its length, and a row may hold only a little of one
+
+
+def read_losses(losses: Any, column: str | None = None) -> pd.Series:
+    """The training loss by step. One that was logged as NaN is inf, and a step logged twice has its last."""
+    where = os.fspath(losses) if isinstance(losses, str | os.PathLike) else "losses"
+    table = _read_file(losses) if isinstance(losses, str | os.PathLike) else _as_table(losses)
+    table = table.rename(columns=lambda name: str(name).strip())
+    steps = [name for wanted in _STEP_NAMES for name in table if _metric(name) == wanted]
+    if not steps:
+        raise DataError(f"no column is called step, among {some(table, 12)}. Rename it so.", place=where)
+    name = _loss_column([name for name in table if name not in steps], column, where)
+    logged = table[table[name].notna() & (table[name] != "")]
+    if logged.empty:
+        raise DataError(f"{name!r} has no values. Give the loss's name as `column`.", place=where)
+    numbers, values = (_numbers(logged[each], f"{where}, column {each!r}") for each in (steps[0], name))
+    if not np.isfinite(numbers).all() or (numbers < 0).any() or (numbers % 1).any():
+        raise DataError(f"{steps[0]!r} must give a whole step for every loss. Mend it.", place=where)
+    curve = pd.Series(np.where(np.isfinite(values), values, np.inf), numbers.astype(np.int64), name=name)
+    return curve[~curve.index.duplicated(keep="last")].sort_index()
+
+
+def first_step_of(steps: pd.Index) -> int:
+    """0 for a trainer that logs at 0, or at 49, 99 and so on. Otherwise 1."""
+    interval = int(np.gcd.reduce(np.diff(steps), initial=0))
+    return int(not (steps[0] == 0 or (interval > 1 and steps[0] % interval == interval - 1)))
+
+
+def find_spikes(losses: pd.Series) -> list[int]:
+    """The steps at which the loss leaves its level, upwards or downwards, by six times its noise.
+
+    The level is the median of the ten points before, and the noise comes from the median change between
+    neighbours. A loss is meant to fall, so a dip must lie below the ten points after it too. Looping text
+    makes dips, since it is easy to predict. Of several such points in a row only the first is given.
+    """
+    finite = losses[np.isfinite(losses)]
+    before = finite.rolling(_LEVEL_POINTS, min_periods=1).median().shift(1)
+    after = finite[::-1].rolling(_LEVEL_POINTS, min_periods=1).median().shift(1)[::-1]
+    noise = finite.diff().abs().rolling(_NOISE_POINTS, center=True, min_periods=1).median()
+    margin = _SPIKE_DEVIATIONS * np.maximum(noise, before.abs() / 1000)  # a rounded loss seems to have none
+    is_off = (finite > before + margin) | (finite < np.minimum(before, after) - margin)
+    is_off = is_off.reindex(losses.index, fill_value=True)
+    return losses.index[is_off & ~is_off.shift(1, fill_value=False)].tolist()
+
+
+def parts_of_batches(loader: MixtureLoader, batches: range) -> pd.DataFrame:
+    """A line for what each row holds of each document, over all ranks.
+
+    It has the `batch` and `row`; `source`, `file`, `offset` and `tokens`; the `loops` in it, as (start, stop)
+    from its offset; and how many of its tokens are `looping`.
+    """
+    parts = []
+    for batch in batches:
+        pieces = loader.locate(batch, pieces=True, all_ranks=True)
+        rows, lengths = pieces["row"].to_numpy(), pieces["tokens"].to_numpy()
+        for source, shard, numbers, offsets in loader.corpus.by_shard(pieces):
+            for number, start in zip(numbers.tolist(), offsets.tolist(), strict=True):
+                stop = start + int(lengths[number])
+                low, high = max(start - _CONTEXT_TOKENS, 0), min(stop + _CONTEXT_TOKENS, shard.tokens)
+                tokens = shard.read(low, high)
+                edges = source.edges(shard, low, high, tokens)
+                loops = [(low + each.start, low + each.stop) for each in find_loops(tokens, edges - low)]
+                # A run of EOS is one loop, though each is a document.
+                cuts = [start, *(edge for edge in edges.tolist() if start < edge < stop), stop]
+                cuts[1:-1] = [cut for cut in cuts[1:-1] if not any(a < cut < b for a, b in loops)]
+                for first, last in itertools.pairwise(cuts):
+                    own = [
+                        (max(a, first) - first, min(b, last) - first)
+                        for a, b in loops
+                        if a < last and first < b
+                    ]
+                    place = (source.name, shard.path, first, last - first)
+                    parts.append((number, batch, rows[number], *place, own, sum(b - a for a, b in own)))
+    columns = ["piece", "batch", "row", "source", "file", "offset", "tokens", "loops", "looping"]
+    table = pd.DataFrame(parts, columns=columns).sort_values(["batch", "piece", "offset"], ignore_index=True)
+    return table.drop(columns="piece")
+
+
+def _read_file(given: StrPath) -> pd.DataFrame:
+    path = local_path(given)
+    if path.is_dir():  # a checkpoint of transformers' Trainer
+        path /= "trainer_state.json"
+    if path.suffix.lower() != ".json":
+        return _as_table([row.value for row in Records(path).read()])
+    content = read_json(path)
+    return _as_table(content.get("log_history", content) if isinstance(content, dict) else content)
+
+
+def _as_table(losses: Any) -> pd.DataFrame:
+    """In a DataFrame, NaN is a step that logged something else. Anywhere else it is a loss that blew up."""
+    if isinstance(losses, list) and losses and all(isinstance(row, Mapping) for row in losses):
+        rows = [{key: np.inf if value != value else value for key, value in row.items()} for row in losses]
+        return pd.DataFrame(rows)
+    if isinstance(losses, pd.DataFrame):
+        has_steps = any(_metric(str(name)) in _STEP_NAMES for name in losses)
+        return losses if has_steps else losses.reset_index(names="step")
+    if isinstance(losses, Mapping) and any(isinstance(key, str) and not key.isdigit() for key in losses):
+        return _as_table(pd.DataFrame({key: pd.Series(column) for key, column in losses.items()}))
+    if isinstance(losses, list | tuple | Mapping | np.ndarray | pd.Series) and len(losses):
+        return pd.Series(losses).fillna(np.inf).rename_axis("step").reset_index(name="loss")
+    raise ValueError("`losses` must be a table with a step and a loss, or the path of one, and not be empty.")
+
+
+def _metric(name: str) -> str:
+    """Less the run and the section that a tracker puts before it, as in "run-7 - train/loss"."""
+    return re.split(r" - |/", fold(name))[-1]
+
+
+def _loss_column(names: list[str], chosen: str | None, where: str) -> str:
+    if chosen is not None:
+        if chosen not in names:
+            known = f"{near_match(chosen, names)}, only {some(names, 12)}"
+            raise DataError(f"there is no {chosen!r}{known}. Check `column`.", place=where)
+        return chosen
+    # W&B adds a band to each curve, and Lightning an average over each epoch.
+    curves = [name for name in names if not name.endswith(("__MIN", "__MAX", "_epoch"))]
+    curves = [name for name in curves if not is_held_out(name.rpartition(" - ")[2])]
+    found = (
+        [name for name in curves if _metric(name) == "loss"]
+        or [name for name in curves if "loss" in fold(name.rpartition(" - ")[2])]
+        or [name for name in curves if fold(name) == "value"]  # TensorBoard's export
+    )
+    if len(found) != 1:
+        listed = some(map(repr, found or names), 12)
+        raise DataError(f"which is the training loss? Give one of these as `column`: {listed}.", place=where)
+    return found[0]
+
+
+def _numbers(cells: pd.Series, where: str) -> np.ndarray:
+    def number(cell: Any) -> float:
+        try:
+            return float(cell)
+        except (TypeError, ValueError):
+            return parse_number(cell, where, decimal=",")  # as a spreadsheet may have saved it
+
+    return np.array([number(cell) for cell in cells], float)
