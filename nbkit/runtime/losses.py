@@ -33,16 +33,17 @@ class SourceLosses:
     @torch.no_grad()
     def add(self, batch: Any, logits: torch.Tensor) -> None:
         """Count a MixtureLoader's `batch`, of any `output`, given the model's `logits` for it."""
-        fields = batch if isinstance(batch, dict) else vars(batch)
-        if "shift_labels" in fields:
-            targets = fields["shift_labels"]
+        if not isinstance(batch, dict):
+            sources, targets = batch.source, batch.tgt.where(batch.loss_mask, _IGNORED)
+        elif "shift_labels" in batch:
+            sources, targets = batch["source_ids"], batch["shift_labels"]
         else:
-            targets = fields["tgt"].where(fields["loss_mask"], _IGNORED)
+            sources, targets = batch["source"], batch["tgt"].where(batch["loss_mask"], _IGNORED)
         # A row at a time, since a whole batch's logits may not fit in float32.
         rows = zip(logits, targets.to(logits.device), strict=True)
         sums = torch.stack([cross_entropy(row.float(), wanted, reduction="sum") for row, wanted in rows])
         counts = (targets != _IGNORED).sum(dim=1)
-        np.add.at(self._totals, fields["source"].tolist(), np.transpose([sums.tolist(), counts.tolist()]))
+        np.add.at(self._totals, sources.tolist(), np.transpose([sums.tolist(), counts.tolist()]))
 
     def means(self, prefix: str = "eval") -> dict[str, float]:
         """`<prefix>_loss`, and `<prefix>_<source>_loss` for each source that had a target.

@@ -107,7 +107,10 @@ def _check_length(loader: Any, end: int) -> None:
 
 
 def _check_documents_apart(trainer: Any) -> None:
-    """Run two rows of two documents, change the first document of each, and see whether the second moves."""
+    """Run two rows of two documents, swap their first documents, and see whether the second ones move.
+
+    A swap gives each expert of a mixture of experts the same tokens as before, so nothing rounds differently.
+    """
     model, length = trainer.model_wrapped, 8
     ids = torch.arange(4 * length).view(2, -1) + 3
     positions = torch.arange(length).repeat(2, 2)
@@ -127,9 +130,7 @@ def _check_documents_apart(trainer: Any) -> None:
         before = second_documents(ids)
         after = second_documents(torch.cat([ids[:, :length].flip(0), ids[:, length:]], dim=1))
     model.train(was_training)
-    # Experts that get other tokens round differently, though no token sees another.
-    dtype = torch.bfloat16 if trainer.args.bf16 or trainer.args.fp16 else next(model.parameters()).dtype
-    if (after - before).norm() > max(2 * torch.finfo(dtype).eps, 1e-4) * before.norm():
+    if (after - before).norm() > 1e-4 * before.norm():
         raise ValueError(
             f"{type(trainer.model).__name__} lets the documents of a row see one another, whatever positions "
             "it is given. Use a model or an attention that keeps them apart, or pass mix_documents=True."

@@ -44,7 +44,7 @@ def test_lab_stays_on_loopback_and_keeps_its_token(nbkit, tmp_path, monkeypatch)
 def test_check_finds_all_three_kinds_in_one_folder(nbkit):
     status, said = nbkit("check", SAMPLES)
     assert status == 0 and "0 errors" in said
-    assert all(name in said for name in ("val/code_go", "sudoku", "600 usable prompts"))
+    assert all(name in said for name in ("val/code_go", "sudoku", "1,000 usable prompts"))
 
 
 def test_check_fails_on_broken_data(nbkit, tmp_path):
