@@ -54,7 +54,7 @@ def _check_accelerate(world_size: int) -> None:
 
 
 def _check_lightning(loader: object) -> None:
-    callers = _callers("lightning.pytorch.loops.", "pytorch_lightning.loops.")
+    callers = lightning_callers()
     fetchers = [caller for caller in callers if hasattr(caller, "combined_loader")]
     loops = [caller for caller in callers if hasattr(caller, "trainer")]
     if not fetchers or not loops or not loops[0].trainer.training:  # evaluation is never resumed
@@ -82,6 +82,10 @@ def _check_dataloader(loader: object) -> None:
                 f"A DataLoader with batch_size={wrapper.batch_size} would stack this loader's batches, which "
                 "are whole already, along a new axis. Pass batch_size=None, or use no DataLoader."
             )
+
+
+def lightning_callers() -> list[Any]:
+    return _callers("lightning.pytorch.loops.", "pytorch_lightning.loops.")
 
 
 def _callers(*modules: str) -> list[Any]:

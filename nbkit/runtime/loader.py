@@ -17,7 +17,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from nbkit.core.errors import DataError, check_int, some
 from nbkit.runtime.device import CPU, Compact, Device, resolve_device
-from nbkit.runtime.frameworks import check_wrappers
+from nbkit.runtime.frameworks import check_wrappers, lightning_callers
 from nbkit.runtime.prefetch import Prefetcher
 from nbkit.runtime.ranks import SharedEpochs, group_size, resolve_rank
 
@@ -115,7 +115,12 @@ class Loader(IterableDataset[Any], Generic[S]):
 
     def __iter__(self) -> Iterator[Any]:
         self._check_open()
-        self._check_setup()
+        try:
+            self._check_setup()
+        except ValueError as error:
+            if not lightning_callers():
+                raise
+            return _raising(error)  # Lightning hides an error from `iter` behind one of its own
         return _Loop(self)
 
     def state_dict(self) -> dict[str, Any]:
@@ -288,6 +293,11 @@ def _from(stream: Stream, epoch: int, position: int, offset: int, stride: int) -
     for each in itertools.count(epoch) if stream.has_epochs else [epoch]:
         first = position if each == epoch else 0
         yield from stream.batches(each, range(first + offset, stream.length(each), stride))
+
+
+def _raising(error: Exception) -> Iterator[Any]:
+    yield from ()
+    raise error
 
 
 def _chosen(settings: Settings) -> dict[str, Any]:

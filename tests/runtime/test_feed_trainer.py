@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.nn.functional import cross_entropy
 from transformers import Trainer, TrainingArguments
 
 import nbkit
@@ -76,13 +77,18 @@ def test_the_users_own_metrics_are_logged_too(tmp_path):
     assert logged["eval_rows"] == 12 * len(val.eval_batches()) and "eval_english_loss" in logged
 
 
-@pytest.mark.parametrize("output", ["tuple", "dict"])
-def test_source_losses_take_any_output(output):
-    model, val = llama().eval(), loader("val", 128, 12, output=output)
+@pytest.mark.parametrize("output", ["tuple", "dict", "transformers"])
+def test_source_losses_are_a_bigram_models_over_the_tokens_of_each_source(output):
+    torch.manual_seed(0)
+    bigram, corpus = torch.rand(1024, 1024), nbkit.Corpus(split="val")
+    val = loader("val", 128, 12, output=output)
     losses = nbkit.SourceLosses(val.sources)
-    for batch, same in zip(val.eval_batches(), loader("val", 128, 12).eval_batches(), strict=True):
-        losses.add(batch, model(**same).logits)
-    assert losses.means() == pytest.approx(plain_losses(model, SOURCES), abs=1e-5)
+    for batch in val.eval_batches():
+        losses.add(batch, bigram[batch[{"tuple": 0, "dict": "inp", "transformers": "input_ids"}[output]]])
+    for source in SOURCES:
+        ids = torch.tensor(corpus.read(source, 0, corpus.sizes[source]).tolist())
+        wanted = cross_entropy(bigram[ids[:-1]], ids[1:].where(ids[:-1] != corpus.eos_id, -100))
+        assert losses.means("val")[f"val_{source}_loss"] == pytest.approx(wanted.item(), abs=1e-5)
 
 
 JOB = """
