@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -275,8 +276,10 @@ def _settings(written: Any, where: str) -> dict[str, Any]:
             continue
         try:
             if key in _LEAST:
-                is_digits = isinstance(value, str) and value.strip().isdigit()
-                settings[key] = check_int(key, int(value) if is_digits else value, _LEAST[key])
+                is_whole = re.fullmatch(
+                    r"(\d+)(\.0*)?", str(value).strip()
+                )  # a float would round a long seed
+                settings[key] = check_int(key, int(is_whole[1]) if is_whole else value, _LEAST[key])
             elif key in CHOICES:
                 settings[key] = check_choice(key, fold(value), CHOICES[key])
             elif key == "dtype":
@@ -323,9 +326,9 @@ def _phase(entry: Any, number: int, is_last: bool, where: str) -> tuple[Phase, b
     where = f"{where}, phase {number}"
     fields = _fields(entry, ("name", "tokens", "weights", "ramp"), where)
     weights, tokens, name = fields.get("weights"), fields.get("tokens"), fields.get("name")
-    is_preset = isinstance(weights, str) and weights.strip() in MIXTURES
+    is_preset = isinstance(weights, str) and fold(weights) in MIXTURES
     if is_preset:
-        name, weights = name or weights, MIXTURES[str(weights).strip()]
+        name, weights = name or fold(weights), MIXTURES[fold(weights)]
     if not isinstance(weights, Mapping):
         raise DataError(f"`weights` must map sources to weights, or be one of {some(MIXTURES)}.", place=where)
     if not isinstance(name, str | int | float | None):

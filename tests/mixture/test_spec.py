@@ -109,5 +109,10 @@ def test_the_paths_of_a_file_with_settings_move_with_it(tmp_path, monkeypatch, n
     assert loaded.sources == ["a", "web", str(new / "configs/x.bin")]
 
 
+def test_settings_as_people_type_them():
+    mixture = load_mixture({"phases": [{"weights": "Decay"}], "Loader": {"t": 2048.0, "Sampling": " Exact"}})
+    assert mixture.settings == {"T": 2048, "sampling": "exact"} and mixture.phases[0].name == "decay"
+
+
 def test_a_source_may_be_named_format():
     assert load_mixture({"format": 1, "web": 3}).phases[0].weights == {"format": 0.25, "web": 0.75}
