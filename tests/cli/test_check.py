@@ -103,8 +103,8 @@ def test_the_page_and_the_json_give_places_and_keep_text_as_text(tmp_path, capsy
     assert cli.main(["check", str(data), "--json", "--html", str(tmp_path / "report.html")]) == 0
     report = json.loads(capsys.readouterr().out)
     assert (report["errors"], report["warnings"]) == (0, 4)
-    assert [each["kind"] for each in report["places"]] == ["duplicate"] * 4 + ["repetition"] * 2
-    assert {"split": "train", "source": "b&c", "offset": 0}.items() <= report["places"][1].items()
+    assert [each["kind"] for each in report["places"]] == ["repetition"] * 2 + ["duplicate"] * 4
+    assert {"split": "train", "source": "b&c", "offset": 0}.items() <= report["places"][3].items()
     page = (tmp_path / "report.html").read_text("utf-8")
     assert page.count("<svg") == 2 and "&lt;script&gt;alert(1)" in page and "web.jsonl, row 2)" in page
     assert "<script" not in page and not re.search(r'(src|href)="(?!#|data:)', page)

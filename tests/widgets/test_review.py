@@ -39,7 +39,7 @@ def write(explorer, folder):
 def test_the_reader_keeps_one_adds_a_search_and_writes_the_rest(data, tmp_path):
     explorer = TokenExplorer(data_dir=data, against=[GOOD[3]])
     review = explorer.review
-    assert re.findall("<td>(.*?)</td>", review.counts.value)[:4] == ["duplicate", "4", "10.8%", "0"]
+    assert re.findall("<td>(.*?)</td>", review.counts.value)[8:12] == ["duplicate", "4", "10.8%", "0"]
     review.browser.kind.value = "repetition"
     assert "web.jsonl, row 34)" in review.page.value and "buy now, buy now," in review.page.value
     review.page.clicked = {"choice": re.search(r'data-choice="(\d+)', review.page.value)[1]}
