@@ -14,8 +14,7 @@ from nbkit.analysis.prompts.audit import check_prompts
 from nbkit.analysis.puzzles.audit import (
     check_puzzles,
     check_submission,
-    looks_like_puzzles,
-    looks_like_submission,
+    puzzle_kind,
 )
 from nbkit.analysis.tokens.check import Checker, describe_sources, summarise
 from nbkit.analysis.tokens.contamination import (
@@ -195,10 +194,3 @@ def _compare(files: list[Path], benchmark: str, items: Any, field: Field) -> lis
 def _items_line(level: Level, where: str, benchmark: str, found: list[int], items: int) -> Finding:
     text = f"has {len(found) or 'none'} of the {counted(items, 'item')} of {benchmark}."
     return Finding(level, where, f"{text} Counting from 0: {some(found, items)}." if found else text)
-
-
-def puzzle_kind(path: Path) -> str | None:
-    files = [path] if path.is_file() else list(path.glob("*.json")) + list(path.glob("*.npy"))
-    if any(path.glob("*/dataset.json")) or (files and looks_like_puzzles(path)):
-        return "puzzles"
-    return "submission" if any(map(looks_like_submission, files)) else None

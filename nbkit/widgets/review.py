@@ -54,6 +54,7 @@ class Review(w.VBox):
         self.added: list[tuple] = []
         self.kept: set[Document] = set()
         self.refusal = ""
+        self._written: tuple[Path, set[Document]] | None = None
         self.keep_all = button("Keep all", "Keep every document that the filters let through")
         self.keep_none = button("Keep none", "Take out every document that the filters let through")
         search = ["source", "detail"]
@@ -133,9 +134,11 @@ class Review(w.VBox):
     def _write(self, folder: Path) -> str:
         if self.refusal or self._rows["kept"].all():
             raise ValueError(self.refusal or "Every document is kept, so a copy would be the same.")
-        clean(self._corpus, self.places, folder)
-        gone = len(set(_documents_of(self._rows)) - self.kept)
-        return f"Wrote {folder}, without {counted(gone, 'document')}. Train with it as the data folder."
+        gone = set(_documents_of(self._rows)) - self.kept
+        if self._written != (folder, gone) or not folder.exists():  # or else this is a double click
+            clean(self._corpus, self.places, folder)
+        self._written = folder, gone
+        return f"Wrote {folder}, without {counted(len(gone), 'document')}. Train with it as the data folder."
 
 
 def _documents_of(rows: pd.DataFrame) -> list[Document]:

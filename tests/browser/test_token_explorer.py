@@ -1,6 +1,8 @@
 import pytest
 from playwright.sync_api import expect
 
+from tests.widgets.test_review import GOOD, LOOP, texts_in, write_spoilt
+
 pytestmark = pytest.mark.browser
 
 ALIVE = """
@@ -78,3 +80,31 @@ def test_searching_by_typing_and_by_clicking_tokens(lab):
         choice = neighbour.get_attribute("data-choice")
         neighbour.click()
         expect(box).to_have_value(choice)
+
+
+def test_the_review_from_findings_to_a_clean_copy(lab, tmp_path):
+    settings = f"DATA_DIR = {str(write_spoilt(tmp_path))!r}"
+    with lab.open("notebooks/02_token_distributions.ipynb", settings=settings, to_widget=True) as tab:
+        panel, documents = tab.panel, tab.panel.locator(".nbkit-document")
+        expect(panel).to_contain_text("duplicate (4), repetition (1)")
+        panel.get_by_role("tab", name="Checks").click()
+        expect(documents.first).to_contain_text("web.jsonl, row 34")
+        documents.first.get_by_role("checkbox", name="Keep").click()
+        expect(panel.locator(".nbkit-kinds tr").last.locator("td")).to_have_text(
+            ["In all", "5", "13.5%", "1"]
+        )
+        panel.get_by_role("button", name="▶").click()
+        expect(documents.last).to_contain_text("row 33")
+
+        box = panel.get_by_label("Search", exact=True).first
+        box.fill("casino")
+        box.press("Enter")
+        panel.get_by_role("button", name="Take these out").click()
+        expect(documents).to_contain_text(["A casino, a casino!", "Our casino is open."])
+
+        tab.run(tab.next_cell - 1, tab.next_cell)
+        expect(panel).to_contain_text("Kept as you left it")
+        panel.get_by_role("tab", name="Checks").click()
+        panel.get_by_role("button", name="Write the clean copy").dblclick()
+        tab.wait_until("explorer.error is None and 'without 6 documents' in explorer.review.saver.done.value")
+    assert texts_in(lab.folder / "data_clean") == [*GOOD, LOOP]

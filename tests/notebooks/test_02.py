@@ -1,3 +1,5 @@
+import pytest
+
 import nbkit
 from tests.notebooks.reader import message_of, run_notebook, text_of
 
@@ -8,7 +10,8 @@ def test_everything_is_about_the_readers_text(real_data, tmp_path):
         tokenizer = nbkit.SAMPLES / "tok/tokenizer"
         nbkit.tokenize({name: sources[name]}, tmp_path / "data", tokenizer=tokenizer, **how)
     check = (
-        "assert list(explorer.summary.index) == ['plays', 'sums', '(the mix)'] and explorer.T.value == 100"
+        "assert list(explorer.summary.index) == ['plays', 'sums', '(the mix)'] and explorer.T.value == 100\n"
+        "assert set(explorer.review.places['kind']) == {'contamination', 'duplicate'}"
     )
     others = (real_data / "prompts/gsm8k_train.jsonl").read_bytes().splitlines()
     (tmp_path / "held_out.jsonl").write_bytes(
@@ -17,14 +20,19 @@ def test_everything_is_about_the_readers_text(real_data, tmp_path):
     benchmark = {"BENCHMARK": "held_out.jsonl", "BENCHMARK_FIELD": "answer"}
     text = text_of(run_notebook("02", tmp_path, check=check, DATA_DIR=tmp_path / "data", T=100, **benchmark))
     assert "1 of the benchmark's 10 items" in text and "100% of item 0 is in sums" in text
-    assert "The most alike are plays and sums" in text and "code_go" not in text
+    assert "plays sums" in text and "code_go" not in text
     sums = next(line for line in text.splitlines() if line.startswith("sums") and "'" in line)
     assert "<" in sums or "=" in sums  # GSM8K writes its working as <<2+2=4>>
 
 
-def test_a_wrong_folder_is_one_message(tmp_path):
-    assert "nowhere does not exist" in message_of("02", tmp_path, DATA_DIR="nowhere")
-
-
-def test_a_wrong_benchmark_is_one_message(tmp_path):
-    assert "nowhere.jsonl" in message_of("02", tmp_path, BENCHMARK="nowhere.jsonl")
+@pytest.mark.parametrize(
+    "settings, words",
+    [
+        ({"DATA_DIR": "nowhere"}, ["nowhere does not exist", "DATA_DIR"]),
+        ({"BENCHMARK": "nowhere.jsonl"}, ["nowhere.jsonl", "BENCHMARK"]),
+        ({"BENCHMARK": [{"q": "How far is it to the sea?"}]}, ["BENCHMARK_FIELD"]),
+    ],
+)
+def test_a_wrong_setting_is_one_message_that_names_it(tmp_path, settings, words):
+    message = message_of("02", tmp_path, **settings)
+    assert all(word in message for word in words), message

@@ -204,7 +204,7 @@ class Validation:
 
 
 def share_respelt(span: Span, tokenizer: Tokenizer) -> float:
-    """The share of some ids that change when they are decoded and encoded again, as another tokenizer's do."""
+    """The share of some ids that change when decoded and encoded again, as another tokenizer's do."""
     size, stretches = min(_PROBE_TOKENS, span.size), []
     for start in np.unique(np.linspace(span.start, span.stop - size, _PROBES).astype(np.int64)).tolist():
         ids = span.shard.read(start, start + size).astype(np.int64)
