@@ -1,4 +1,5 @@
 import pandas as pd
+import pytest
 
 from tests.notebooks.reader import message_of, run_notebook, text_of
 
@@ -7,7 +8,7 @@ table = pd.read_csv(RUN_FILES[0], index_col=0)
 assert law.weights.shape == (512, 17) and law.scores.loc[TARGETS, "spearman"] > 0.98
 assert list(tuner.weights) == list(rivals.index) == list(table.columns)
 assert tuner.weights["train_the_pile_pile_cc"] > 0.5 and list(tuner.losses.index) == law.targets
-assert "corpus" not in globals() and "measured" not in globals() and next_runs.shape == (4, 17)
+assert corpus is None and "measured" not in globals() and next_runs.shape == (4, 17)
 """
 
 
@@ -20,23 +21,30 @@ def test_regmix_needs_no_training_and_no_sizes(real_data, tmp_path):
 
 ABOUT_LARGER_RUNS = """
 assert law.sources == ["math", "plays", "code"] and law.targets == ["code_loss", "quiz"]
-assert best["math"] > 1.2 * law.weights["math"].mean()
-assert abs(tuner.losses.loc["code_loss", "estimate"] - law.predict(final_best).loc[0, "code_loss"] / 2) < 0.1
+assert (len(small.weights), len(law.weights)) == (14, 8) and best["math"] > 1.2 * small.weights["math"].mean()
+assert abs(tuner.losses.loc["code_loss", "estimate"] - small.predict(best).loc[0, "code_loss"] / 2) < 0.1
 """
 
 
-def test_chosen_columns_an_accuracy_and_larger_runs(real_data, tmp_path):
+def write_three_sizes(real_data, folder):
     runs = pd.read_csv(real_data / "trials/three_sources.csv")
-    runs = runs.assign(quiz=1 - runs["math_loss"] / 10, hours=2.5)
-    runs.to_csv(tmp_path / "small.csv", index=False)
-    larger = runs[:8].assign(code_loss=runs["code_loss"] / 2, quiz=runs["quiz"] + 0.2)
-    larger.to_csv(tmp_path / "large.csv", index=False)
-    columns = {"SOURCE_COLUMNS": ["math", "plays", "code"], "TARGET_COLUMNS": ["code_*", "quiz"]}
-    files = {"RUN_FILES": "small.csv", "LARGER_RUN_FILES": "large.csv"}
-    outputs = run_notebook(
-        "06", tmp_path, ABOUT_LARGER_RUNS, MAXIMISE="quiz", TARGETS="quiz", **columns, **files
-    )
-    assert "larger model's best" in text_of(outputs)
+    runs = runs.assign(quiz=1 - runs["math_loss"] / 10, hours=2.5, model="30M")
+    larger = runs[:8].assign(code_loss=runs["code_loss"] / 2, quiz=runs["quiz"] + 0.2, model="1B")
+    pd.concat([runs, larger, larger[:2].assign(model="7B")]).to_csv(folder / "runs.csv", index=False)
+    return {"RUN_FILES": "runs.csv", "TARGET_COLUMNS": ["code_*", "quiz"], "WHERE": {"model": "30M"}}
+
+
+def test_one_table_of_three_sizes_and_a_score_by_settings_alone(real_data, tmp_path):
+    settings = write_three_sizes(real_data, tmp_path) | {"LARGER_WHERE": {"model": "1B"}}
+    outputs = run_notebook("06", tmp_path, ABOUT_LARGER_RUNS, MAXIMISE="quiz", TARGETS="quiz", **settings)
+    assert "higher is better for quiz" in text_of(outputs)
+
+
+@pytest.mark.parametrize(
+    ("change", "advice"), [({"WHERE": None}, "WHERE={'model': '30M'}"), ({}, "MAXIMISE=[]")]
+)
+def test_a_choice_that_is_missing_names_its_setting(real_data, tmp_path, change, advice):
+    assert advice in message_of("06", tmp_path, **write_three_sizes(real_data, tmp_path) | change)
 
 
 def write_noise(folder):
@@ -57,7 +65,8 @@ def test_prefixed_columns_take_plain_sizes_and_targets_take_importances(tmp_path
     pd.DataFrame({"mix.web": web, "mix.code": 1 - web, **results}).to_csv(tmp_path / "runs.csv", index=False)
     settings = {"RUN_FILES": "runs.csv", "SIZES": {"web": "1T", "code": "1T"}, "BUDGET": "100B"}
     importances = {"web_loss": 1, "code_loss": 9}
-    run_notebook("06", tmp_path, "assert tuner.weights['code'] > 0.8", TARGETS=importances, **settings)
+    check = "tuner.buttons['Optimise'].click(); assert tuner.weights['code'] > 0.8"
+    run_notebook("06", tmp_path, check, TARGETS=importances, **settings)
 
 
 def test_a_wrong_target_is_one_message(tmp_path):

@@ -25,8 +25,8 @@ from nbkit.analysis.weights.predictor import (
     allowed,
     find_names,
 )
-from nbkit.analysis.weights.runs import Names, Where, as_list, check_directions, matching, read_runs
-from nbkit.core.errors import DataError, check_int, some, warn
+from nbkit.analysis.weights.runs import Names, Runs, Where, as_list, check_directions, matching, read_runs
+from nbkit.core.errors import DataError, check_int, counted, some, warn
 from nbkit.core.quantities import parse_number
 from nbkit.formats.tables import TableLike
 
@@ -47,7 +47,7 @@ _APART = 0.05  # of the free weight, which must move for two runs to count as di
 
 
 def fit_law(
-    weights: TableLike,
+    weights: Runs,
     losses: TableLike | None = None,
     *,
     sources: Names | None = None,
@@ -58,7 +58,7 @@ def fit_law(
     """Fit a `MixingLaw` to training runs of one model size.
 
     `weights` is a DataFrame or a CSV file with a row a run. It may hold the results too, or `losses` may, as
-    a second table. A column such as `run`, `name` or `index` then matches their rows.
+    a second table. A list of the two will do too. A column such as `run` or `index` matches their rows.
 
     `sources` and `targets` choose the columns of weights and of results, by names or patterns such as
     "eval/*". By default the sources are the columns that sum to 1 or to 100, and the targets are those named
@@ -146,7 +146,7 @@ class MixingLaw(Predictor):
         return estimate - margins, estimate + margins
 
     def calibrate(
-        self, weights: TableLike, losses: TableLike | None = None, *, where: Where = None
+        self, weights: Runs, losses: TableLike | None = None, *, where: Where = None
     ) -> "MixingLaw":
         """A new law in the units of a larger model, from a few of its runs. Eight or more is best.
 
@@ -220,7 +220,9 @@ class MixingLaw(Predictor):
         self.held_out = pd.DataFrame(model.held_out, losses.index, losses.columns)
 
     def __repr__(self) -> str:
-        return f"MixingLaw({len(self.weights)} runs, {len(self.sources)} sources, {len(self.targets)} losses)"
+        raised = f", higher is better for {some(self.maximise)}" if self.maximise else ""
+        targets = counted(len(self.targets), "target")
+        return f"MixingLaw({len(self.weights)} runs, {len(self.sources)} sources, {targets}{raised})"
 
 
 class LawModel(LossModel):

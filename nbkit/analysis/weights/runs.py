@@ -21,6 +21,7 @@ from nbkit.core.quantities import parse_number
 from nbkit.formats.tables import SUMMARY, UNNAMED, Table, TableLike, read_table
 
 Names = str | Iterable[str]
+Runs = TableLike | Sequence[TableLike]  # a table, or a list of one or two
 Where = Mapping[str, Any] | None
 
 # What trainers and trackers call their columns. These match `_words`, as in eval_val_loss.
@@ -47,7 +48,7 @@ _SAME_SCALE = 1.05  # a ratio: runs stop a few steps apart
 
 
 def read_runs(
-    weights: TableLike,
+    weights: Runs,
     losses: TableLike | None = None,
     *,
     sources: Names | None = None,
@@ -61,7 +62,13 @@ def read_runs(
 
     The arguments are `fit_law`'s. A law's own `known_sources` and `known_targets` are looked for first.
     """
-    runs, mixes, results = _read_tables(weights, losses, where or {})
+    given = [
+        *(weights if isinstance(weights, list | tuple) else [weights]),
+        *([] if losses is None else [losses]),
+    ]
+    if not 1 <= len(given) <= 2:
+        raise ValueError("weights must be one table of runs, or two: their weights, and their results.")
+    runs, mixes, results = _chosen_runs(list(map(_read, given, ("weights", "losses"))), where or {})
     if targets is None:
         targets = _present(known_targets, results) or None
     chosen = [] if targets is None else _choose(results, targets, "targets")
@@ -163,13 +170,10 @@ def _read(table: TableLike, name: str) -> Table:
     return read.take(range(count))
 
 
-def _read_tables(
-    weights: TableLike, losses: TableLike | None, where: Mapping[str, Any]
-) -> tuple[pd.Index, Table, Table]:
+def _chosen_runs(tables: list[Table], where: Mapping[str, Any]) -> tuple[pd.Index, Table, Table]:
     """The runs that `where` chooses, and their tables of weights and of results, which may be one."""
     if not isinstance(where, Mapping):
         raise ValueError(f'where must give a value for each column, as in {{"model": "30M"}}, not {where!r}')
-    tables = [_read(weights, "weights"), *([] if losses is None else [_read(losses, "losses")])]
     matching(list(where), [name for table in tables for name in table.cells], "`where` column")
     masks = [_rows_where(table, where) for table in tables]
     names = (
