@@ -93,10 +93,12 @@ def read_runs(
             f"The weights, taken to be {some(x, 20)}, sum to {totals.min():.4g} to {totals.max():.4g}. "
             "Name their columns with sources=. If they count tokens, keep to one budget with where=."
         )
-    unused = _data_columns(results) if targets is None else []
+    unused = [] if targets is not None else _data_columns(results) + list(filter(_is_loss, results.cells))
     if sources is None:
-        unused += [name for name in _data_columns(mixes) if name not in unused and not _is_loss(name)]
-    left_out = [name for name in unused if name not in [*source_names, *target_names, *(where or ())]]
+        unused += [name for name in _data_columns(mixes) if not _is_loss(name)]
+    left_out = [
+        name for name in dict.fromkeys(unused) if name not in [*source_names, *target_names, *(where or ())]
+    ]
     if left_out and not known_sources:
         warn(
             f"The sources are {some(source_names, 20)}, and the targets {some(target_names, 20)}. Left out "

@@ -95,7 +95,7 @@ def test_sources_with_misleading_names_stay():
 
 
 def test_a_setting_or_an_empty_column_that_is_named_as_a_loss_is_no_target():
-    with pytest.warns(DataWarning, match="1 column: z_loss_weight"):
+    with pytest.warns(DataWarning, match="2 columns: z_loss_weight, old/loss"):
         assert_read(read_runs(WEIGHTS.join(LOSSES).assign(z_loss_weight=1e-4, **{"old/loss": None})))
 
 
