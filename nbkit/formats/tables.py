@@ -100,14 +100,18 @@ def _read_file(path: StrPath) -> tuple[list[str], list[list[str]], list[str]]:
     """The header, the rows and their places. A first row of numbers is no header."""
     if os.fspath(path).lower().endswith((".xlsx", ".xls", ".ods")):
         raise DataError("this is a workbook. Save the sheet as CSV.", place=path)
-    read_text(path, MAX_SETTINGS_BYTES)  # which refuses a file that is too large, or not UTF-8
+    lines = read_text(path, MAX_SETTINGS_BYTES).split("\n")
     # "# notes" are comments, but "#" alone heads a column of row numbers.
-    found = [row for row in read_csv(path) if not row.cells[0].startswith("# ")]
+    found = [row for row in read_csv(path, may_be_one_column=False) if not row.cells[0].startswith("# ")]
     if not found or len(found[0].cells) < 2:
         raise DataError("no table here. Separate its columns with commas, semicolons or tabs.", place=path)
     header = [cell.strip() for cell in found[0].cells]
     least = found[0].reach
     if all(map(_is_number, filter(None, header[1:]))):
+        if any(line.strip()[:1] not in "#" for line in lines[: found[0].number - 1]):  # titles, or lost rows?
+            raise DataError(
+                "there is no header above it. Name each column.", place=f"{path}, row {found[0].number}"
+            )
         header = [""] * len(header)
     else:
         del found[0]

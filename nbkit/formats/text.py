@@ -157,11 +157,11 @@ class CsvRow(NamedTuple):
         return self.reach > 1 and all(cell.startswith(" ") for cell in self.cells[1 : self.reach])
 
 
-def read_csv(path: StrPath) -> Iterator[CsvRow]:
+def read_csv(path: StrPath, *, may_be_one_column: bool = True) -> Iterator[CsvRow]:
     """The header and the rows below it, less the empty ones. Titles above the header are passed over."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))  # the module has one limit for all
     with open_text(path) as text:
-        delimiter, header = _find_header(text.read(BLOCK_SIZE))
+        delimiter, header = _find_header(text.read(BLOCK_SIZE), may_be_one_column)
     if header is None:
         return
     with open_text(path) as text:
@@ -170,7 +170,7 @@ def read_csv(path: StrPath) -> Iterator[CsvRow]:
         yield from (row for row in _filled_rows(reader, path) if row.number >= header.number)
 
 
-def _find_header(head: str) -> tuple[str, CsvRow | None]:
+def _find_header(head: str, may_be_one_column: bool) -> tuple[str, CsvRow | None]:
     """The delimiter and the header: the first row that most rows below it fit, or else the very first.
 
     csv.Sniffer will not do. It fails on titles, and takes the commas in cells of prose for delimiters.
@@ -183,7 +183,11 @@ def _find_header(head: str) -> tuple[str, CsvRow | None]:
         fits = {delimiter: _fit(sample, position) for delimiter, sample in samples.items()}
         best = max(fits, key=fits.__getitem__)
         if fits[best] > 0.5:
-            return best, samples[best][position]
+            header = samples[best][position]
+            has_numbers = any(cell.strip().isdigit() for cell in header.cells)
+            if position and (has_numbers or (header.is_spaced and may_be_one_column)):
+                break  # it is data, or prose in a lone column, so what lies above is no title
+            return best, header
     widest = max(samples, key=lambda delimiter: len(samples[delimiter][0].cells))
     header = samples[widest][0]
     return widest if len(header.cells) > 1 else _ONE_COLUMN, header
@@ -194,9 +198,9 @@ def _fit(sample: list[CsvRow], position: int) -> float:
     if position + 1 >= len(sample):
         return 0
     header, below = sample[position], sample[position + 1 :]
-    is_prose = header.is_spaced and not (position == 0 and below[0].is_spaced)
-    is_data = position > 0 and any(cell.strip().isdigit() for cell in header.cells)
-    if header.reach < max(2, below[0].reach) or is_prose or is_data:
+    is_note = header.cells[0].endswith(":") and not header.cells[header.reach - 1].endswith(":")  # Date:,May
+    is_sentence = position > 0 and header.is_spaced and not below[0].is_spaced
+    if is_note or is_sentence or header.reach < max(2, below[0].reach):
         return 0
     fitting = [row for row in below if len(row.cells) == len(header.cells) and row.reach <= header.reach]
     return len(fitting) / len(below)

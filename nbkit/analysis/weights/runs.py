@@ -240,7 +240,10 @@ def _rows_where(table: Table, where: Mapping[str, Any]) -> np.ndarray:
 def _check_one_scale(table: Table, used: Sequence[str], where: Mapping[str, Any]) -> None:
     """One law for models of two sizes would take the gap between them for an effect of the weights."""
     settled = set(map(fold, [*used, *where]))
+    parts = {_last_words(name) for name in used}
     for name in filter(_is_scale, table.cells):
+        if _last_words(name) == "tokens" and parts.intersection(map(_words, re.split(r"[/.]", name))):
+            continue  # one source's count, such as seen/web/tokens
         texts = pd.Series([text for text in table.texts(name) if text], dtype=object)
         sizes = table.numeric.get(name)
         is_label = sizes is None or sizes.max() <= 2 * len(texts)  # models may be numbered 1, 2, 3

@@ -62,6 +62,7 @@ def test_several_sizes_are_refused_until_one_is_chosen(column, small, large, wan
         ("_step", 1000 - np.arange(RUNS) % 3),
         ("batch_size", 32 + 32 * IS_LARGE),
         ("tokens/s", np.where(IS_LARGE, "90K", "40K")),
+        ("seen/web/tokens", runs()[0]["web"] * 1e9),
         ("seed", np.arange(RUNS) % 2),
     ],
 )
