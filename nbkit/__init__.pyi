@@ -28,8 +28,8 @@ from .mixture.spec import MIXTURES as MIXTURES
 from .plots.effects import plot_effects as plot_effects
 from .plots.training import plot_losses as plot_losses
 from .plots.weights import plot_agreement as plot_agreement
-from .prompts.batch import PromptBatch as PromptBatch
 from .prompts.dataset import RLJSONLDataset as RLJSONLDataset
+from .prompts.loader import PromptBatch as PromptBatch
 from .prompts.loader import PromptLoader as PromptLoader
 from .puzzles.batch import PuzzleBatch as PuzzleBatch
 from .puzzles.build import build_puzzles as build_puzzles

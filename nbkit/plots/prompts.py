@@ -7,11 +7,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator, PercentFormatter, StrMethodFormatter
 
-from nbkit.analysis.prompts.length_costs import limit_costs
+from nbkit.analysis.prompts.cuts import limit_costs
 from nbkit.core.errors import counted
 from nbkit.plots.style import BLUE, GREEN, ORANGE, RED, add_marks, add_rule, label, new_figure
 
-FATES = {"truncate": "cut", "drop": "dropped", "error": "too long"}  # by the dataset's `overlong`
 _BARS = 60
 _MOST_LINEAR = 8  # medians: on a wider linear scale, most prompts would share a few pixels
 
@@ -24,7 +23,7 @@ def limit_span(lengths: np.ndarray, limit: int) -> range:
     return range(low, math.ceil(1.03 * high) + 1)
 
 
-def plot_limit(lengths: np.ndarray, limit: int, batch_size: int, overlong: str = "truncate") -> Figure:
+def plot_limit(lengths: np.ndarray, drops: np.ndarray, limit: int, batch_size: int) -> Figure:
     """The lengths, and what each limit would cost. Only the rule depends on `limit`, within its span."""
     figure = new_figure(2.5)
     left, right = figure.subplots(1, 2, sharex=True, width_ratios=[3, 2])
@@ -44,9 +43,9 @@ def plot_limit(lengths: np.ndarray, limit: int, batch_size: int, overlong: str =
 
     _histogram(left, lengths, edges)
     label(left, "How long are the prompts?", "tokens, on a log scale" if is_wide else "tokens", "prompts")
-    _costs(right, lengths, edges, batch_size, overlong)
+    _costs(right, lengths, drops, edges, batch_size)
     label(right, "What does each limit cost?", "limit")
-    add_rule(left, limit, "limit", readings=_readings(lengths, FATES[overlong]), shaded=True)
+    add_rule(left, limit, "limit", readings=_readings(lengths), shaded=True)
     add_rule(right, limit, "limit")
     figure.legend(loc="outside lower right", ncols=4, fontsize=8, frameon=False, borderpad=0)
     return figure
@@ -66,10 +65,10 @@ def _histogram(axes: Axes, lengths: np.ndarray, edges: np.ndarray) -> None:
     add_marks(axes, (edges[:-1] + edges[1:] - 1) / 2, counts, tips, shape="column")
 
 
-def _costs(axes: Axes, lengths: np.ndarray, limits: np.ndarray, batch_size: int, overlong: str) -> None:
-    costs = limit_costs(lengths, limits, batch_size, drop=overlong != "truncate")
+def _costs(axes: Axes, lengths: np.ndarray, drops: np.ndarray, limits: np.ndarray, batch_size: int) -> None:
+    costs = limit_costs(lengths, drops, limits, batch_size)
     curves = [
-        (f"prompts {FATES[overlong]}", costs["cut"] / len(lengths), RED, "-"),
+        ("prompts too long", costs["cut"] / len(lengths), RED, "-"),
         ("tokens lost", costs["lost"] / lengths.sum(), ORANGE, "-"),
         ("padding, to a batch's longest", costs["padding"], GREEN, "-"),
         ("padding, to the limit", costs["padding_to_limit"], GREEN, ":"),
@@ -83,11 +82,11 @@ def _costs(axes: Axes, lengths: np.ndarray, limits: np.ndarray, batch_size: int,
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
-def _readings(lengths: np.ndarray, fate: str) -> list[tuple[float, str]]:
+def _readings(lengths: np.ndarray) -> list[tuple[float, str]]:
     """The count changes only at a prompt's length, so these are exact at every limit."""
     limits = np.union1d(0, lengths)
     over = len(lengths) - np.searchsorted(np.sort(lengths), limits, side="right")
     return [
-        (limit, f"{counted(count, 'prompt')} {fate} ({count / len(lengths):.1%})")
+        (limit, f"{counted(count, 'prompt')} too long ({count / len(lengths):.1%})")
         for limit, count in zip(limits.tolist(), over.tolist(), strict=True)
     ]

@@ -1,9 +1,13 @@
 """Prompts by number, each with the record that it came from."""
 
 import copy
+import hashlib
 import operator
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,60 +15,79 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, get_worker_info
 
-from nbkit.core.errors import DataError, check_choice, check_int
+from nbkit.core.errors import DataError, check_choice, check_int, some, warn
 from nbkit.core.files import StrPath
-from nbkit.prompts.batch import concatenate
-from nbkit.prompts.reader import Chunk, PromptReader
-from nbkit.prompts.render import Renderer
-from nbkit.prompts.rows import row_numbers
-from nbkit.prompts.saving import save
-from nbkit.prompts.sources import Paths
-from nbkit.prompts.truncate import SIDES
+from nbkit.formats.fields import Field, content_of, name_of
+from nbkit.formats.records import BadRow, Record
+from nbkit.prompts.index import Paths, Row, Rows
+from nbkit.prompts.render import Prompt, Renderer
+from nbkit.prompts.save import save
+from nbkit.prompts.screen import Screen
+from nbkit.prompts.truncate import SIDES, truncate
+from nbkit.runtime.loader import check_fingerprint
+from nbkit.runtime.prefetch import Prefetcher
+
+OVERLONG = ("truncate", "drop", "error")
+_WARNINGS = {  # by the kind of a prompt's note
+    "truncated": "were truncated to max_seq_length={limit}",
+    "special_text": "spell out a special token such as {note}, which becomes the real one",
+    "first_turn": 'are lists of turns, and only the first turn is used (end field= with ".0" to say so)',
+    "ignored": "have {note}, which the chat template never reads",
+}
+
+
+@dataclass(slots=True)  # not a tuple, in which a Prefetcher would look for tensors
+class Chunk:
+    indices: np.ndarray
+    prompts: list[Prompt]
 
 
 class RLJSONLDataset(Dataset[dict[str, torch.Tensor]]):
     """`ds[i]` is a prompt's input_ids and attention_mask, int64 [max_seq_length].
 
+        dataset = RLJSONLDataset("train.jsonl", "Qwen/Qwen3-0.6B", 512, as_chat=True)
+        dataset[0]["input_ids"], dataset.record(0)["answer"]
+
     Read in order, it tokenises `chunk_size` rows at a time, and the next chunk in the background. Read
-    in any other order, it tokenises only the rows asked for. Memory is a few chunks and a byte a row.
+    in any other order, it tokenises only the rows asked for.
 
     Args:
         paths: A file, a folder, a glob, or a list of those. A file is JSONL, a JSON array, CSV, TSV,
-            Parquet or Arrow, and text may be compressed with gzip or zstd. Or the rows themselves, as a
-            list of dicts or a datasets.Dataset.
+            Parquet or Arrow, and text may be compressed with gzip or zstd. Of a folder or a glob, files
+            such as test.jsonl are left out. Or the rows themselves, as a list of dicts or a datasets.Dataset.
         tokenizer: A hub name, a folder, a tokenizer.json, or a transformers or tokenizers object.
         max_seq_length: The most tokens in a prompt, and the length that `ds[i]` is padded to.
         field: The key that holds the prompt, or a path such as "turns.0". None takes the first of text,
-            prompt, messages, conversations, question and problem that a row has. A list of keys joins
-            their texts with line breaks, and leaves out an empty one.
+            prompt, messages, conversations, question, problem and instruction that a row has. A list of
+            keys joins their texts with line breaks, and leaves out an empty one.
         padding_side: "left" or "right". Right padding changes what a model generates.
-        overlong: What to do about a longer prompt: "truncate", "drop" or "error". The last two tokenise
-            every prompt when a file is first opened, and cache the ids.
-        truncation_side: The part that is cut: "right", "left" or "middle". A text keeps its BOS and EOS,
-            and a chat its headers, tools and generation prompt.
+        overlong: What to do about a longer prompt: "truncate", "drop" or "error". None drops it if it has
+            an answer and truncates it if not, and is an error if that drops over a tenth of the rows.
+        truncation_side: The part that is cut: "right", "left" or "middle". Giving one chooses truncation,
+            and None is the right. A text keeps its BOS and EOS, and a chat its headers, tools and
+            generation prompt.
         on_bad_line: What to do about a row with no usable prompt: "error" or "skip".
         as_chat: Render plain text as a user's turn, for an instruct model.
         system_prompt: Given to chats that have no system turn. It implies `as_chat`.
         chat_template: Jinja text or a file, in place of the tokenizer's template.
         template_options: Passed to the template, such as {"enable_thinking": False}.
         chunk_size: Rows tokenised at a time, or fewer if they come to over 8 MiB.
-    """
 
-    _chunk_number: int | None
-    _chunk: Chunk | None  # the one at hand
-    _later_chunks: Iterator[Chunk] | None
-    _pid: int
+    Attributes:
+        pad_token_id: The tokenizer's pad token, or else its EOS. Pass it to `generate`.
+        paths: The files, in the order of their rows. Rows in memory go by <list> or <Dataset>.
+    """
 
     def __init__(
         self,
-        paths: Paths,
+        paths: Paths | Rows,
         tokenizer: Any,
         max_seq_length: int,
         *,
-        field: str | Sequence[str] | None = None,
+        field: Field = None,
         padding_side: str = "left",
-        overlong: str = "truncate",
-        truncation_side: str = "right",
+        overlong: str | None = None,
+        truncation_side: str | None = None,
         on_bad_line: str = "error",
         as_chat: bool = False,
         system_prompt: str | None = None,
@@ -72,13 +95,13 @@ class RLJSONLDataset(Dataset[dict[str, torch.Tensor]]):
         template_options: Mapping[str, Any] | None = None,
         chunk_size: int = 512,  # larger chunks keep enough objects alive to set off full garbage collections
     ) -> None:
-        limit = check_int("max_seq_length", max_seq_length)
-        check_int("chunk_size", chunk_size)
-        check_choice("padding_side", padding_side, ("left", "right"))
-        check_choice("overlong", overlong, ("truncate", "drop", "error"))
-        check_choice("truncation_side", truncation_side, SIDES)
+        self._limit = check_int("max_seq_length", max_seq_length)
+        self._padding_side = check_choice("padding_side", padding_side, ("left", "right"))
+        self._overlong = choose_overlong(overlong, truncation_side)
+        self._side = truncation_side or "right"
         check_choice("on_bad_line", on_bad_line, ("error", "skip"))
-        renderer = Renderer(
+        check_int("chunk_size", chunk_size)
+        self._renderer = Renderer(
             tokenizer,
             field=field,
             as_chat=as_chat,
@@ -86,113 +109,103 @@ class RLJSONLDataset(Dataset[dict[str, torch.Tensor]]):
             chat_template=chat_template,
             template_options=template_options,
         )
-        self._reader = PromptReader(
-            paths,
-            renderer,
-            limit,
-            overlong=overlong,
-            truncation_side=truncation_side,
-            padding_side=padding_side,
-            on_bad_line=on_bad_line,
-            chunk_size=chunk_size,
-        )
+        rows = paths if isinstance(paths, Rows) else Rows(paths)
+        self._chunk_size = rows.chunk_size(chunk_size)
+        screen = Screen(rows, self._renderer, self._limit, self._overlong, on_bad_line)
+        self._left_out = {"dropped": len(screen.long), "bad_lines": len(screen.bad)}
+        if screen.long or screen.bad:
+            rows = rows.select(np.delete(np.arange(len(rows)), screen.long + screen.bad))
+        self._selection: np.ndarray | None = None  # what `select` chose among the rows that were kept
         self._closed = False
-        self._next_in_order = 0
-        self._forget()
+        self._begin(rows)
 
     @property
     def max_seq_length(self) -> int:
-        """The most tokens in a prompt."""
-        return self._reader.limit
+        return self._limit
 
     @property
     def pad_token_id(self) -> int:
-        """The tokenizer's pad token, or else its EOS. Pass it to `generate`."""
-        return self._reader.padding.pad_id
+        tokenizer = self._renderer.tokenizer
+        return next(pad for pad in (tokenizer.pad_id, tokenizer.eos_id, 0) if pad is not None)
 
     @property
     def paths(self) -> list[Path]:
-        """The files, in the order of their rows. Rows in memory go by <list> or <Dataset>."""
-        return [Path(file.name) for file in self._reader.rows.files]
+        return [Path(file.name) for file in self._rows.files]
 
     @property
     def counts(self) -> dict[str, int]:
         """`dropped` and `bad_lines`; and of the prompts `read` so far, `truncated` and `special_text`."""
-        return self._reader.counts()
+        return {kind: self._count(kind) for kind in ("read", "truncated", "special_text")} | self._left_out
 
-    def record(self, index: int) -> dict[str, Any]:
+    def record(self, index: int) -> Record:
         """The row of prompt number `index` as it was written, ground truth included."""
-        [record] = self._reader.records(np.array([self._row(index)]))
-        return record
+        return self._record(self._rows[self._checked(index)])
 
     def origin(self, index: int) -> tuple[Path, int]:
         """The file of prompt number `index`, and its row there, from 0.
 
         Rows that were dropped, skipped or not selected count. Blank lines and a header do not.
         """
-        file, ordinal = self._reader.rows.origin(self._row(index))
-        return Path(file.name), ordinal
+        row = self._rows[self._checked(index)]
+        return Path(row.file.name), row.ordinal
 
-    def select(self, indices: Iterable[int] | Callable[[dict[str, Any]], object]) -> Self:
+    def select(self, indices: Iterable[int] | Callable[[Record], object]) -> Self:
         """A dataset of some of these prompts, numbered from 0, with the same settings. Nothing is copied.
+
+            hard = dataset.select(lambda record: record["level"] > 2)
 
         `indices` are the prompts' numbers in the order wanted, a bool for each prompt, or a function that
         says of a record whether to keep it.
         """
         self._check_open()
         if callable(indices):
-            records = self._reader.all_records("Selecting prompts")
-            rows = np.flatnonzero([bool(indices(record)) for record in records])
-        else:
-            rows = row_numbers(indices, len(self), from_end=True)
-        if not rows.size:
+            records = map(self._record, self._rows.each("Selecting prompts"))
+            indices = [bool(indices(record)) for record in records]
+        chosen = prompt_numbers(indices, len(self), selecting=True)
+        if not chosen.size:
             raise ValueError(f"this selects none of the {len(self):,} prompts, and a dataset needs one")
-        selected = copy.copy(self)  # which leaves the chunks behind
-        selected._reader = self._reader.select(rows)
-        selected._next_in_order = 0
+        selected = copy.copy(self)
+        selected._selection = chosen if self._selection is None else self._selection[chosen]
+        selected._begin(self._rows.select(chosen))
         return selected
 
     def save(self, path: StrPath, layout: str = "trl") -> None:
         """Write the prompts as the model gets them, for a trainer that has a loader of its own.
 
-        Each has its system prompt and is cut to fit. Its answer and its other fields lie beside it.
+            dataset.save("train.parquet", layout="verl")
+
+        Each has its system prompt and is cut to fit. Its answer, its other fields and its `index` in this
+        dataset lie beside it.
 
         Args:
             path: A .jsonl or a .parquet file. It is replaced whole or not at all.
-            layout: "trl" has the columns `prompt` and the row's others. "verl" has `prompt`, `data_source`,
-                `reward_model` and `extra_info`.
+            layout: "trl" has the columns `prompt`, `index` and the row's others. "verl" has `prompt`,
+                `data_source`, `reward_model` and `extra_info`.
         """
         self._check_open()
-        save(self._reader, path, layout)
+        save(self, path, layout)
 
     def __len__(self) -> int:
-        return len(self._reader)
+        return len(self._rows)
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, torch.Tensor]]:
         """A DataLoader asks for a whole batch through this."""
-        reader = self._reader
-        rows = [self._row(index) for index in indices]
-        prompts = [self._from_chunk(row) for row in rows]
-        missing = [row for row, ids in zip(rows, prompts, strict=True) if not ids]
+        wanted = [self._checked(index) for index in indices]
+        found = {index: prompt for index in wanted if (prompt := self._in_order(index))}
+        missing = [index for index in wanted if index not in found]
         if missing:
-            chunk = reader.chunk(np.array(missing))
-            reader.tally.add(chunk.rows, chunk.prompts)
-            fresh = (prompt.ids for prompt in chunk.prompts)
-            prompts = [ids or next(fresh) for ids in prompts]
-        tokens, lengths = concatenate(prompts)
-        ids, mask = reader.padding.on_cpu(tokens, lengths, reader.limit)
-        return [
-            {"input_ids": torch.from_numpy(row), "attention_mask": torch.from_numpy(seen)}
-            for row, seen in zip(ids, mask, strict=True)
-        ]
+            chunk = self._chunk(np.array(missing))
+            self._tally(chunk)
+            found |= zip(missing, chunk.prompts, strict=True)
+        return [self._padded(found[index].ids) for index in wanted]
 
     def close(self) -> None:
         """End the background threads. The dataset cannot be read afterwards."""
         self._closed = True
-        self._forget()
+        self._ahead = _ReadAhead()
 
     def __enter__(self) -> Self:
         return self
@@ -201,58 +214,228 @@ class RLJSONLDataset(Dataset[dict[str, torch.Tensor]]):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_chunk_number": None, "_chunk": None, "_later_chunks": None}
+        return vars(self) | {"_ahead": _ReadAhead()}
+
+    def _begin(self, rows: Rows) -> None:
+        self._rows, self._ahead = rows, _ReadAhead()
+        # A flag for each prompt and kind of note, so that a prompt counts once however often it is read.
+        self._flags: dict[str, np.ndarray] = defaultdict(partial(np.zeros, len(rows), bool))
+
+    def _has_every_row(self) -> bool:
+        """Whether it is as it was opened, though perhaps through a selection."""
+        kept = sum(map(len, self._rows.files)) - sum(self._left_out.values())
+        return self._selection is None or np.array_equal(self._selection, np.arange(kept))
+
+    def _chunk(self, indices: np.ndarray) -> Chunk:
+        return self._encode(self._render(indices))
+
+    def _chunks(self, plan: Iterable[np.ndarray], background: bool) -> Iterator[Chunk]:
+        """In the background, one thread parses and renders a chunk while another waits for the tokenizer."""
+        with (
+            Prefetcher(map(self._render, plan), int(background), "cpu") as rendered,
+            Prefetcher(map(self._encode, rendered), int(background), "cpu") as encoded,
+        ):
+            yield from encoded
+
+    def _render(self, indices: np.ndarray) -> Chunk:
+        prompts = []
+        for row in self._rows.read(indices):
+            try:
+                prompt = self._renderer.read(row, self._limit)
+                prompt.text = self._renderer.render(prompt.content)
+            except BadRow as fault:
+                raise fault.at(row.place) from None
+            prompts.append(prompt)
+        return Chunk(indices, prompts)
+
+    def _encode(self, chunk: Chunk) -> Chunk:
+        self._renderer.encode(chunk.prompts, len(self))
+        for at, prompt in enumerate(chunk.prompts):
+            if not 0 < len(prompt.ids) <= self._limit:
+                chunk.prompts[at] = self._fitted(prompt, chunk.indices[at])
+        return chunk
+
+    def _fitted(self, prompt: Prompt, index: int) -> Prompt:
+        if not len(prompt.ids):
+            raise DataError(
+                "the tokenizer makes no tokens of it. Remove the row.", place=self._rows[index].place
+            )
+        cut = truncate(prompt, self._limit, self._side, self._renderer)
+        if cut is None:
+            raise DataError(
+                f"its special tokens, headers and tools alone take more than max_seq_length={self._limit}. "
+                'Raise that, or set overlong="drop".',
+                place=self._rows[index].place,
+            )
+        cut.prompt.notes["truncated"] = ""
+        return cut.prompt
+
+    def _padded(self, ids: np.ndarray) -> dict[str, torch.Tensor]:
+        padded, mask = np.full(self._limit, self.pad_token_id, np.int64), np.zeros(self._limit, np.int64)
+        span = slice(-len(ids), None) if self._padding_side == "left" else slice(len(ids))
+        padded[span], mask[span] = ids, 1
+        return {"input_ids": torch.from_numpy(padded), "attention_mask": torch.from_numpy(mask)}
+
+    def _in_order(self, index: int) -> Prompt | None:
+        """The prompt, if it is in the chunk at hand or begins the next chunk of a reading in order."""
+        ahead, size, total = self._ahead, self._chunk_size, len(self)
+        if ahead.pid != os.getpid() or self._rows.files[self._rows.owners(index)].has_changed():
+            ahead = self._ahead = _ReadAhead()
+        start = index - index % size
+        if start != ahead.start and (index == start == ahead.next_index or total <= size):
+            chunks = ahead.later if start == ahead.start + size else None
+            ahead = self._ahead = _ReadAhead()  # an interrupt below must not leave a dead generator behind
+            plan = (np.arange(first, min(first + size, total)) for first in range(start, total, size))
+            # Of a copy, or the threads would keep alive the dataset whose end stops them.
+            chunks = chunks or copy.copy(self)._chunks(
+                plan, background=total > size and not get_worker_info()
+            )
+            try:
+                chunk = next(chunks)
+            except DataError:  # a bad row must fail alone, so this chunk is read a row at a time
+                ahead.start = start
+            else:
+                ahead.start, ahead.prompts = start, chunk.prompts
+                ahead.later = chunks if start + size < total else None
+                self._tally(chunk)
+        ahead.next_index = index + 1
+        return ahead.prompts[index - start] if start == ahead.start and ahead.prompts else None
+
+    def _tally(self, chunk: Chunk) -> None:
+        """Count the chunk as read, and warn of each kind of note the first time that one is met."""
+        self._flags["read"][chunk.indices] = True
+        noted = [
+            (index, prompt)
+            for index, prompt in zip(chunk.indices, chunk.prompts, strict=True)
+            if prompt.notes
+        ]
+        firsts: dict[str, tuple[int, str]] = {}
+        for index, prompt in noted:
+            for kind, note in prompt.notes.items():
+                if kind not in self._flags:
+                    firsts[kind] = index, note
+                self._flags[kind][index] = True
+        for kind, (index, note) in firsts.items():
+            read, what = self._count("read"), _WARNINGS[kind].format(limit=self._limit, note=note)
+            among = f"{read:,} prompts" if read == len(self) else f"the {read:,} prompts read so far"
+            warn(f"{self._count(kind):,} of {among} {what}. One is at {self._rows[index].place}.")
+
+    def _count(self, kind: str) -> int:
+        return int(np.count_nonzero(self._flags.get(kind, False)))
+
+    def _fingerprint(self) -> dict[str, Any]:
+        """All that decides the prompts. Saved states hold these keys and recipes, so they must not change."""
+        # Where the default drops nothing, it gives what truncation gives.
+        overlong = self._overlong or (None if self._left_out["dropped"] else "truncate")
+        selection = self._selection
+        return self._renderer.settings() | {
+            "the data": _digest("".join(file.digest for file in self._rows.files).encode()),
+            "the number of prompts": len(self),
+            "the selection": None if selection is None else _digest(selection.astype("<i8").tobytes()),
+            "the tokenizer": self._renderer.tokenizer.fingerprint,
+            "max_seq_length": self._limit,
+            "overlong": overlong,
+            "truncation_side": self._side,
+            "padding_side": self._padding_side,
+        }
+
+    def _check_fingerprint(self, fingerprint: Mapping[str, Any]) -> None:
+        """Refuse a loader's state if it was of other prompts, and say which argument gives those."""
+        now = self._fingerprint()
+        saved = {name: fingerprint.get(name) for name in now}
+        if saved["field"] is None and now["field"] == self._usual_field():
+            saved["field"] = now["field"]  # naming it only settles that the fields beside it are not needed
+        if saved["the data"] != now["the data"] and self._rows.held_out:
+            raise DataError(
+                f"This state is of other data. If its run drew on {some(self._rows.held_out)} too, then it "
+                "trained on held-out data. To go on all the same, give paths= as a sorted list of every file."
+            )
+        if self._overlong is None and saved["overlong"] in OVERLONG and saved["overlong"] != now["overlong"]:
+            side = f' and truncation_side="{saved["truncation_side"]}"' * (
+                saved["truncation_side"] != self._side
+            )
+            raise DataError(
+                "This state's run treated overlong prompts in another way than this dataset does. To go on "
+                f'with it, give the dataset overlong="{saved["overlong"]}"{side}.'
+            )
+        check_fingerprint(saved, now)
+
+    def _usual_field(self) -> str | None:
+        row, used = self._rows[0], []  # type: ignore[var-annotated]
+        try:
+            content_of(row.record(), None, row.file.unit, used)
+        except BadRow:
+            return None
+        return name_of(used[0])
+
+    def _record(self, row: Row) -> Record:
+        try:
+            return row.record()
+        except BadRow as fault:
+            raise fault.at(row.place) from None
 
     def _check_open(self) -> None:
         if self._closed:
             raise ValueError("this dataset is closed")
 
-    def _row(self, index: int) -> int:
+    def _checked(self, index: int) -> int:
         self._check_open()
         number, total = operator.index(index), len(self)
         if not -total <= number < total:
             raise IndexError(f"there is no prompt {index}: the dataset has {total:,}")
         return number % total
 
-    def _from_chunk(self, row: int) -> Sequence[int]:
-        """The row's ids if it is in the chunk at hand or is being read in order, and else none."""
-        reader = self._reader
-        forked = self._pid != os.getpid()
-        if forked or (self._chunk and reader.rows.file_of(row).changed()):
-            self._forget()
-        number, offset = divmod(row, reader.chunk_size)
-        begins_chunk_in_order = row == self._next_in_order and offset == 0
-        self._next_in_order = row + 1
-        if number != self._chunk_number and (begins_chunk_in_order or len(self) <= reader.chunk_size):
-            self._load(number)
-        if self._chunk and number == self._chunk_number:
-            return self._chunk.prompts[offset].ids
-        return ()
 
-    def _load(self, number: int) -> None:
-        size, total = self._reader.chunk_size, len(self)
-        chunks = self._later_chunks if self._chunk_number == number - 1 else None
-        self._forget()  # an interrupt below must not leave a dead generator behind
-        if chunks is None:
-            starts = range(number * size, total, size)
-            plan = (np.arange(start, min(start + size, total)) for start in starts)
-            chunks = self._reader.chunks(plan, background=total > size and not get_worker_info())
-        try:
-            chunk = next(chunks)
-        except DataError:  # a bad row must fail alone, so this chunk is read a row at a time
-            self._chunk_number = number
-            return
-        self._chunk_number, self._chunk = number, chunk
-        is_last = (number + 1) * size >= total
-        self._later_chunks = None if is_last else chunks
-        self._reader.tally.add(chunk.rows, chunk.prompts)
+class _ReadAhead:
+    """Where a reading in order stands. Dropping it ends the threads of its later chunks."""
 
-    def _forget(self) -> None:
-        """Drop the chunk at hand, and the later ones with their threads."""
-        self._chunk_number = self._chunk = self._later_chunks = None
-        self._pid = os.getpid()
+    def __init__(self) -> None:
+        self.pid, self.next_index = os.getpid(), 0
+        self.start, self.prompts = -1, list[Prompt]()  # of the chunk at hand
+        self.later: Iterator[Chunk] | None = None
 
 
-def reader_of(dataset: RLJSONLDataset) -> PromptReader:
-    """For the rest of nbkit. As an attribute of the dataset it would be public for ever."""
-    return dataset._reader
+def choose_overlong(overlong: str | None, truncation_side: str | None) -> str | None:
+    """What the two arguments come to: to give a side is to choose truncation."""
+    if truncation_side is not None:
+        check_choice("truncation_side", truncation_side, SIDES)
+    if overlong is not None:
+        return check_choice("overlong", overlong, OVERLONG)
+    return None if truncation_side is None else "truncate"
+
+
+def prompt_numbers(indices: Any, total: int, *, selecting: bool = False) -> np.ndarray:
+    """The prompts that a user names: numbers in a list, a set, an array or a tensor, or a bool for each.
+
+    A column, as `nonzero` gives, counts as a list. In `selecting`, a negative number counts from the end.
+    """
+    given = indices.tolist() if hasattr(indices, "tolist") else indices  # a tensor may be on any device
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        given = [given]
+    items = [item.tolist() if hasattr(item, "tolist") else item for item in given]
+    values = np.array(sorted(items) if isinstance(given, Set) else items, object)
+    kinds = set(map(type, values.flat))
+    if sum(size > 1 for size in values.shape) > 1 or not (kinds <= {int} or kinds == {bool}):
+        raise ValueError(f"indices must be whole numbers, or a bool for each prompt, not {indices!r:.80}")
+    values = values.ravel()
+    if bool in kinds:
+        if len(values) != total:
+            raise ValueError(
+                f"a mask needs a bool for each of the dataset's {total:,} prompts, and this has "
+                f'{len(values):,} values. With a mask over a batch, give batch["index"][mask].'
+            )
+        return np.flatnonzero(values)
+    # A batch's indices repeat, so a few to exclude may well be zeros and ones.
+    if len(values) > 2 and (selecting or len(values) >= total > 2) and set(values) <= {0, 1}:
+        raise ValueError(
+            f"these {len(values):,} zeros and ones would name only the first two prompts. If they are a "
+            "mask, make them bools, as with .astype(bool)."
+        )
+    outside = values[(values < (-total if selecting else 0)) | (values >= total)]
+    if outside.size:
+        raise IndexError(f"there is no prompt {outside[0]}: the dataset has {total:,}")
+    return values.astype(np.int64) % total
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]

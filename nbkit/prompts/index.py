@@ -1,268 +1,332 @@
-"""Reading any row of a file at once, through an index in the user's cache.
+"""The rows of several files as one numbered sequence, of which any can be read at once.
 
-An index file is: the rows themselves if the file cannot be read in place (compressed, say), then 24
-bytes a row, then a JSON footer, its length and its checksum. Each entry has a checksum of its own, so
-opening costs the same at any size, and damage is found, and mended, by the read that meets it.
-Records in memory are indexed in the same way, in a folder that lasts as long as the process.
+Each file gets an index in the user's cache: a copy of its rows if they cannot be read in place (compressed,
+say), then 20 bytes a row, then a JSON footer with its length and its checksum. Each entry has a checksum
+of its own, so opening costs the same at any size, and damage is found and mended by the read that meets it.
 """
 
 import atexit
 import contextlib
+import copy
 import functools
+import hashlib
 import json
 import mmap
 import os
 import shutil
 import struct
+import sys
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from nbkit.core.errors import DataError, gathered_warnings, warn
-from nbkit.core.files import Stamp, cache_path, content_digest, stamp, writing
+from nbkit.core.errors import DataError, gathered_warnings, some, warn
+from nbkit.core.files import (
+    Stamp,
+    StrPath,
+    cache_path,
+    content_digest,
+    find_files,
+    held_out_among,
+    is_visible,
+    local_path,
+    stamp,
+    without_held_out,
+    writing,
+)
 from nbkit.core.order import derive_key, random_bits
 from nbkit.core.progress import Progress
-from nbkit.formats.records import Block, scan
-from nbkit.prompts.sources import InMemory, Source
+from nbkit.formats.records import (
+    ARROW_FILE,
+    CSV_FILE,
+    RECORD_FILE,
+    Records,
+    is_named_as_rows,
+    parse,
+    without_side_files,
+)
 
-FORMAT = 3
-# `number` is what messages call the row, such as its line. `ordinal` is how many rows come before it.
-_COLUMNS = {"start": "<u8", "size": "<u4", "number": "<u4", "ordinal": "<u4"}
+Paths = StrPath | Iterable[StrPath] | Iterable[Mapping[str, Any]]
+
+_FORMAT = 4
+_COLUMNS = {"start": "<u8", "size": "<u4", "number": "<u4"}
 _ENTRY = np.dtype([*_COLUMNS.items(), ("checksum", "<u4")])
 _TAIL = struct.Struct("<II")
+_CHUNK_BYTES = 8 << 20
+# Iterating these gives names or tensors, which would pass for paths or rows, or may never end.
+_NOT_ROWS = {
+    "datasets.DatasetDict": "give one of its splits, as in data['train']",
+    "datasets.IterableDatasetDict": "give list(data['train'].take(n))",
+    "datasets.IterableDataset": "a stream has no row numbers, so give list(stream.take(n))",
+    "pandas.DataFrame": "give frame.to_dict('records')",
+    "torch.utils.data.Dataset": "give the files or the rows that it reads",
+    "torch.utils.data.DataLoader": "give the files or the rows that it reads",
+}
 
 
-class Rejection(NamedTuple):
-    """Why a row is left out."""
+class Row(NamedTuple):
+    file: "IndexedFile"
+    ordinal: int  # how many rows come before it in its file
+    number: int  # what a message calls it, as in "line 3"
+    data: bytes
 
-    kind: str
-    cause: str
+    @property
+    def place(self) -> str:
+        return f"{self.file.name}, {self.file.unit} {self.number}"
+
+    def record(self) -> dict[str, Any]:
+        return parse(self.data, self.file.unit)
 
 
-class Rejected(NamedTuple):
-    """How many of a file's rows were left out for one kind of cause, and the first of them."""
+class Rows:
+    """The rows of files, folders and globs end to end, or those of a list of dicts or a datasets.Dataset."""
 
+    def __init__(self, paths: Paths) -> None:
+        self.held_out: list[Path] = []
+        self.files = [IndexedFile(source) for source in find_sources(paths, self._training_files)]
+        self.selection: np.ndarray | None = None  # where each row lies in the files, once some are chosen
+        self._starts = np.cumsum([0, *map(len, self.files)])
+        self.size = sum(file.footer.size for file in self.files)  # in bytes
+        if not len(self):
+            raise DataError("has no rows.", place=self.files[0].name)
+        empty = [file.name for file in self.files if not len(file)]
+        if empty:
+            warn(f"Files with no rows: {len(empty):,} ({some(empty)}).")
+
+    def __len__(self) -> int:
+        return int(self._starts[-1]) if self.selection is None else len(self.selection)
+
+    def __getitem__(self, index: int) -> Row:
+        return self.read(np.array([index]))[0]
+
+    def select(self, indices: np.ndarray) -> Self:
+        selected = copy.copy(self)
+        selected.selection = self._in_files(indices)
+        return selected
+
+    def read(self, indices: np.ndarray) -> list[Row]:
+        owners, in_files = self.owners(indices), self._in_files(indices)
+        by_file = {
+            owner: self.files[owner].read(in_files[owners == owner] - self._starts[owner])
+            for owner in set(owners.tolist())
+        }
+        return [next(by_file[owner]) for owner in owners.tolist()]
+
+    def chunks(self, purpose: str) -> Iterator[np.ndarray]:
+        """Every row's index, a few at a time, with a progress bar."""
+        size = self.chunk_size(512)
+        with Progress(purpose, " rows", len(self)) as progress:
+            for start in range(0, len(self), size):
+                indices = np.arange(start, min(start + size, len(self)))
+                yield indices
+                progress.update(len(indices))
+
+    def each(self, purpose: str) -> Iterator[Row]:
+        for indices in self.chunks(purpose):
+            yield from self.read(indices)
+
+    def chunk_size(self, most: int) -> int:
+        """How many rows to hold at once: long rows make shorter chunks."""
+        return max(1, min(most, _CHUNK_BYTES * int(self._starts[-1]) // self.size))
+
+    def owners(self, indices: Any) -> np.ndarray:
+        """The number of each row's file."""
+        return self._starts.searchsorted(self._in_files(indices), "right") - 1
+
+    def sizes(self) -> list[int]:
+        """How many of the rows each file has."""
+        if self.selection is None:
+            return list(map(len, self.files))
+        return np.bincount(self.owners(np.arange(len(self))), minlength=len(self.files)).tolist()
+
+    def _in_files(self, indices: Any) -> Any:
+        return indices if self.selection is None else self.selection[indices]
+
+    def _training_files(self, files: list[Path]) -> list[Path]:
+        self.held_out += held_out_among(files)
+        return without_held_out(files)
+
+
+def find_sources(paths: Any, choose: Callable[[list[Path]], list[Path]] = list) -> list[Any]:
+    """What `Records` takes: the files, or the rows in memory. `choose` picks among a folder's or a glob's."""
+    if _is_a(paths, "datasets.Dataset"):
+        return [paths]
+    for kind, remedy in _NOT_ROWS.items():
+        if _is_a(paths, kind):
+            raise ValueError(f"paths cannot be this {type(paths).__name__}: {remedy}")
+    given = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
+    if given and isinstance(given[0], Mapping | list):
+        return [given]
+    if not given or not all(isinstance(each, str | os.PathLike) for each in given):
+        raise ValueError(
+            f"paths must be a file, a folder, a glob, or a list of those or of dicts, not {paths!r:.60}"
+        )
+    return list(dict.fromkeys(file for each in given for file in _files_at(each, choose)))
+
+
+def _files_at(pattern: StrPath, choose: Callable[[list[Path]], list[Path]]) -> list[Path]:
+    if local_path(pattern).is_file():
+        return [local_path(pattern)]
+    files = choose(without_side_files(find_files(pattern, _may_hold_rows)))
+    if not files:
+        raise DataError("no JSONL, JSON, Parquet, Arrow or CSV file is there. Check the path.", place=pattern)
+    # Beside JSON or Parquet, an Arrow or CSV file may be more prompts, a copy of them, or a report.
+    kinds = (RECORD_FILE, ARROW_FILE, CSV_FILE)
+    examples = {kind: file.name for file in files for kind in kinds if kind.fullmatch(file.name)}
+    if len(examples) > 1:
+        raise DataError(
+            f"holds files of several formats, such as {some(examples.values())}. "
+            "Say which are prompts, with a glob such as *.jsonl or a list of the files.",
+            place=pattern,
+        )
+    return files
+
+
+def _is_a(thing: object, kind: str) -> bool:
+    """Imports nothing: whoever has such an object has imported its module."""
+    module, _, name = kind.rpartition(".")
+    return isinstance(thing, getattr(sys.modules.get(module), name, ()))
+
+
+def _may_hold_rows(entry: Path) -> bool:
+    return is_visible(entry) and (entry.is_dir() or (is_named_as_rows(entry) and entry.is_file()))
+
+
+class _Footer(NamedTuple):
+    version: list[Any]  # of the data: its stamp and its digest
     rows: int
-    first_number: int
-    first_cause: str
-
-
-class RowFilter(NamedTuple):
-    """Decides, as a file is indexed, which of its rows count.
-
-    For each row of a block, `apply` gives a Rejection or the bytes to store with it. None keeps them all.
-    """
-
-    apply: Callable[["IndexedFile", Block], Sequence[Rejection | bytes] | None]
-    settings: object  # all that the outcomes depend on
-    stores: bool = False
-
-
-class Footer(NamedTuple):
-    stamp: Stamp
-    digest: str
-    rows: int
-    row_bytes: int
+    size: int
     entries_at: int  # past the rows if the index holds them, and else 0
     unit: str
-    rejected: dict[str, Rejected]  # by kind
-    notices: list[str]  # what reading the file warned of, to be said at each opening
-    file: str = ""
+    warnings: list[str]  # from reading the file, to be said at each opening
 
 
 class IndexedFile:
-    """Holds no descriptor between reads, so there may be thousands, and they fork and pickle."""
+    """A file, or rows in memory. It holds no descriptor, so thousands may be open, fork and pickle."""
 
-    def __init__(self, source: Source, row_filter: RowFilter | None = None) -> None:
-        self.name = source.name if isinstance(source, InMemory) else str(source)
-        self._source = source if isinstance(source, InMemory) else source.absolute()
-        self._filter = row_filter
-        self.footer = self._open()
-        for notice in self.footer.notices:
-            warn(notice)
+    def __init__(self, source: Any) -> None:
+        self.path = source.absolute() if isinstance(source, Path) else None
+        self.name = str(source) if self.path else Records(source).name
+        self._source = self.path or source
+        self._open()
+        self.unit = self.footer.unit
+        for text in self.footer.warnings:
+            warn(text)
 
     def __len__(self) -> int:
         return self.footer.rows
 
-    def place(self, number: int) -> str:
-        return f"{self.name}, {self.footer.unit} {number}"
+    def has_changed(self) -> bool:
+        return self.path is not None and stamp(self.path) != self.stamp
 
-    @property
-    def real_path(self) -> str | None:
-        return None if isinstance(self._source, InMemory) else os.path.realpath(self._source)
+    def read(self, ordinals: np.ndarray) -> Iterator[Row]:
+        rows = self._read(ordinals)
+        if rows is None:  # the file was touched, or its index is gone or damaged
+            anew = copy.copy(self)
+            anew._open(rebuild=True)
+            rows = anew._read(ordinals) if (anew.digest, len(anew)) == (self.digest, len(self)) else None
+            if rows is None:
+                raise DataError(
+                    "changed while it was being read, so its rows have moved. "
+                    "Make the dataset again to read it as it is now.",
+                    place=self.name,
+                )
+            vars(self).update(vars(anew))
+        return rows
 
-    def changed(self) -> bool:
-        return isinstance(self._source, Path) and stamp(self._source) != self.footer.stamp
-
-    def read(self, rows: np.ndarray) -> Iterator[tuple[int, bytes]]:
-        """Each row's number in the file and its bytes: JSON, then a newline and what the filter stored."""
-        entries, data = self._read(rows)
-        return zip(entries["number"].tolist(), data, strict=True)
-
-    def ordinals(self, rows: np.ndarray) -> list[int]:
-        entries, _ = self._read(rows)
-        return entries["ordinal"].tolist()
-
-    def _read(self, rows: np.ndarray) -> tuple[np.ndarray, list[bytes]]:
-        found = self._try_to_read(rows)
-        if found is None:  # the file was touched, or the cache was cleared
-            self._reopen()
-            found = self._try_to_read(rows)
-        if found is None:  # the index is damaged
-            self._reopen(rebuild=True)
-            found = self._try_to_read(rows)
-        if found is None:
-            raise self._rows_moved()
-        return found
-
-    def _try_to_read(self, rows: np.ndarray) -> tuple[np.ndarray, list[bytes]] | None:
-        """None if the file or its index is not as it was."""
-        if self.changed():
-            return None
-        footer = self.footer
-        holds_rows = footer.entries_at > 0
+    def _read(self, ordinals: np.ndarray) -> Iterator[Row] | None:
+        holds_rows = self.footer.entries_at > 0
         try:
-            with _mapped(footer.file) as index:
-                entries = np.frombuffer(index, _ENTRY, footer.rows, footer.entries_at)[rows]
+            with _mapped(self._index) as index:
+                entries = np.frombuffer(index, _ENTRY, len(self), self.footer.entries_at)[ordinals]
                 spans = zip(entries["start"].tolist(), entries["size"].tolist(), strict=True)
-                with contextlib.nullcontext(index) if holds_rows else _mapped(str(self._source)) as data:
-                    found = [data[start : start + size] for start, size in spans]
+                with contextlib.nullcontext(index) if holds_rows else _mapped(self._source) as file:
+                    data = [file[start : start + size] for start, size in spans]
         except (OSError, ValueError):  # gone, or shorter than it was
             return None
-        expected = _checksums(footer.stamp, rows, entries, found if holds_rows else [])
-        if (entries["checksum"] != expected).any():
+        expected = self._checksums(ordinals, entries, data if holds_rows else [])
+        if self.has_changed() or (entries["checksum"] != expected).any():
             return None
-        return entries, found
+        return map(Row, [self] * len(data), ordinals.tolist(), entries["number"].tolist(), data)
 
-    def _reopen(self, rebuild: bool = False) -> None:
-        footer = self._open(rebuild)
-        if (footer.digest, footer.rows) != (self.footer.digest, self.footer.rows):
-            raise self._rows_moved()
-        self.footer = footer
-
-    def _rows_moved(self) -> DataError:
-        return DataError(
-            "changed while it was being read, so its rows have moved. "
-            "Make the dataset again to read it as it is now.",
-            place=self.name,
-        )
-
-    def _open(self, rebuild: bool = False) -> Footer:
-        source, settings = self._source, self._filter.settings if self._filter else None
-        if isinstance(source, InMemory):
-            file_stamp, digest = Stamp(0, 0, 0), source.digest()
-            home = _spare_cache() / cache_path("prompts", [], source.name, digest, settings).name
-        else:
-            file_stamp = stamp(source)
-            digest = content_digest([source])  # tells apart two writes within one tick of the clock
+    def _open(self, rebuild: bool = False) -> None:
+        """Saved loader states hold the digest, so its recipe must not change."""
+        if self.path:
+            self.stamp, self.digest = stamp(self.path), content_digest([self.path])
             # Named by path, not by content, so that an edited file's index replaces its old one.
-            home = cache_path("prompts", [], FORMAT, os.path.realpath(source), settings)
-        cached = None if rebuild else _read_footer(home)
-        if cached and (cached.stamp, cached.digest) == (file_stamp, digest):
-            return cached
+            self._index = cache_path("prompts", [], _FORMAT, os.path.realpath(self.path)).absolute()
+        else:
+            digest = hashlib.sha256()
+            for block in Records(self._source).blocks():
+                digest.update(block.data)
+            self.stamp, self.digest = Stamp(0, 0, 0), digest.hexdigest()[:16]
+            self._index = _spare_cache() / f"{self.digest}-{self.name.strip('<>')}"
+        cached = None if rebuild else _read_footer(self._index)
         try:
-            return self._build(home, file_stamp, digest)
+            self.footer = cached if cached and cached.version == [*self.stamp, self.digest] else self._build()
         except OSError as error:
-            if isinstance(source, InMemory):  # it is in the spare folder already
+            if self._index.parent == _spare_cache():
                 raise
             warn(
-                f"The cache {home.parent} cannot be written ({error.strerror}), so files are indexed again "
-                "in each run. Set NBKIT_CACHE to a folder with room."
+                f"The cache {self._index.parent} cannot be written ({error.strerror}), so files are indexed "
+                "again in each run. Set NBKIT_CACHE to a folder with room."
             )
-            return self._build(_spare_cache() / home.name, file_stamp, digest)
+            self._index = _spare_cache() / self._index.name
+            self.footer = self._build()
 
-    def _build(self, home: Path, file_stamp: Stamp, digest: str) -> Footer:
-        scanned, rows, row_bytes, unit = 0, 0, 0, "line"
-        rejected: dict[str, Rejected] = {}
+    def _build(self) -> _Footer:
+        count = size = 0
         with (
-            writing(home) as index,
-            tempfile.SpooledTemporaryFile(8 << 20, dir=str(home.parent)) as all_entries,
-            Progress(f"Indexing {self._source.name}", " rows") as progress,
-            gathered_warnings() as notices,
+            writing(self._index) as index,
+            tempfile.SpooledTemporaryFile(8 << 20, dir=str(self._index.parent)) as all_entries,
+            Progress(f"Indexing {os.path.basename(self.name)}", " rows") as progress,
+            gathered_warnings() as warnings,
         ):
-            blocks = self._source.scan() if isinstance(self._source, InMemory) else scan(self._source)
-            for block in blocks:
-                entries, copies = self._index_block(block, scanned, index, rejected)
-                entries["checksum"] = _checksums(file_stamp, rows + np.arange(len(entries)), entries, copies)
+            records = Records(self._source)
+            for block in records.blocks():
+                entries = np.zeros(len(block.numbers), _ENTRY)
+                entries["start"] = block.starts + (index.tell() if block.offset is None else block.offset)
+                entries["size"], entries["number"] = block.stops - block.starts, block.numbers
+                copies = []
+                if block.offset is None:
+                    index.write(block.data)
+                    copies = block.rows()
+                entries["checksum"] = self._checksums(count + np.arange(len(entries)), entries, copies)
                 all_entries.write(entries.tobytes())
-                scanned += len(block.numbers)
-                rows += len(entries)
-                row_bytes += int(entries["size"].sum())
-                unit = block.unit
-                progress.update(len(block.numbers))
-            footer = Footer(file_stamp, digest, rows, row_bytes, index.tell(), unit, rejected, notices)
+                count, size = count + len(entries), size + len(block.data)
+                progress.update(len(entries))
+            footer = _Footer([*self.stamp, self.digest], count, size, index.tell(), records.unit, warnings)
             all_entries.seek(0)
             shutil.copyfileobj(all_entries, index)
-            text = json.dumps([FORMAT, *footer]).encode()
+            text = json.dumps(footer).encode()
             index.write(text + _TAIL.pack(len(text), zlib.crc32(text)))
-        return footer._replace(file=str(home.absolute()))
+        return footer
 
-    def _index_block(
-        self, block: Block, first_ordinal: int, index: BinaryIO, rejected: dict[str, Rejected]
-    ) -> tuple[np.ndarray, list[bytes]]:
-        """The entries of a block's kept rows, and the copies of them that this wrote to the index."""
-        entries = np.zeros(len(block.numbers), _ENTRY)
-        entries["start"] = block.starts + (block.offset or 0)
-        entries["size"] = block.stops - block.starts
-        entries["number"] = block.numbers
-        entries["ordinal"] = first_ordinal + np.arange(len(entries))
-        outcomes = self._filter.apply(self, block) if self._filter else None
-        if outcomes:
-            _count_rejections(block, outcomes, rejected)
-            entries = entries[[isinstance(outcome, bytes) for outcome in outcomes]]
-        stores = self._filter is not None and self._filter.stores
-        if block.offset is not None and not stores:  # the rows can be read where they lie
-            return entries, []
-        pairs = zip(block.rows(), outcomes or [b""] * len(entries), strict=True)
-        copies = [row + b"\n" + stored for row, stored in pairs if isinstance(stored, bytes)]
-        entries["size"] = [len(copy) for copy in copies]
-        entries["start"] = index.tell() + np.cumsum(entries["size"]) - entries["size"]
-        index.writelines(copies)
-        return entries, copies
+    def _checksums(self, ordinals: np.ndarray, entries: np.ndarray, copies: list[bytes]) -> np.ndarray:
+        bits = random_bits(derive_key(*self.stamp), ordinals)
+        for column in _COLUMNS:
+            bits = random_bits(bits, entries[column])
+        if copies:
+            bits ^= np.array([zlib.crc32(row) for row in copies], np.uint64)
+        return bits.astype(np.uint32)
 
 
-def _count_rejections(
-    block: Block, outcomes: Sequence[Rejection | bytes], rejected: dict[str, Rejected]
-) -> None:
-    for number, outcome in zip(block.numbers.tolist(), outcomes, strict=True):
-        if isinstance(outcome, Rejection):
-            so_far = rejected.get(outcome.kind) or Rejected(0, number, outcome.cause)
-            rejected[outcome.kind] = Rejected(so_far.rows + 1, so_far.first_number, so_far.first_cause)
-
-
-def _checksums(file_stamp: Stamp, rows: np.ndarray, entries: np.ndarray, copies: list[bytes]) -> np.ndarray:
-    bits = random_bits(derive_key(*file_stamp), rows)
-    for column in _COLUMNS:
-        bits = random_bits(bits, entries[column])
-    if copies:
-        bits ^= np.array([zlib.crc32(copy) for copy in copies], np.uint64)
-    return bits.astype(np.uint32)
-
-
-def _read_footer(home: Path) -> Footer | None:
-    """None for an index that is absent, damaged or of another format: it is only a cache."""
-    try:
-        with _mapped(home) as index:
-            size, checksum = _TAIL.unpack(index[-_TAIL.size :])
-            text = index[-_TAIL.size - min(size, 1 << 20) : -_TAIL.size]
-        if zlib.crc32(text) != checksum:
-            return None
-        version, *values = json.loads(text)
-    except (OSError, ValueError, struct.error):
-        return None
-    if version != FORMAT:
-        return None
-    footer = Footer(*values)  # JSON has made lists of its tuples
-    rejected = {kind: Rejected(*each) for kind, each in footer.rejected.items()}
-    return footer._replace(stamp=Stamp(*footer.stamp), rejected=rejected, file=str(home.absolute()))
+def _read_footer(path: Path) -> _Footer | None:
+    """None for an index that is absent or damaged: it is only a cache."""
+    with contextlib.suppress(OSError, ValueError, TypeError, struct.error), _mapped(path) as index:
+        size, checksum = _TAIL.unpack(index[-_TAIL.size :])
+        text = index[-_TAIL.size - min(size, 1 << 20) : -_TAIL.size]
+        if zlib.crc32(text) == checksum:
+            return _Footer(*json.loads(text))
+    return None
 
 
 @contextlib.contextmanager
-def _mapped(path: str | Path) -> Iterator[mmap.mmap]:
+def _mapped(path: Path) -> Iterator[mmap.mmap]:
     # Slicing a map keeps the GIL. A read for each row would give it up, and wait to get it back.
     with open(path, "rb", 0) as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         if hasattr(mmap, "MADV_RANDOM"):
@@ -272,6 +336,7 @@ def _mapped(path: str | Path) -> Iterator[mmap.mmap]:
 
 @functools.cache
 def _spare_cache() -> Path:
+    """For rows in memory, or where the cache cannot be written. It lasts as long as the process."""
     folder = tempfile.mkdtemp(prefix="nbkit-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return Path(folder)

@@ -1,44 +1,193 @@
 """Batches of prompts for an RL run.
 
-An epoch is one seeded shuffle of all the rows, so a file sorted by topic is mixed from the first batch.
-A rank reads only its own rows, through the index, and tokenises a few hundred at a time: each prompt
-once an epoch, on every core, while the next ones are being parsed.
+The sampler says which prompts a global batch holds, and a rank reads only its share of them. It tokenises a
+few hundred at a time, and sends them end to end, to be padded and repeated where they arrive.
 """
 
-import hashlib
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
-from functools import cached_property
-from typing import Any, Self
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar, Self, TypedDict
 
 import numpy as np
-from torch.utils.data import IterableDataset
+import torch
+from torch.utils.data import get_worker_info
 
 from nbkit.core.errors import check_int, some, warn
-from nbkit.prompts.batch import PromptBatch
-from nbkit.prompts.dataset import RLJSONLDataset, reader_of
-from nbkit.prompts.rows import row_numbers
-from nbkit.prompts.sampler import Sampler
-from nbkit.prompts.schedule import Schedule
-from nbkit.prompts.state import STATE_FORMAT, load_schedule, schedule_state
-from nbkit.prompts.stream import Stream
-from nbkit.prompts.weighted import WeightedSchedule, weighted
-from nbkit.prompts.weights import Groups, Weights, file_quotas, file_shares, groups_of
-from nbkit.runtime.cursor import Cursor
-from nbkit.runtime.device import Device
-from nbkit.runtime.ranks import resolve_rank
-from nbkit.runtime.state import check_fingerprint, check_state
+from nbkit.core.order import ranges
+from nbkit.formats.records import Record
+from nbkit.prompts.dataset import RLJSONLDataset, prompt_numbers
+from nbkit.prompts.grpo import feed_grpo
+from nbkit.prompts.render import Prompt
+from nbkit.prompts.sampler import Schedule, Shuffle, WeightedSchedule, load_schedule
+from nbkit.prompts.weights import Groups, Weights
+from nbkit.runtime.device import Compact, Device
+from nbkit.runtime.loader import Loader, Settings, Stream, check_fingerprint
+
+_WARY_STEPS = 8
+_QUOTAS = "weights (as draws an epoch)"
 
 
-class PromptLoader(IterableDataset[PromptBatch]):
-    """Each iteration is one epoch of PromptBatch dicts, and every rank gets `len(loader)` of them.
+class PromptBatch(TypedDict):
+    """A plain dict. Every value has a row for each prompt and each member of its group.
+
+    `input_ids` and `attention_mask` are int64 [rows, length]. `index` is int64 [rows], the prompt's
+    number in the dataset. `truncated` is bool [rows]. `records` are the rows as written, for the reward
+    function.
+    """
+
+    input_ids: torch.Tensor
+    attention_mask: torch.Tensor
+    index: torch.Tensor
+    truncated: torch.Tensor
+    records: list[Record]
+
+
+@dataclass
+class PromptStream(Stream):
+    dataset: RLJSONLDataset
+    settings: Settings
+    shuffle: Shuffle  # what the run began as
+    groups: Groups
+    shares: np.ndarray | None  # the weights that it began with
+    sampler: Shuffle | Schedule  # what is in force
+    rank: int
+    world_size: int
+    group_size: int
+    background: bool
+
+    def length(self, epoch: int) -> int:
+        first_step, draws = self.sampler.extent(epoch)
+        return first_step - (-draws // self.shuffle.global_batch)
+
+    def batches(self, epoch: int, positions: range) -> Iterator[Compact]:
+        size = self.shuffle.global_batch // self.world_size  # only an epoch's last batch is shorter
+        steps_in_chunk = max(1, self.dataset._chunk_size // size)
+        # A later epoch is begun ahead and may never be asked for, and one change is often followed by
+        # another. So those start a batch at a time, and whole chunks are not made only to be thrown away.
+        wary = min(_WARY_STEPS, steps_in_chunk) if epoch or isinstance(self.sampler, Schedule) else 0
+        background = self.background and not get_worker_info()
+        for steps, run, ahead in (
+            (positions[:wary], 1, False),
+            (positions[wary:], steps_in_chunk, background),
+        ):
+            draws = (
+                self._own_draws(epoch, steps[first : first + run]) for first in range(0, len(steps), run)
+            )
+            for chunk in self.dataset._chunks(self.sampler.draw(epoch, draws), ahead):
+                for start in range(0, len(chunk.indices), size):
+                    part = slice(start, start + size)
+                    batch = self._compact(chunk.indices[part], chunk.prompts[part])
+                    if start == 0:  # a chunk that was only prefetched is not counted
+                        batch.on_taken = partial(self.dataset._tally, chunk)
+                    yield batch
+
+    def fingerprint(self) -> dict[str, Any]:
+        """Saved states hold these keys, as worded."""
+        shuffle, quotas = self.shuffle, self.shuffle.quotas
+        # With a selection a state has the weights, whether or not the selection lets them be quotas.
+        has_quotas = quotas is not None and self.dataset._selection is None
+        return self.dataset._fingerprint() | {
+            "the global batch (batch_size × ranks)": shuffle.global_batch,
+            "group_size": self.group_size,
+            "shuffle": shuffle.is_shuffled,
+            "seed": shuffle.seed,
+            "pad_to": self.settings["pad_to"],
+            "by": self.groups.by,
+            "weights": None if self.shares is None or has_quotas else self.shares.tolist(),
+            _QUOTAS: list(quotas) if quotas and has_quotas else None,
+        }
+
+    def state(self, position: int) -> dict[str, Any]:
+        return (
+            {"format": 1}
+            if self.sampler is self.shuffle
+            else {"format": 2, "schedule": self.schedule().state()}
+        )
+
+    def resumed(self, state: Mapping[str, Any]) -> Self:
+        # The dataset has had its say on its own part.
+        check_fingerprint({**state["fingerprint"], **self.dataset._fingerprint()}, self.fingerprint())
+        if state["format"] == 1:
+            return self if self.sampler is self.shuffle else replace(self, sampler=self.shuffle)
+        groups = self.groups
+        return replace(self, sampler=load_schedule(state, self.shuffle, groups.of_prompt, len(groups.names)))
+
+    def schedule(self, *place: int) -> Schedule:
+        """What is in force, as a schedule. Given an epoch and a step, it is the one that starts there."""
+        if isinstance(self.sampler, Schedule):
+            return self.sampler.from_step(*place) if place else self.sampler
+        schedule = self.shuffle.from_step(*place)
+        return schedule if self.shares is None else schedule.weighted(self.groups.of_prompt, self.shares)
+
+    def _own_draws(self, epoch: int, steps: range) -> np.ndarray:
+        """This rank's share of those steps, as positions among the draws that the sampler knows of."""
+        first_step, draws = self.sampler.extent(epoch)
+        batch, ranks = self.shuffle.global_batch, self.world_size
+        firsts = (np.arange(steps.start, steps.stop, steps.step) - first_step) * batch
+        # The last batch is short, and is shared out evenly. If it has fewer prompts than there are ranks,
+        # it runs on past the epoch's end: a rank with nothing would leave the others waiting.
+        counts = np.clip(draws - firsts, ranks, batch)
+        starts, stops = (firsts + counts * rank // ranks for rank in (self.rank, self.rank + 1))
+        return ranges(starts, stops - starts)
+
+    def _compact(self, indices: np.ndarray, prompts: list[Prompt]) -> Compact:
+        lengths = np.array([len(prompt.ids) for prompt in prompts])
+        truncated = np.array(["truncated" in prompt.notes for prompt in prompts])
+        by_prompt = lengths.cumsum() - lengths, lengths, indices, truncated
+        tokens = np.concatenate([prompt.ids for prompt in prompts]).view(np.int32)
+        longest = int(lengths.max())
+        widen = partial(
+            _widen,
+            records=[prompt.record for prompt in prompts for _ in range(self.group_size)],
+            longest=longest,
+            width=self.settings["pad_to"] or longest,
+            pad_id=self.dataset.pad_token_id,
+            on_left=self.dataset._padding_side == "left",
+        )
+        return Compact((tokens, *(array.repeat(self.group_size) for array in by_prompt)), None, widen)
+
+
+def _widen(
+    tokens: torch.Tensor,
+    starts: torch.Tensor,
+    lengths: torch.Tensor,
+    index: torch.Tensor,
+    truncated: torch.Tensor,
+    *,
+    records: list[Record],
+    longest: int,
+    width: int,
+    pad_id: int,
+    on_left: bool,
+) -> PromptBatch:
+    """Row i is tokens[starts[i]:][:lengths[i]]. Masks come from lengths, as a pad may also end a turn."""
+    within = torch.arange(longest, device=tokens.device) - (longest - lengths[:, None] if on_left else 0)
+    mask = (within >= 0) & (within < lengths[:, None])
+    # A gather, because assigning through a mask would wait for the device to count it.
+    ids = torch.where(mask, tokens.long().take((starts[:, None] + within) * mask), pad_id)
+    pad = partial(torch.nn.functional.pad, pad=(width - longest, 0) if on_left else (0, width - longest))
+    return PromptBatch(
+        input_ids=pad(ids, value=pad_id),
+        attention_mask=pad(mask.long()),
+        index=index,
+        truncated=truncated,
+        records=records,
+    )
+
+
+class PromptLoader(Loader[PromptStream]):
+    """Each loop is one epoch of PromptBatch dicts, and every rank gets `len(loader)` of them.
+
+        for batch in PromptLoader(dataset, batch_size=8, group_size=4):
+            completions = model.generate(batch["input_ids"], attention_mask=batch["attention_mask"])
 
     Args:
-        dataset: The RLJSONLDataset to draw from.
+        dataset: The RLJSONLDataset to draw from. Closing the loader leaves it open.
         batch_size: Prompts in a rank's batch. The batch has `batch_size × group_size` rows.
         group_size: Copies of each prompt, side by side and on one rank, as GRPO needs.
         shuffle: Whether each epoch is a new shuffle of all the rows, or is in file order.
-        seed: Chooses the shuffles. Give every rank the same one.
+        seed: Chooses the shuffles. Give every rank the same one. None is a loaded state's, or else 0.
         pad_to: A fixed length, no less than the dataset's max_seq_length. None pads to a batch's longest.
         weights: Each file's share of an epoch: a number for each of `dataset.paths`, or a mapping from
             those paths or their file names. None draws every row once.
@@ -49,6 +198,10 @@ class PromptLoader(IterableDataset[PromptBatch]):
         device: Where the batches arrive. "auto" is the accelerator if there is one, and else the CPU.
     """
 
+    KIND = "prompt"
+    NEWEST_FORMAT = 2  # format 1 has no schedule, and is still written by a loader that needs none
+    DEFAULTS: ClassVar[Settings] = {"seed": 0}
+
     def __init__(
         self,
         dataset: RLJSONLDataset,
@@ -56,7 +209,7 @@ class PromptLoader(IterableDataset[PromptBatch]):
         *,
         group_size: int = 1,
         shuffle: bool = True,
-        seed: int = 0,
+        seed: int | None = None,
         pad_to: int | None = None,
         weights: Weights | None = None,
         by: str | None = None,
@@ -67,172 +220,136 @@ class PromptLoader(IterableDataset[PromptBatch]):
     ) -> None:
         if not isinstance(dataset, RLJSONLDataset):
             raise ValueError(f"dataset must be an RLJSONLDataset, not {type(dataset).__name__}")
-        if pad_to is not None and check_int("pad_to", pad_to) < dataset.max_seq_length:
-            raise ValueError(
-                f"pad_to={pad_to} has no room for a prompt of max_seq_length={dataset.max_seq_length}"
-            )
-        if weights is not None and not shuffle:
-            raise ValueError("weights need shuffle=True")
-        if by is not None and not (by and isinstance(by, str)):
-            raise ValueError(f'by must be a field\'s name or a path such as "extra_info.level", not {by!r}')
         self.dataset = dataset
-        reader = reader_of(dataset)
-        rows = reader.rows
-        are_whole_files = rows.selection is None and by is None
-        sampler = Sampler(
-            [len(file) for file in rows.files] if are_whole_files else [len(rows)],
-            check_int("batch_size", batch_size),
-            *resolve_rank(rank, world_size),
-            seed=check_int("seed", seed, least=0),
-            shuffle=bool(shuffle),
-        )
-        self._reader, self._by = reader, by
-        self._shares: np.ndarray | None = None  # the weights that it was made with
-        self._start: Sampler | Schedule = sampler
-        if by is not None:
-            self._groups = groups_of(reader, by)  # a wrong field shows now, and not at the first set_weights
-        if weights is not None and are_whole_files:
-            names = [file.name for file in rows.files]
-            self._shares = file_shares(weights, names, sampler.sizes)
-            sampler = self._start = replace(sampler, quotas=file_quotas(self._shares, names, len(rows)))
-        elif weights is not None:
-            self._shares = self._groups.shares(weights)
-            self._start = weighted(Schedule.starting(sampler), self._groups.of_row, self._shares)
-        self._sampler = sampler
-        self._stream = Stream(
-            reader,
-            self._start,
-            batch_size=sampler.batch_size,
-            group_size=check_int("group_size", group_size),
-            pad_to=None if pad_to is None else int(pad_to),
-            background=bool(prefetch),
-        )
-        self._cursor = Cursor(
-            self._stream,
-            sampler.steps,
-            prefetch=prefetch,
-            device=device,
-            world_size=sampler.world_size,
-            detected=rank is None and world_size is None,
-        )
+        self._batch_size = check_int("batch_size", batch_size)
+        self._group_size = check_int("group_size", group_size)
+        self._is_shuffled = bool(shuffle)
+        self._groups: dict[str | None, Groups] = {}  # kept, since grouping by a field reads every row
+        self._empty_groups: set[str] = set()
         self._warned_of_repeats = False
-        self._known_to_be_empty: set[str] = set()
-        self._check_last_batch(sampler.total)
+        settings = {"seed": seed, "pad_to": pad_to, "weights": weights, "by": by}
+        super().__init__(settings, rank=rank, world_size=world_size, prefetch=prefetch, device=device)
+        self._warn_of_repeats(len(dataset))
 
     def __len__(self) -> int:
-        return self._stream.plan.steps
-
-    def __iter__(self) -> Iterator[PromptBatch]:
-        return iter(self._cursor)
+        """The batches in a whole epoch of the prompts that are still in."""
+        return -(-self._stream.sampler.total // self._stream.shuffle.global_batch)
 
     @property
     def epoch(self) -> int:
         """How many epochs are behind it, so `while loader.epoch < 3` also works after a resume."""
-        place = self._cursor.place
-        return place.epoch + 1 if place.position >= self._stream.plan.steps_in(place.epoch) else place.epoch
+        return self._next_step()[0]
 
     def exclude(self, indices: Iterable[int]) -> None:
         """Never draw these prompts again, from the very next batch. Call it alike on every rank at one step.
 
+            loader.exclude(batch["index"][always_solved])
+
         `indices` are numbers in the dataset, as in `batch["index"]`, or a bool for each of its prompts.
         Batches stay full, so epochs get shorter.
         """
-        self._cursor.check_no_workers("exclude", "Use dataset.select")
-        rows = row_numbers(indices, len(self._reader))
-        plan = self._stream.plan
-        is_news = plan.included[rows].any() if isinstance(plan, Schedule) else rows.size
-        if is_news:
-            self._change(self._schedule_here().without(rows))
+        self._check_no_workers("exclude", "Use dataset.select")
+        prompts = prompt_numbers(indices, len(self.dataset))
+        if self._included()[prompts].any():
+            self._change(self._stream.schedule(*self._next_step()).without(prompts))
 
     def set_weights(self, weights: Weights | None) -> None:
         """Draw by other weights, from the very next batch. Call it alike on every rank at one step.
 
+            loader.set_weights({"easy": 1, "hard": 3})
+
         `weights` takes whatever the loader's own does. Each file or value goes on with its pass.
         """
-        self._cursor.check_no_workers("set_weights", "Set them before the workers start")
-        if weights is not None and not self._sampler.shuffle:
-            raise ValueError("weights need shuffle=True")
-        shares = None if weights is None else self._groups.shares(weights)
-        here = self._schedule_here()
+        self._check_no_workers("set_weights", "Set them before the workers start")
+        groups = self._stream.groups
+        shares, schedule = self._shares(groups, weights), self._stream.schedule(*self._next_step())
         if shares is None:
-            if isinstance(here, WeightedSchedule):
-                self._change(here.unweighted())
-        elif not (isinstance(here, WeightedSchedule) and np.array_equal(shares, here.weights)):
-            self._change(weighted(here, self._groups.of_row, shares))
+            if isinstance(schedule, WeightedSchedule):
+                self._change(schedule.unweighted())
+        elif not (isinstance(schedule, WeightedSchedule) and np.array_equal(shares, schedule.weights)):
+            self._change(schedule.weighted(groups.of_prompt, shares))
 
-    def state_dict(self) -> dict[str, Any]:
-        """Where the loader stands, as plain JSON. Any rank's state serves for all."""
-        plan = self._stream.plan
-        if isinstance(plan, Sampler):
-            return self._cursor.state("prompt", self._fingerprint)
-        head = self._cursor.state("prompt", self._fingerprint, format=STATE_FORMAT)
-        return head | {"schedule": schedule_state(plan)}
+    def _open(self, settings: Settings) -> PromptStream:
+        dataset, pad_to = self.dataset, settings["pad_to"]
+        if pad_to is not None and (pad_to := check_int("pad_to", pad_to)) < dataset.max_seq_length:
+            raise ValueError(
+                f"pad_to={pad_to} has no room for a prompt of max_seq_length={dataset.max_seq_length}"
+            )
+        groups = self._groups_by(settings["by"])
+        shares = self._shares(groups, settings["weights"])
+        sizes, is_by_file = tuple(dataset._rows.sizes()), groups.by is None and dataset._has_every_row()
+        quotas = _quotas(shares, len(dataset)) if shares is not None and is_by_file else None
+        seed = check_int("seed", settings["seed"], least=0)
+        shuffle = Shuffle(sizes, self._batch_size * self.world_size, seed, self._is_shuffled, quotas)
+        weights = None if shares is None else dict(zip(groups.names, shares.tolist(), strict=True))
+        stream = PromptStream(
+            dataset,
+            {"seed": seed, "pad_to": pad_to, "by": groups.by, "weights": weights},
+            shuffle,
+            groups,
+            shares,
+            shuffle,
+            self.rank,
+            self.world_size,
+            self._group_size,
+            background=bool(self.prefetch),
+        )
+        # Quotas would never draw a file that weighs under one row an epoch. Taking turns does.
+        if shares is not None and (quotas is None or np.count_nonzero(quotas) < np.count_nonzero(shares)):
+            stream.sampler = stream.schedule(0, 0)
+        return stream
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from `state`, which state_dict() returned.
+    def _saved_settings(self, state: Mapping[str, Any]) -> Settings:
+        saved = state["fingerprint"]
+        self.dataset._check_fingerprint(saved)  # first, as the weights make sense only for the same prompts
+        shares = saved.get("weights") or saved.get(_QUOTAS)
+        weights = shares and dict(zip(self._groups_by(saved.get("by")).names, shares, strict=False))
+        return {name: saved.get(name) for name in ("seed", "pad_to", "by")} | {"weights": weights}
 
-        The data and the settings must be as they were. The number of ranks may differ, if
-        `batch_size × world_size` does not. The state's exclusions and weights replace the loader's.
-        """
-        self._cursor.check_open()
-        check_state(state, "prompt", newest=STATE_FORMAT)
-        check_fingerprint(state["fingerprint"], self._fingerprint)
-        plan = self._start if state["format"] == 1 else load_schedule(state, self._sampler, self._groups)
-        place = state["epoch"], state["position"]
-        if plan is self._stream.plan:
-            self._cursor.seek(*place)
-        else:
-            self._follow(plan, at=place)
+    def _feed_grpo(self, trainer: Any, eval_loader: "PromptLoader | None") -> None:
+        feed_grpo(trainer, self, eval_loader)
 
-    def close(self) -> None:
-        """End the background threads. The dataset stays open, since other loaders may share it."""
-        self._cursor.close()
+    def _groups_by(self, by: str | None) -> Groups:
+        if by is not None and not (by and isinstance(by, str)):
+            raise ValueError(f'by must be a field\'s name or a path such as "extra_info.level", not {by!r}')
+        if by not in self._groups:
+            self._groups[by] = Groups(self.dataset._rows, by)
+        return self._groups[by]
 
-    def __enter__(self) -> Self:
-        return self
+    def _shares(self, groups: Groups, weights: Weights | None) -> np.ndarray | None:
+        if weights is not None and not self._is_shuffled:
+            raise ValueError("weights need shuffle=True")
+        return None if weights is None else groups.shares(weights)
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def _included(self) -> np.ndarray:
+        sampler = self._stream.sampler
+        return sampler.included if isinstance(sampler, Schedule) else np.ones(sampler.total, bool)
 
-    def _schedule_here(self) -> Schedule:
-        """What is in force, as a schedule that starts at the next batch."""
-        plan, place = self._stream.plan, self._cursor.place
-        # An epoch's end is the next one's start, which is where a resumed loader would stand.
-        epoch = self.epoch
-        step = place.position if epoch == place.epoch else 0
-        if isinstance(plan, Schedule):
-            return plan.at(epoch, step)
-        schedule = Schedule.starting(plan, epoch, step)
-        return schedule if self._shares is None else weighted(schedule, self._groups.of_row, self._shares)
+    def _next_step(self) -> tuple[int, int]:
+        """An epoch's end is the next one's start, which is where a resumed loader would stand."""
+        epoch, position = self._place.epoch, self._place.position
+        return (epoch + 1, 0) if position >= self._stream.length(epoch) else (epoch, position)
 
     def _change(self, schedule: Schedule) -> None:
         if not schedule.total:
             raise ValueError("this would exclude every prompt, and leave none to draw. Nothing was changed.")
         if isinstance(schedule, WeightedSchedule):
-            self._check_groups(schedule.weights, schedule.group_sizes)
-        self._check_last_batch(schedule.left)
-        self._check_last_batch(schedule.total)
-        self._follow(schedule)
+            is_empty = (schedule.weights > 0) & (schedule.sizes == 0)
+            empty = {repr(self._stream.groups.names[group]) for group in np.flatnonzero(is_empty)}
+            if not schedule.weights[~is_empty].any():
+                raise ValueError(
+                    f"every prompt of {some(sorted(empty))} would be excluded, and nothing else has any "
+                    "weight. Nothing was changed."
+                )
+            if news := sorted(empty - self._empty_groups):
+                warn(f"Every prompt of {some(news)} is excluded, so the others share its weight.")
+            self._empty_groups = empty
+        self._warn_of_repeats(schedule.left)
+        self._warn_of_repeats(schedule.total)
+        self._follow(replace(self._stream, sampler=schedule))
 
-    def _follow(self, plan: Sampler | Schedule, at: tuple[int, int] | None = None) -> None:
-        stream = replace(self._stream, plan=plan)
-        self._cursor.replace(stream, plan.steps_in, at=at)
-        self._stream = stream
-
-    def _check_groups(self, weights: np.ndarray, sizes: np.ndarray) -> None:
-        names = {self._groups.names[group] for group in np.flatnonzero((weights > 0) & (sizes == 0))}
-        if not weights[sizes > 0].any():
-            raise ValueError(
-                f"every prompt of {some(map(repr, sorted(names)))} would be excluded, and nothing else has "
-                "any weight. Nothing was changed."
-            )
-        news = sorted(names - self._known_to_be_empty)
-        if news:
-            warn(f"Every prompt of {some(map(repr, news))} is excluded, so the others share its weight.")
-        self._known_to_be_empty = names
-
-    def _check_last_batch(self, draws: int) -> None:
-        ranks, left = self._sampler.world_size, draws % self._sampler.global_batch
+    def _warn_of_repeats(self, draws: int) -> None:
+        ranks, left = self.world_size, draws % self._stream.shuffle.global_batch
         if 0 < left < ranks and not self._warned_of_repeats:
             warn(
                 f"An epoch's last batch has {left} prompts for {ranks} ranks, so "
@@ -240,35 +357,7 @@ class PromptLoader(IterableDataset[PromptBatch]):
             )
             self._warned_of_repeats = True
 
-    @cached_property
-    def _groups(self) -> Groups:
-        return groups_of(self._reader, self._by)
 
-    @cached_property
-    def _fingerprint(self) -> dict[str, Any]:
-        """Saved states hold these keys, as worded."""
-        reader, sampler = self._reader, self._sampler
-        digests = "".join(file.footer.digest for file in reader.rows.files)
-        settings = reader.rendering() | {
-            "the data": hashlib.sha256(digests.encode()).hexdigest()[:16],
-            "the number of prompts": len(reader),
-            "the tokenizer": reader.renderer.tokenizer.fingerprint,
-            "max_seq_length": reader.limit,
-            "overlong": reader.overlong,
-            "truncation_side": reader.truncation_side,
-            "padding_side": reader.padding.side,
-            "pad_to": self._stream.pad_to,
-            "the global batch (batch_size × ranks)": sampler.global_batch,
-            "group_size": self._stream.group_size,
-            "seed": sampler.seed,
-            "shuffle": sampler.shuffle,
-            "weights (as draws an epoch)": sampler.quotas,
-        }
-        if reader.rows.selection is not None:
-            selection = reader.rows.selection.astype("<i8").tobytes()
-            settings["the selection"] = hashlib.sha256(selection).hexdigest()[:16]
-        if self._by is not None:
-            settings["by"] = self._by
-        if self._shares is not None and sampler.quotas is None:
-            settings["weights"] = self._shares.tolist()
-        return settings
+def _quotas(shares: np.ndarray, total: int) -> tuple[int, ...]:
+    """An epoch's draws from each file, in whole rows that add up to `total`."""
+    return tuple(np.diff(np.rint(shares.cumsum() / shares.sum() * total), prepend=0).astype(int).tolist())

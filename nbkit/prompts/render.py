@@ -1,48 +1,86 @@
-"""From a record to token ids: the prompt's field, the chat template, and one BOS."""
+"""From a row to token ids: the prompt's field, its answer kept apart, the chat template, and one BOS."""
 
+import dataclasses
+import hashlib
+import itertools
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from nbkit.core.files import StrPath
+from nbkit.core.names import fold
 from nbkit.formats.chat import SYSTEM_ROLES, Chat, Message, text_of
-from nbkit.formats.fields import EmptyField, Field, check_field, content_of
+from nbkit.formats.fields import ANSWER_FIELDS, EmptyField, Field, Location, check_field, prompt_of
+from nbkit.formats.records import Record
 from nbkit.formats.template import Template
 from nbkit.formats.tokenizer import Tokenizer
+from nbkit.prompts.index import Row
+
+TRUTH_FIELDS = ("ground_truth", "reward_model", "final_answer", "answer", "solution", "label", "target")
+# Beside those, what public datasets call the thing that a completion is graded against.
+_GRADING_FIELD = re.compile(
+    r".*(answer|solution|truth).*|gold|reference|verification_info|tests?(_list|_cases)?"
+)
+_LONGEST_TEXT = 1_000_000  # characters that are tokenised whole
+_NO_IDS = np.empty(0, np.uint32)
 
 
-@dataclass(slots=True)
+@dataclasses.dataclass(slots=True)
 class Prompt:
-    record: dict[str, Any]
+    record: Record
     content: str | Chat
-    first_of_several: bool = False
-    special: str = ""  # a special token that the user's own text spells out
-    text: str = ""  # as rendered
-    ids: Sequence[int] = ()
-    cut: bool = False
+    used: list[Location]  # what of the record the content was made of
     answer: Sequence[Message] = ()  # the assistant's closing turns, which are kept out of `content`
+    notes: dict[str, str] = dataclasses.field(default_factory=dict)  # what a user should know, by kind
+    text: str = ""  # as rendered
+    ids: np.ndarray = dataclasses.field(default_factory=lambda: _NO_IDS)
 
     @property
     def user_text(self) -> str:
         """What the record says, without any template or the assistant's earlier turns."""
         if isinstance(self.content, str):
             return self.content
-        return "\n".join(
-            text_of(message) for message in self.content.messages if message["role"] != "assistant"
-        )
+        return "\n".join(text_of(turn) for turn in self.content.messages if turn["role"] != "assistant")
+
+    @property
+    def has_answer(self) -> bool:
+        return bool(self.answer) or self._holds_answer(self.record, ())
+
+    def _holds_answer(self, fields: Record, path: Location) -> bool:
+        for key, value in fields.items():
+            if (*path, key) not in self.used and value not in (None, "", [], {}):
+                if fold(key) in (*TRUTH_FIELDS, *ANSWER_FIELDS) or _GRADING_FIELD.fullmatch(fold(key)):
+                    return True
+                if isinstance(value, dict) and self._holds_answer(value, (*path, key)):
+                    return True
+        return False
 
 
-def read_prompt(record: dict[str, Any], field: Field, unit: str = "") -> Prompt:
-    content = content_of(record, field, unit)
+def truth_of(record: Record) -> Any:
+    """What a reward function would compare with, or None if the record has no usual field for it."""
+    fields = {fold(key): value for key, value in record.items() if value is not None}
+    value = next((fields[name] for name in TRUTH_FIELDS if name in fields), None)
+    return value.get("ground_truth", value) if isinstance(value, dict) else value  # as in verl's layout
+
+
+def read_prompt(record: Record, field: Field, unit: str = "") -> Prompt:
+    used: list[Location] = []
+    content = prompt_of(record, field, unit, used)
     if isinstance(content, str):
-        return Prompt(record, content)
+        return Prompt(record, content, used)
     if isinstance(content, list):  # the later turns follow answers that the model has yet to give
-        return Prompt(record, content[0], first_of_several=len(content) > 1)
-    asking = (message for message in content.messages if message["role"] not in (*SYSTEM_ROLES, "assistant"))
-    if not any(text_of(message).strip() for message in asking):
+        if len(content) == 1:
+            return Prompt(record, content[0], used)
+        return Prompt(record, content[0], [(*used[0], 0)], notes={"first_turn": ""})
+    asking = [turn for turn in content.messages if turn["role"] not in (*SYSTEM_ROLES, "assistant")]
+    if not any(text_of(turn).strip() for turn in asking):
         raise EmptyField("the chat's user turns are empty or missing. Fill one in.")
+    if asking[-1]["role"] == "user" and not text_of(asking[-1]).strip():
+        raise EmptyField("the user's last turn is empty, so the chat asks nothing. Fill it in.")
     chat, answer = _split_answer(content)
-    return Prompt(record, chat, answer=answer)
+    return Prompt(record, chat, used, answer)
 
 
 def _split_answer(chat: Chat) -> tuple[Chat, list[Message]]:
@@ -58,6 +96,8 @@ def _split_answer(chat: Chat) -> tuple[Chat, list[Message]]:
 
 
 class Renderer:
+    """`read` makes a prompt of a row, `render` gives its text, and `encode` sets its ids."""
+
     def __init__(
         self,
         tokenizer: Any,
@@ -74,46 +114,95 @@ class Renderer:
         self.field = check_field(field)
         self.tokenizer = Tokenizer(tokenizer)
         given = {"chat_template": chat_template, "template_options": template_options}
-        self.chat_arguments = [name for name, value in given.items() if value]
-        self._continues = options.get("continue_final_message")  # None leaves it to each row
+        self.chat_arguments = " and ".join(name for name, value in given.items() if value)
         self.as_chat = as_chat or system_prompt is not None
         self.system_prompt = system_prompt
         self.template = Template(self.tokenizer, chat_template, {"add_generation_prompt": True, **options})
+        self.before, self.after = self.tokenizer.frame  # of a plain text. A template writes its own.
+        self._continues = options.get("continue_final_message")  # None leaves it to each row
         self._markers = self.tokenizer.markers(self.template.source)
-        # What the tokenizer puts around a plain text. A template writes its own.
-        [bare] = self.tokenizer.encode(["a"], add_special_tokens=False)
-        [framed] = self.tokenizer.encode(["a"], add_special_tokens=True)
-        start = framed.index(bare[0]) if bare else 0
-        self.before, self.after = framed[:start], framed[start + len(bare) :]
 
-    def prepare(self, prompt: Prompt) -> None:
-        """Note a special token in its text, and make it the chat that the settings ask for."""
-        marker = self._markers.search(prompt.user_text)
-        if marker:
-            prompt.special = marker[0]
+    def settings(self) -> dict[str, Any]:
+        """All that turns a record into text, as plain JSON. Saved states hold these keys, as worded."""
+        template = self.template
+        recipe = [
+            template.source,
+            sorted(template.options.items()),
+            self.tokenizer.named_tokens.get("bos_token"),
+        ]
+        return {
+            "field": self.field,
+            "as_chat": self.as_chat,
+            "system_prompt": self.system_prompt,
+            "the chat template": hashlib.sha256(repr(recipe).encode()).hexdigest()[:16],
+        }
+
+    def read(self, row: Row, limit: int = 0) -> Prompt:
+        """The row's prompt, prepared. It may raise BadRow."""
+        return self.prepare(read_prompt(row.record(), self.field, row.file.unit), row, limit)
+
+    def prepare(self, prompt: Prompt, row: Row, limit: int) -> Prompt:
+        """Make it the chat that the settings ask for, and note what is odd in it."""
+        if marker := self._markers.search(prompt.user_text):
+            prompt.notes["special_text"] = marker[0]
         if isinstance(prompt.content, str) and self.as_chat:
             prompt.content = Chat([{"role": "user", "content": prompt.content}])
         if isinstance(prompt.content, Chat):
             if self._continues is not None:
-                whole = [*prompt.content.messages, *prompt.answer]
-                chat = prompt.content._replace(messages=whole, prefill=self._continues)
-                prompt.content, prompt.answer = _split_answer(chat)
-            messages = prompt.content.messages
-            if self.system_prompt is not None and messages[0]["role"] not in SYSTEM_ROLES:
-                messages.insert(0, {"role": "system", "content": self.system_prompt})
+                whole = Chat([*prompt.content.messages, *prompt.answer], *prompt.content[1:])
+                prompt.content, prompt.answer = _split_answer(whole._replace(prefill=self._continues))
+            chat = prompt.content
+            if self.system_prompt is not None and chat.messages[0]["role"] not in SYSTEM_ROLES:
+                chat.messages.insert(0, {"role": "system", "content": self.system_prompt})
+            if ignored := self.template.ignored(chat):
+                prompt.notes["ignored"] = ", ".join(ignored)
+        if len(row.data) > _LONGEST_TEXT:
+            _clip(prompt, max(_LONGEST_TEXT // 2, 32 * limit))
+        return prompt
 
     def render(self, content: str | Chat) -> str:
         return content if isinstance(content, str) else self.template.render(content)
 
-    def encode(self, prompts: Sequence[Prompt]) -> None:
-        """Set the ids of prompts that are rendered already."""
-        before, after = self.before, self.after
-        encoded = self.tokenizer.encode([prompt.text for prompt in prompts])
-        for prompt, ids in zip(prompts, encoded, strict=True):
-            if ids and (before or after) and isinstance(prompt.content, str):
-                if ids[: len(before)] != before:  # a text may spell out its own BOS
-                    ids = before + ids
-                ids = ids + after
-            elif prompt.special and isinstance(prompt.content, Chat) and self.template.sanitises:
-                ids = self.template.sanitised_ids(prompt.content)
+    def encode(self, prompts: Sequence[Prompt], total: int = 0) -> None:
+        """Set the ids of prompts that have their text. The `total` of such prompts chooses the engine."""
+        texts = [prompt.text for prompt in prompts]
+        if texts and total:
+            self.tokenizer.expect(sum(map(len, texts)) * total // len(texts))
+        flat, edges = self.tokenizer.encode_flat(texts)
+        before, after = (np.array(ids, np.uint32) for ids in (self.before, self.after))
+        is_framed = bool(self.before or self.after)
+        for prompt, (start, stop) in zip(prompts, itertools.pairwise(edges.tolist()), strict=True):
+            ids = flat[start:stop]
+            if isinstance(prompt.content, Chat):
+                if "special_text" in prompt.notes and self.template.sanitises:
+                    ids = np.array(self.template.sanitised_ids(prompt.content), np.uint32)
+            elif is_framed and start < stop:
+                has_its_own = ids[: len(before)].tolist() == self.before  # a text may spell out its BOS
+                ids = np.concatenate([ids, after] if has_its_own else [before, ids, after])
             prompt.ids = ids
+
+    def with_content(self, prompt: Prompt, content: str | Chat) -> Prompt:
+        """A copy of the prompt with other content, rendered and encoded."""
+        other = dataclasses.replace(prompt, content=content, text=self.render(content))
+        self.encode([other])
+        return other
+
+
+def _clip(prompt: Prompt, reach: int) -> None:
+    """Keep only `reach` characters at each end of a text, as the tokens of millions would take gigabytes."""
+
+    def clipped(text: str) -> str:
+        prompt.notes["truncated"] = ""
+        return text[:reach] + text[-reach:]
+
+    if isinstance(prompt.content, Chat):
+        for number, message in enumerate(prompt.content.messages):
+            if len(text_of(message)) > 2 * reach:
+                prompt.content.messages[number] = with_text(message, clipped(text_of(message)))
+    elif len(prompt.content) > 2 * reach:
+        prompt.content = clipped(prompt.content)
+
+
+def with_text(message: Message, text: str) -> Message:
+    as_parts = isinstance(message["content"], list)
+    return message | {"content": [{"type": "text", "text": text}] if as_parts else text}

@@ -1,43 +1,53 @@
-"""Which length limit, and what does it cut?"""
+"""Which length limit, what does it cut, and which prompts are worth keeping?"""
 
-import functools
 import inspect
+from pathlib import Path
 from typing import Any
 
 import ipywidgets as w
 import numpy as np
 import pandas as pd
+import traitlets
 from matplotlib.figure import Figure
 
 from nbkit.analysis.prompts.audit import UNUSABLE, Survey
-from nbkit.analysis.prompts.length_costs import limit_costs
+from nbkit.analysis.prompts.cuts import limit_costs
 from nbkit.core.errors import DataError, check_choice, check_int, counted, warn
 from nbkit.core.files import SAMPLES
-from nbkit.plots.prompts import FATES, limit_span, plot_limit
-from nbkit.prompts.dataset import RLJSONLDataset
+from nbkit.formats.fields import Field
+from nbkit.plots.prompts import limit_span, plot_limit
+from nbkit.prompts.dataset import OVERLONG, RLJSONLDataset, choose_overlong
+from nbkit.prompts.index import Paths, Rows
 from nbkit.prompts.render import Renderer
-from nbkit.prompts.sources import Paths, find_sources
+from nbkit.prompts.save import LAYOUTS
+from nbkit.prompts.screen import MOST_DROPPED
 from nbkit.prompts.truncate import SIDES
+from nbkit.widgets.browser import Browser, Saver, button, checkbox, counter, dropdown
 from nbkit.widgets.chart import Chart
-from nbkit.widgets.panel import Panel, Section, close_tree, note, row
-from nbkit.widgets.prompt_browser import PromptList, PromptPane
-from nbkit.widgets.prompt_notes import chat_offer_html, costs_html
-from nbkit.widgets.prompt_saver import PromptSaver
+from nbkit.widgets.notebook import in_terms_of_settings
+from nbkit.widgets.panel import Panel, Section, note, row
+from nbkit.widgets.prompt_view import PAGE, PromptList, PromptPane
 
-_VIEWS = ("longest first", "cut", "with a problem", "in file order")
+_VIEWS = ("longest first", "cut", "with a problem", "not saved", "in file order")
+_DEFAULT = "by default"  # the dataset's overlong=None, which a menu cannot hold
 _LARGEST_LIMIT = 1 << 24
 
 
 class PromptExplorer(Panel):
     """The lengths of prompts against a limit, each prompt as the model gets it, and the files' faults.
 
+        PromptExplorer("train.jsonl", "Qwen/Qwen3-0.6B", 512, as_chat=True, against="test.jsonl")
+
     Args:
         paths: A file, a folder, a glob, a list of those, a list of dicts or a datasets.Dataset.
         tokenizer: A hub name, a folder, a tokenizer.json, or a transformers or tokenizers object.
         max_seq_length: The limit to start at. None is the 95th percentile of the lengths.
         batch_size: Prompts in a batch, for working out the padding.
-        truncation_side: The part of an overlong prompt that is cut: "right", "left" or "middle".
-        sample: The most rows to read. Of more than that, a random sample is read.
+        truncation_side: The part of an overlong prompt that is cut: "right", "left" or "middle". Giving one
+            chooses truncation.
+        sample: The most rows to show. Of more than that, a random sample is shown. Save reads them all.
+        against: A benchmark, as `contamination` takes it. To hold one of its items is a problem.
+        against_field: Where the benchmark's rows have their text.
         **options: Any other argument of RLJSONLDataset, such as field, as_chat or overlong.
     """
 
@@ -48,78 +58,62 @@ class PromptExplorer(Panel):
         max_seq_length: int | None = None,
         *,
         batch_size: int = 32,
-        truncation_side: str = "right",
+        truncation_side: str | None = None,
         sample: int = 20_000,
+        against: Any = None,
+        against_field: Field = None,
         **options: Any,
     ) -> None:
         super().__init__()
-        self.limit = w.BoundedIntText(1, min=1, max=_LARGEST_LIMIT, description="max_seq_length")
-        self.batch_size = w.BoundedIntText(32, min=1, max=1 << 20, description="batch_size")
-        self.overlong = w.Dropdown(options=list(FATES), description="overlong")
-        self.truncation_side = w.Dropdown(options=SIDES, description="truncation_side")
-        self.search = w.Text(placeholder="text in any turn", description="Search", continuous_update=False)
-        self.show = w.Dropdown(options=_VIEWS, description="Show")
-        self.position = w.BoundedIntText(1, min=1, description="Prompt")
-        self._try_chat = w.Checkbox(description="Try as_chat", indent=False)
-        widths = {
-            self.limit: 200,
-            self.batch_size: 150,
-            self.overlong: 170,
-            self.truncation_side: 200,
-            self.search: 260,
-            self.show: 210,
-            self.position: 140,
-            self._try_chat: 110,
-        }
-        for control, width in widths.items():
-            control.layout.width = f"{width}px"
-        self._summary, self._offer, self._verdict = w.HTML(), w.HTML(layout={"flex": "1 1 0"}), w.HTML()
-        self._kinds = w.HBox(layout={"flex_flow": "row wrap"})
+        self.limit = counter("max_seq_length", 1, _LARGEST_LIMIT)
+        self.batch_size = counter("batch_size", 1, 1 << 20)
+        self.overlong = dropdown("overlong", [_DEFAULT, *OVERLONG])
+        self.truncation_side, self.show = dropdown("truncation_side", SIDES), dropdown("Show", _VIEWS)
+        self._try_chat, self._toggle = checkbox("Try as_chat"), button("Leave out", "of the saved file")
+        self._browser = Browser("row", per_page=PAGE, search=["text"], controls=[self.show])
+        self.search, self.position = self._browser.search, self._browser.index
+        self._layout, self._cleans = dropdown("layout", LAYOUTS), checkbox("Leave out rows with a problem")
+        self._cleans.value = True
+        self._saver = Saver(self, "Save", "cleaned.jsonl", self._save, self._layout, self._cleans)
+        self._summary, self._offer, self._verdict, self._to_save = (w.HTML() for _ in range(4))
         self._chart, self._list, self._pane = Chart(), PromptList(), PromptPane()
-        self._saver, self._options = PromptSaver(), options
+        self._options, self._against = options, (against, against_field)
+        self._by_hand: dict[int, bool] = {}  # whether the reader wants a row saved
         self._span = range(0)  # the limits that the chart has room for
         with self._opening():
             self.batch_size.value = check_int("batch_size", batch_size)
-            self.truncation_side.value = check_choice("truncation_side", truncation_side, SIDES)
-            self.overlong.value = check_choice("overlong", options.get("overlong", "truncate"), FATES)
-            self._read(paths, tokenizer, check_int("sample", sample), options)
-            usual = int(np.percentile(self._lengths, 95, method="higher"))
+            self.overlong.value = choose_overlong(options.get("overlong"), truncation_side) or _DEFAULT
+            self.truncation_side.value = truncation_side or "right"
+            self._read(paths, tokenizer, check_int("sample", sample))
+            usual = int(np.percentile(self._prompts["tokens"], 95, method="higher"))
             limit = usual if max_seq_length is None else check_int("max_seq_length", max_seq_length)
-            self.limit.max = max(limit, _LARGEST_LIMIT)
-            self.limit.value = limit
+            self.limit.max, self.limit.value = max(limit, _LARGEST_LIMIT), limit
+            self._keep(
+                [file.digest for file in self._survey.rows.files],
+                limit=self.limit,
+                overlong=self.overlong,
+                truncation_side=self.truncation_side,
+                file_name=self._saver.path,
+                rows_chosen_by_hand=(self, "_by_hand"),
+            )
             self._lay_out()
             self._draw_all()
 
     @property
     def costs(self) -> dict[str, float]:
         """At this limit: prompts `cut`, tokens `lost`, and the shares `padding` and `padding_to_limit`."""
-        drop = self.overlong.value != "truncate"
-        costs = limit_costs(self._lengths, [self.limit.value], self.batch_size.value, drop=drop)
+        costs = limit_costs(*self._lengths_and_drops(), [self.limit.value], self.batch_size.value)
         return costs.to_dict("records")[0]
 
     @property
     def matches(self) -> pd.DataFrame:
         """The rows that `search` and `show` select: place, text, tokens, problem and detail."""
-        view = self.show.value
-        if view == "with a problem":
-            found = self._survey.table.query("problem != ''")
-        elif view in _VIEWS:
-            found = self._survey.usable
-        else:
-            found = self._survey.table[self._survey.table["problem"] == view]
-        if self.search.value:
-            found = found[found["text"].str.contains(self.search.value, case=False, regex=False)]
-        if view == "cut":
-            found = found[found["tokens"] > self.limit.value].sort_values("tokens", kind="stable")
-        elif view == "longest first":
-            found = found.sort_values("tokens", ascending=False, kind="stable")
-        return found[["place", "text", "tokens", "problem", "detail"]]
+        return self._browser.found[["place", "text", "tokens", "problem", "detail"]]
 
     @property
     def problems(self) -> pd.DataFrame:
         """Every row that is unusable, repeated or suspect: place, problem and detail."""
-        rows = self._survey.table
-        return rows.loc[rows["problem"] != "", ["place", "problem", "detail"]]
+        return self._survey.table.query("problem != ''")[["place", "problem", "detail"]]
 
     @property
     def text(self) -> str:
@@ -128,155 +122,260 @@ class PromptExplorer(Panel):
 
     def figure(self) -> Figure:
         """The lengths against this limit, and what each limit would cost."""
-        return plot_limit(self._lengths, self.limit.value, self.batch_size.value, self.overlong.value)
+        return plot_limit(*self._lengths_and_drops(), self.limit.value, self.batch_size.value)
 
     @property
     def _survey(self) -> Survey:
-        return self._as_chats if self._as_chats and self._try_chat.value else self._as_given
+        return self._surveys[self._try_chat.value]
 
     @property
-    def _lengths(self) -> np.ndarray:
-        return self._survey.usable["tokens"].to_numpy()
+    def _renderer(self) -> Renderer:
+        assert self._survey.renderer
+        return self._survey.renderer
 
-    def _read(self, paths: Paths, tokenizer: Any, sample: int, options: dict[str, Any]) -> None:
-        for name in options:
-            check_choice("an option", name, [*_keywords(RLJSONLDataset), "sample"])
-        self._on_bad_line = check_choice(
-            "on_bad_line", options.get("on_bad_line", "error"), ("error", "skip")
-        )
-        rendering = {name: value for name, value in options.items() if name in _keywords(Renderer)}
-        renderer, sources = Renderer(tokenizer, **rendering), find_sources(paths)
-        self._as_given = Survey(sources, renderer, renderer.field, sample)
-        rows, usable = self._as_given.table, self._as_given.usable
-        if usable.empty:
-            raise DataError(
-                f"No row is usable. The first is {rows['place'].iloc[0]}: {rows['detail'].iloc[0]}"
-            )
-        if self._as_given.notice:
-            warn(self._as_given.notice)
+    @property
+    def _prompts(self) -> pd.DataFrame:
+        return self._survey.usable
 
-        self._as_chats: Survey | None = None
-        if renderer.template.source and not usable["is_chat"].all():
+    def _read(self, paths: Paths, tokenizer: Any, sample: int) -> None:
+        """Survey the rows as they are given and, if an instruct model would expect that, as chats."""
+        for name in self._options:
+            check_choice("an option", name, _keywords(RLJSONLDataset))
+        check_choice("on_bad_line", self._options.get("on_bad_line", "error"), ("error", "skip"))
+        rendering = {name: value for name, value in self._options.items() if name in _keywords(Renderer)}
+        renderer, rows = Renderer(tokenizer, **rendering), Rows(paths)
+        self._surveys = [self._surveyed(rows, renderer, sample)]
+        if self._prompts.empty:
+            first = self._survey.table.iloc[0]
+            raise DataError(f"No row is usable. The first is {first.place}: {first.detail}")
+        if renderer.template.source and not self._prompts["is_chat"].all():
             rendering["as_chat"] = True
             chatting = Renderer(renderer.tokenizer, **rendering)
             try:
-                survey = Survey(sources, chatting, chatting.field, sample)
+                survey = self._surveyed(rows, chatting, sample)
             except ImportError as error:
                 warn(f"The prompts are plain text, and an instruct model expects as_chat=True. {error}")
             else:
-                self._as_chats = None if survey.usable.empty else survey
+                self._surveys += [] if survey.usable.empty else [survey]
+
+    def _surveyed(self, rows: Rows, renderer: Renderer, most: int | None) -> Survey:
+        survey = Survey(rows, renderer, renderer.field, most)
+        if self._against[0] is not None and not survey.usable.empty:
+            try:
+                survey.mark_benchmark(*self._against)
+            except DataError as error:  # `field` is the prompts' here
+                raise DataError(
+                    error.problem.replace("field=", "against_field="), place=error.place
+                ) from None
+        return survey
 
     def _lay_out(self) -> None:
-        read, total = len(self._survey.table), len(self._survey.rows)
-        advice = "Raise the option `sample` for more, or run `nbkit check` on them all."
-        sampled = note(f"This is a random {read:,} of the {total:,} rows. {advice}") if read < total else ""
-        browser = w.HBox([self._list, self._pane.view]).add_class("nbkit-prompt-browser")
-        offer = row(self._offer, self._try_chat)
-        offer.layout.display = None if self._as_chats else "none"
+        survey, notes = self._survey, [self._survey.notice]
+        if survey.is_sample:
+            notes.append(f"This is a random sample={len(survey.table):,} of the {len(survey.rows):,} rows.")
+        self._offer.layout.flex = "1 1 0"
         self._show(
-            w.HTML(sampled),
-            offer,
+            *([row(self._offer, self._try_chat)] if len(self._surveys) > 1 else []),
             row(self.limit, self.batch_size, self.overlong, self.truncation_side),
             Section(self._summary, self._chart),
-            row(self._verdict, self._kinds),
-            row(self.search, self.show, self.position),
-            Section(browser),
-            self._saver.view,
+            self._verdict,
+            w.HBox([self._browser, self._toggle]).add_class("nbkit-row"),
+            Section(w.HBox([self._list, self._pane.view]).add_class("nbkit-prompt-browser")),
+            self._to_save,
+            self._saver,
         )
+        self._about = " ".join(filter(None, notes))
+        traitlets.link((self.position, "value"), (self._list, "position"))
         self._on(self.limit, self._follow_limit)
         self._on(self._chart, self._follow_rule)
-        self._on(self._list, self._follow_list, "position")
         self._on([self.batch_size, self.overlong, self._try_chat], self._draw_all)
-        self._on([self.search, self.show], self._draw_first)
-        self._on([self.position, self.truncation_side], self._draw_prompt)
-        self._on(self._saver.button, self._save)
-
-    def _save(self) -> None:
-        renderer = self._survey.renderer
-        assert renderer
-        options = self._options | {
-            "tokenizer": renderer.tokenizer,
-            "as_chat": renderer.as_chat,
-            "max_seq_length": self.limit.value,
-            "overlong": self.overlong.value,
-            "truncation_side": self.truncation_side.value,
-        }
-        self._saver.report(is_saved=False)
-        save = functools.partial(self._saver.save, survey=self._survey, options=options)
-        self._saver.report(is_saved=bool(self._write(self._saver.path.value, save)))
+        self._on(self.truncation_side, self._follow_side)
+        self._on(self.show, lambda: self._draw_rows(stay=False))
+        self._on(self._cleans, self._draw_rows)
+        self._on(self._browser, self._draw_prompt)
+        self._on(self._toggle, self._toggle_row)
 
     def _follow_rule(self) -> None:
         self.limit.value = self._chart.value
-        self._draw_costs()
+        self._follow_limit()
 
     def _follow_limit(self) -> None:
         self._chart.value = self.limit.value
         self._draw_costs()
-        if self.limit.value not in self._span:
+        if limit_span(self._prompts["tokens"].to_numpy(), self.limit.value) != self._span:
             self._draw_chart()
 
-    def _follow_list(self) -> None:
-        self.position.value = self._list.position
+    def _follow_side(self) -> None:
+        if self.overlong.value == _DEFAULT:  # as for the dataset, to choose a side is to choose truncation
+            self.overlong.value = "truncate"
+            self._draw_all()
         self._draw_prompt()
 
-    def _open_kind(self, problem: str) -> None:
-        self.search.value, self.show.value = "", problem
-        self._draw_first()
+    def _toggle_row(self) -> None:
+        index = int(self._browser.found.index[self.position.value - 1])
+        self._by_hand[index] = not self._is_saved[index]
+        self._draw_rows()
+
+    def _fates(self, table: pd.DataFrame) -> pd.Series:
+        """What the dataset does with each of these rows if it is too long."""
+        fates = {"truncate": "cut", "drop": "dropped", "error": "refused"}
+        if self.overlong.value == _DEFAULT:
+            return table["has_answer"].map({True: "dropped", False: "cut"})
+        return pd.Series(fates[self.overlong.value], table.index)
+
+    def _lengths_and_drops(self) -> tuple[np.ndarray, np.ndarray]:
+        prompts = self._prompts
+        return prompts["tokens"].to_numpy(), (self._fates(prompts) != "cut").to_numpy()
+
+    def _why_left_out(self, table: pd.DataFrame) -> pd.Series:
+        """For each row, why Save would not write it, or ""."""
+        why = table["problem"].where(self._cleans.value | table["problem"].isin(UNUSABLE), "")
+        for index, is_wanted in self._by_hand.items():
+            why[index] = "" if is_wanted else "by hand"
+        is_dropped = (table["tokens"] > self.limit.value) & (self._fates(table) == "dropped")
+        return why.mask(is_dropped & (why == ""), "too long")
+
+    def _save(self, path: Path) -> str:
+        survey, renderer = self._survey, self._renderer
+        if survey.is_sample:
+            survey = self._surveyed(survey.rows, renderer, None)
+        why = self._why_left_out(survey.table)
+        if (why != "").all():
+            raise DataError(f"Nothing was saved, as all is left out{_reasons(why)}.")
+        settings: dict[str, Any] = self._options | {
+            "as_chat": renderer.as_chat,
+            "overlong": "error" if self.overlong.value == "error" else "truncate",  # the dropped are gone
+            "truncation_side": self.truncation_side.value,
+        }
+        kept = survey.rows.select(np.flatnonzero(why == ""))
+        RLJSONLDataset(kept, renderer.tokenizer, self.limit.value, **settings).save(path, self._layout.value)
+        left_out = f" Left out{_reasons(why)}." if len(kept) < len(why) else ""
+        return (
+            f"Saved {len(kept):,} of {counted(len(why), 'row')} to {path}, in the {self._layout.value} "
+            f"layout, for max_seq_length={self.limit.value}.{left_out}"
+        )
 
     def _draw_all(self) -> None:
-        self.truncation_side.disabled = self.overlong.value != "truncate"
+        self.truncation_side.disabled = self.overlong.value in ("drop", "error")
         self._draw_problems()
         self._draw_costs()
         self._draw_chart()
 
     def _draw_chart(self) -> None:
-        self._span = limit_span(self._lengths, self.limit.value)
+        self._span = limit_span(self._prompts["tokens"].to_numpy(), self.limit.value)
         self._chart.show(self.figure())
 
-    def _draw_costs(self) -> None:
-        limit = self.limit.value
-        self._summary.value = costs_html(self.costs, self._lengths, limit, self.overlong.value)
-        if self._as_chats:
-            self._offer.value = chat_offer_html(self._as_given, self._as_chats, limit, self._try_chat.value)
-        self._draw_prompt()
-
     def _draw_problems(self) -> None:
-        """A button for each kind of problem, which lists its rows."""
-        counts = self.problems["problem"].value_counts()
-        view = self.show.value
-        self.show.options = [*_VIEWS, *counts.index]
-        self.show.value = view if view in self.show.options else _VIEWS[0]
-        for button in self._kinds.children:
-            close_tree(button)
-        buttons = []
-        for problem, count in counts.items():
-            button = w.Button(description=f"{problem}: {count:,}", tooltip="List these rows")
-            self._on(button, functools.partial(self._open_kind, problem))
-            buttons.append(button.add_class("nbkit-problem-kind"))
-        self._kinds.children = buttons
+        counts, view = self.problems["problem"].value_counts(), self.show.value
+        self.show.options = [
+            *((name, name) for name in _VIEWS),
+            *((f"{k} ({n:,})", k) for k, n in counts.items()),
+        ]
+        self.show.value = view if view in (*_VIEWS, *counts.index) else _VIEWS[0]
+        where = " in this sample" if self._survey.is_sample else ""
+        if counts.empty:
+            benchmark = "" if self._against[0] is None else "benchmark items, "
+            verdict = f"No duplicates, {benchmark}empty prompts, bad lines or special-token text{where}."
+        else:
+            verdict = (
+                f"{counted(counts.sum(), 'row')} with a problem{where}{_reasons(self.problems['problem'])}."
+            )
+            verdict += " Show lists each kind."
+        if unusable := counts[counts.index.isin(UNUSABLE)].sum():
+            skips = self._options.get("on_bad_line") == "skip"
+            verdict += (
+                f" The dataset will skip {unusable:,}."
+                if skips
+                else (f' {unusable:,} will stop the dataset, unless on_bad_line="skip".')
+            )
+        self._verdict.value = _note(f"{verdict} {self._about}", "good" if counts.empty else "warning")
 
-        unusable = counts[counts.index.isin(UNUSABLE)].sum()
-        verdict = f"<b>{counted(counts.sum(), 'row')}</b> with a problem."
-        if unusable and self._on_bad_line == "skip":
-            verdict += f" The dataset will skip {unusable:,}."
-        elif unusable:
-            verdict += f' {unusable:,} will stop the dataset, unless on_bad_line="skip".'
-        clean = note("No duplicates, empty prompts, bad lines or special-token text.", "good")
-        self._verdict.value = verdict if len(counts) else clean
+    def _draw_costs(self) -> None:
+        limit, costs, prompts = self.limit.value, self.costs, self._prompts
+        over = prompts[prompts["tokens"] > limit]
+        fates = self._fates(over)
+        to_cut = over[fates == "cut"]
+        fates[to_cut.index[self._survey.cannot_fit(to_cut, limit)]] = "refused"
+        counts = fates.value_counts()
+        outcome = ", ".join(f"{count:,} {fate}" for fate, count in counts.items())
+        self._summary.value = (
+            f"<b>{len(over):,}</b> of {counted(len(prompts), 'prompt')} {'is' if len(over) == 1 else 'are'} "
+            f"too long ({len(over) / len(prompts):.1%}{outcome and ': '}{outcome}), and "
+            f"<b>{counted(costs['lost'], 'token')}</b> lost ({costs['lost'] / prompts['tokens'].sum():.1%}). "
+            f"Padding is <b>{costs['padding']:.0%}</b> of a batch, or {costs['padding_to_limit']:.0%} with "
+            f"pad_to={limit}."
+        )
+        if refusal := self._refusal(counts, len(prompts)):
+            self._summary.value += _note(f"The dataset will refuse this: {refusal}", "error")
+        if len(self._surveys) > 1:
+            self._offer.value = self._chat_offer()
+        self._draw_rows()
 
-    def _draw_first(self) -> None:
-        self.position.value = 1
+    def _refusal(self, fates: pd.Series, total: int) -> str:
+        if "refused" in fates and self.overlong.value == "error":
+            return "a prompt is too long. Raise the limit, or choose what to do under overlong."
+        if "refused" in fates:
+            return "some prompts' headers and tools alone are too long. Raise the limit."
+        if fates.get("dropped") == total:
+            return "no prompt is left. Raise the limit."
+        if self.overlong.value == _DEFAULT and fates.get("dropped", 0) > MOST_DROPPED * total:
+            return 'over a tenth of the prompts would be dropped. Raise the limit, or set overlong="drop".'
+        return ""
+
+    def _chat_offer(self) -> str:
+        plain, chats = (survey.usable["tokens"] for survey in self._surveys)
+        before, after = ((lengths > self.limit.value).mean() for lengths in (plain, chats))
+        change = (
+            f"the median goes from {plain.median():,.0f} to {chats.median():,.0f} tokens, and the share over "
+            f"this limit from {before:.1%} to {after:.1%}."
+        )
+        if self._try_chat.value:
+            return _note(f"Shown as chats: {change} To train so, set as_chat=True.", "info")
+        cause = "Plain prompts do not get this tokenizer's chat template, which an instruct model expects."
+        return _note(f"{cause} With as_chat=True, {change}", "warning")
+
+    def _draw_rows(self, stay: bool = True) -> None:
+        table, prompts, view = self._survey.table, self._prompts, self.show.value
+        why = self._why_left_out(table)
+        self._is_saved = why == ""
+        rows = {
+            "longest first": lambda: prompts.sort_values("tokens", ascending=False, kind="stable"),
+            "cut": lambda: prompts[prompts["tokens"] > self.limit.value].sort_values("tokens", kind="stable"),
+            "with a problem": lambda: table[table["problem"] != ""],
+            "not saved": lambda: table[~self._is_saved],
+            "in file order": lambda: prompts,
+        }.get(view, lambda: table[table["problem"] == view])()
+        self._browser.show(rows, stay)
+        count = f"<b>{self._is_saved.sum():,}</b> of {counted(len(table), 'row')}"
+        if self._survey.is_sample:
+            count += f" in this sample, and reads all {len(self._survey.rows):,}"
+        left_out = "" if self._is_saved.all() else f" It leaves out{_reasons(why)}."
+        self._to_save.value = f"Save writes {count}.{left_out}"
+        self._saver.clear()  # what was saved is no longer what is shown
         self._draw_prompt()
 
     def _draw_prompt(self) -> None:
-        matches, limit = self.matches, self.limit.value
-        self.position.max = max(1, len(matches))
-        self._list.show(matches, self.position.value, limit, self._survey.usual_opening)
-        if matches.empty:
+        limit, entry = self.limit.value, self._browser.current
+        self._list.show(self._browser, limit, self._is_saved)
+        self._toggle.disabled = True
+        if entry is None:
             self._pane.clear()
             return
-        number = matches.index[self.position.value - 1]
-        self._pane.show(self._survey, number, limit, self.truncation_side.value, self.overlong.value)
+        index = self._browser.found.index[self.position.value - 1]
+        fate = self._fates(self._browser.found.loc[[index]]).item()
+        self._toggle.disabled = bool(
+            entry.problem in UNUSABLE or (entry.tokens > limit and fate == "dropped")
+        )
+        self._toggle.description = "Leave out" if self._is_saved[index] else "Keep"
+        self._pane.show(self._survey, self._renderer, index, limit, self.truncation_side.value, fate)
+
+
+def _reasons(why: pd.Series) -> str:
+    return ": " + ", ".join(f"{reason} {count:,}" for reason, count in why[why != ""].value_counts().items())
+
+
+def _note(text: str, level: str) -> str:
+    return note(in_terms_of_settings(text), level)
 
 
 def _keywords(kind: type) -> list[str]:

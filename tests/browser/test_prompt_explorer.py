@@ -1,5 +1,3 @@
-import re
-
 import pytest
 from playwright.sync_api import expect
 
@@ -12,7 +10,8 @@ pytestmark = pytest.mark.browser
 def test_drag_type_and_open_problems_then_read_on(lab, tmp_path):
     markup = "<img src=x onerror=alert(1)> costs $x$"
     rows = [*read_jsonl(CHAT)[:40], *[{"messages": [turn("user", markup)]}] * 2, *[{"other": markup}] * 60]
-    settings = f"PATHS = {str(jsonl(tmp_path / 'a.jsonl', rows))!r}\nLIMIT = 200"
+    options = {"on_bad_line": "skip", "overlong": "truncate"}
+    settings = f"PATHS = {str(jsonl(tmp_path / 'a.jsonl', rows))!r}\nLIMIT = 200\nOPTIONS = {options}"
     with lab.open(NOTEBOOKS / "04_rl_prompts.ipynb", settings=settings, to_widget=True) as tab:
         panel, mouse, keys = tab.panel, tab.page.mouse, tab.page.keyboard
         rule, grip = panel.locator(".nbkit-rule > g").first, panel.locator(".nbkit-grip").first
@@ -25,19 +24,19 @@ def test_drag_type_and_open_problems_then_read_on(lab, tmp_path):
         limit, cut = (int(word) for word in " ".join(rule.locator("text").all_text_contents()).split()[2:4])
         assert tab.ask("explorer.limit.value") == 200
         mouse.up()
-        expect(panel).to_contain_text(f"{cut} of 42 prompts are cut")
+        expect(panel).to_contain_text(f"{cut} of 42 prompts are too long")
         expect(panel.get_by_label("max_seq_length")).to_have_value(str(limit))
         expect(panel.locator(".nbkit-tokens .cut").first).to_be_visible()
 
         panel.get_by_label("max_seq_length").fill("4096")
         keys.press("Enter")
-        expect(rule).to_have_text("limit = 4,0960 prompts cut (0.0%)")
+        expect(rule).to_have_text("limit = 4,0960 prompts too long (0.0%)")
 
         pane = panel.locator(".nbkit-prompt-pane")
-        panel.get_by_role("button", name="duplicate: 1").click()
+        panel.get_by_label("Show").select_option(label="duplicate (1)")
         expect(pane.locator(".nbkit-tokens")).to_contain_text(markup)
         expect(panel.locator(".nbkit-prompt-row")).to_contain_text([markup])
-        panel.get_by_role("button", name="bad line: 60").click()
+        panel.get_by_label("Show").select_option(label="bad line (60)")
         panel.locator(".nbkit-prompt-row", has_text="line 44").click()
         expect(pane).to_contain_text("line 44, bad line")
         keys.press("End")
@@ -47,13 +46,11 @@ def test_drag_type_and_open_problems_then_read_on(lab, tmp_path):
         expect(panel.locator("img")).to_have_count(0)
 
         saved = tmp_path / "saved.jsonl"
-        panel.get_by_label("Save as").fill(str(saved))
-        panel.get_by_role("button", name="Save").click()
-        expect(panel.locator(".nbkit-messages .nbkit-error")).to_contain_text(re.compile("line 43.*tick"))
-        panel.get_by_label("Leave out rows with a problem").check()
+        expect(panel).to_contain_text("Save writes 41 of 102 rows")
+        panel.locator("input[type=text]").last.fill(str(saved))
         panel.get_by_role("button", name="Save").click()
         expect(panel).to_contain_text("Saved 41 of 102 rows")
-        assert read_jsonl(saved)[-1] == {"prompt": [turn("user", markup)]}
+        assert read_jsonl(saved)[-1] == {"prompt": [turn("user", markup)], "index": 40}
 
         tab.run_rest()
         state = "[explorer.limit.value, explorer.show.value, explorer.position.value, dataset.max_seq_length]"

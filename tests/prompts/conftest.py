@@ -21,7 +21,7 @@ class Encoded:
 
 @pytest.fixture
 def encoded(monkeypatch):
-    seen, encode = Encoded(), Tokenizer.encode
+    seen, encode = Encoded(), Tokenizer.encode_flat
 
     def spy(self, texts, **options):
         with seen.changed:
@@ -29,5 +29,5 @@ def encoded(monkeypatch):
             seen.changed.notify_all()
         return encode(self, texts, **options)
 
-    monkeypatch.setattr(Tokenizer, "encode", spy)
+    monkeypatch.setattr(Tokenizer, "encode_flat", spy)
     return seen

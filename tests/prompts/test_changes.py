@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from nbkit import DataError, DataWarning, PromptLoader, RLJSONLDataset
-from nbkit.prompts.interleave import Interleave
+from nbkit.prompts.sampler import Interleave
 from tests.prompts.helpers import CHAT, PLAIN, TOKENIZER, numbered
 
 V2 = Path(__file__).parents[1] / "fixtures/v2"
@@ -254,10 +254,15 @@ def test_a_refused_change_changes_nothing(change, error, cause):
     assert refused.draw(8) == quiet.draw(8)
 
 
-def test_a_mask_of_ones_and_zeros_is_not_taken_for_numbers_in_silence():
-    dataset, _ = topics(a=4)
-    with pytest.warns(DataWarning, match="If they are a mask, make them bools"):
-        assert len(dataset.select([0, 1, 1, 0])) == 4
+def test_a_mask_of_ones_and_zeros_is_not_taken_for_numbers():
+    dataset, _ = topics(a=6)
+    for mask in ([0, 1, 1, 0, 1, 0], np.ones(6, int), torch.tensor([0, 1, 1, 0, 1, 0, 1])):
+        for use in (dataset.select, PromptLoader(dataset, 2).exclude):
+            with pytest.raises(ValueError, match="make them bools"):
+                use(mask)
+    loader = PromptLoader(dataset, 2, group_size=2, shuffle=False)
+    loader.exclude(next(iter(loader))["index"])  # 0, 0, 1, 1
+    assert sorted(set(flat(loader))) == [2, 3, 4, 5]
 
 
 @pytest.mark.parametrize("weights", [pd.Series({"b": 3, "a": 1}), {"a": 1, "b": torch.tensor(3.0)}])

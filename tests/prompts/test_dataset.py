@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from nbkit import DataError, DataWarning, RLJSONLDataset
-from nbkit.prompts import reader
+from nbkit.prompts import screen
 from tests.prompts.helpers import PLAIN, TOKENIZER, numbered, read_jsonl, reference, text_of, unpadded
 
 
@@ -36,7 +36,10 @@ def test_an_item_is_what_transformers_pads(side):
 
 
 def test_truncated_prompts_are_counted_once_each():
-    dataset, count = RLJSONLDataset(PLAIN, TOKENIZER, 100, chunk_size=600), sum(overlong(100))
+    dataset, count = (
+        RLJSONLDataset(PLAIN, TOKENIZER, 100, overlong="truncate", chunk_size=600),
+        sum(overlong(100)),
+    )
     with pytest.warns(DataWarning, match=f"{count} of 600 prompts were truncated") as caught:
         list(dataset), list(dataset)
     assert len(caught) == 1
@@ -49,7 +52,8 @@ def test_truncated_prompts_are_counted_once_each():
     }
 
 
-def test_overlong_prompts_are_dropped_or_refused_with_a_count():
+def test_overlong_prompts_are_dropped_or_refused_with_a_count(monkeypatch):
+    monkeypatch.setattr(screen, "_CACHED_BYTES", 0)
     long = overlong(100)
     kept = [row for row, dropped in zip(read_jsonl(PLAIN), long, strict=True) if not dropped]
     for _ in ("cold", "cached"):
@@ -101,15 +105,15 @@ def test_a_worker_forked_after_a_batch_encode_does_not_hang(tmp_path, monkeypatc
 
 
 def test_in_a_file_too_large_to_check_a_bad_line_fails_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(reader, "_CHECKED_BYTES", 0)
+    monkeypatch.setattr(screen, "_CHECKED_BYTES", 0)
     (path := tmp_path / "a.jsonl").write_text('{"text": "a"}\n{"text": "a\\ud83d"}\n{"text": "c"}\n')
-    dataset = RLJSONLDataset(path, TOKENIZER, 9)
+    dataset = RLJSONLDataset(path, TOKENIZER, 64)
     assert (text_of(dataset[0]), text_of(dataset[2])) == ("a", "c")
     with pytest.raises(DataError, match="line 2"):
         dataset[1]
     path.write_text('{"text": "a"}\n{"text": "half writ')
     with pytest.raises(DataError, match="line 2"):
-        RLJSONLDataset(path, TOKENIZER, 9)
+        RLJSONLDataset(path, TOKENIZER, 64)
 
 
 @pytest.mark.parametrize("closing", [True, False])

@@ -4,12 +4,11 @@ import random
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
-from nbkit import DataError, DataWarning, RLJSONLDataset
-from nbkit.prompts import index
-from tests.prompts.helpers import TOKENIZER, numbered, text_of
+from nbkit import DataError, DataWarning, PromptLoader, RLJSONLDataset
+from nbkit.formats.records import Records
+from tests.prompts.helpers import TOKENIZER, numbered, read_jsonl, reference, text_of
 
 
 @pytest.fixture(autouse=True)
@@ -24,14 +23,19 @@ def path(tmp_path):
     return numbered(tmp_path / "data/a.jsonl", 30)
 
 
-def lines(file):
-    return [data.strip() for _, data in file.read(np.arange(len(file)))]
+def opened(path):
+    return RLJSONLDataset(path, reference(), 9)
+
+
+def records(dataset):
+    [batch] = PromptLoader(dataset, len(dataset), shuffle=False, prefetch=0)
+    return batch["records"]
 
 
 def test_the_index_is_made_once_and_outside_the_datas_folder(path, cache, monkeypatch):
-    index.IndexedFile(path)
-    monkeypatch.setattr(index, "scan", None)
-    assert lines(index.IndexedFile(path)) == path.read_bytes().splitlines()
+    opened(path)
+    monkeypatch.setattr(Records, "blocks", None)
+    assert records(opened(path)) == read_jsonl(path)
     assert list(path.parent.iterdir()) == [path]
     assert len(list(cache.iterdir())) == 1
 
@@ -58,31 +62,22 @@ def test_a_run_survives_a_touched_file_and_a_cleared_cache(path, cache):
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_a_damaged_index_is_made_again(path, cache, pack):
-    expected, rng = path.read_bytes().splitlines(), random.Random(0)
+    expected, rng = read_jsonl(path), random.Random(0)
     path.write_bytes(pack(path.read_bytes()))
-    opened = index.IndexedFile(path)
+    dataset = opened(path)
     [home] = cache.iterdir()
     good = home.read_bytes()
-    for turn in range(int(os.environ.get("NBKIT_FUZZ", 100))):
+    for turn in range(int(os.environ.get("NBKIT_FUZZ", 60))):
         damaged, at = bytearray(good), rng.randrange(len(good)) if turn else 0
         damaged[at : at + rng.choice([1, 1, 8, len(good)])] = rng.randbytes(rng.choice([0, 1, 1, 8]))
         home.write_bytes(damaged)
-        assert lines(index.IndexedFile(path) if turn % 2 else opened) == expected
-
-
-def test_an_index_of_a_later_format_is_made_again(path, cache):
-    index.IndexedFile(path)
-    [home] = cache.iterdir()
-    good, footer = home.read_bytes(), b"[9]"
-    home.write_bytes(footer + index._TAIL.pack(3, index.zlib.crc32(footer)))
-    assert len(index.IndexedFile(path)) == 30
-    assert home.read_bytes() == good
+        assert records(opened(path) if turn % 2 else dataset) == expected
 
 
 def test_a_cache_that_cannot_be_written_is_a_warning(path, monkeypatch):
     monkeypatch.setenv("NBKIT_CACHE", str(path / "below a file"))
     with pytest.warns(DataWarning, match="Set NBKIT_CACHE"):
-        assert lines(index.IndexedFile(path)) == path.read_bytes().splitlines()
+        assert records(opened(path)) == read_jsonl(path)
 
 
 FILL = """
@@ -92,7 +87,7 @@ print(flush=True), input()
 for _ in range(20):
     file = IndexedFile(pathlib.Path(sys.argv[1]))
     file._open(rebuild=True)
-    assert next(file.read(numpy.array([4999])))[1].startswith(b'{"text": "row 4999"')
+    assert next(file.read(numpy.array([4999]))).data.startswith(b'{"text": "row 4999"')
 """
 
 

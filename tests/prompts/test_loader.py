@@ -54,13 +54,13 @@ def test_batches_equal_those_of_a_plain_loop(plain, pad_to):
 
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("group_size", [1, 3])
-def test_expanding_on_the_device_gives_the_same_values(side, group_size):
+def test_a_batch_is_the_datasets_items_and_travels_unpadded(side, group_size):
     dataset = RLJSONLDataset(CHAT, TOKENIZER, 512, padding_side=side)
-    for compact in PromptLoader(dataset, 16, group_size=group_size, pad_to=512)._stream(0, range(3)):
-        there, here = compact.on_device(*map(torch.from_numpy, compact.arrays)), compact.expand()
-        assert there.pop("records") == here.pop("records")
-        torch.testing.assert_close(there, here)
-        assert sum(array.nbytes for array in compact.arrays) * 10 < here["input_ids"].nbytes * 2
+    for compact in PromptLoader(dataset, 16, group_size=group_size, pad_to=512)._stream.batches(0, range(3)):
+        batch = compact.expand()
+        items = torch.utils.data.default_collate([dataset[index] for index in batch["index"]])
+        torch.testing.assert_close({key: batch[key] for key in items}, items)
+        assert sum(array.nbytes for array in compact.arrays) * 5 < batch["input_ids"].nbytes
 
 
 def test_each_epoch_and_seed_has_its_own_order(plain):
@@ -87,7 +87,8 @@ def test_skipping_dropping_ranks_and_resume_work_together(tmp_path, encoded, ove
     stream = global_batches(loaders(dataset, 3, 12, group_size=1, prefetch=0))
     assert len(dataset) == (171 if overlong == "truncate" else 137)
     assert sorted(row for batch in stream for row in batch) == list(range(len(dataset)))
-    assert sorted(encoded.rows()) == sorted(row["text"] for row in rows if row["text"])  # once each
+    assert set(encoded.rows()) == {row["text"] for row in rows if row["text"]}
+    assert max(Counter(encoded.rows()).values()) == 1  # a short row needs no measuring
     with PromptLoader(dataset, 12) as stopped:
         next(iter(stopped))
         state = stopped.state_dict()
@@ -134,8 +135,37 @@ def test_weights_set_each_files_share_and_a_file_is_drawn_without_replacement(tm
     loader = PromptLoader(dataset, 100, weights={small: 0.7, "big.jsonl": "30%"})
     drawn = Counter(row for _ in range(3) for row in indices(loader)[0])
     assert drawn == dict.fromkeys(range(90), 1) | dict.fromkeys(range(90, 100), 21)
-    with pytest.warns(DataWarning, match=r"never drawn.*small\.jsonl"):
-        PromptLoader(dataset, 100, weights=[1, 1e-4])
+
+
+def test_a_file_that_weighs_under_a_row_an_epoch_still_gets_its_share(tmp_path):
+    files = [numbered(tmp_path / "big.jsonl", 18), numbered(tmp_path / "rare.jsonl", 2)]
+    loader = PromptLoader(RLJSONLDataset(files, TOKENIZER, 9), 20, weights=[99, 1], prefetch=0)
+    assert sum(row >= 18 for _ in range(20) for row in indices(loader)[0]) == 4
+
+
+def test_selecting_every_row_changes_no_draw():
+    dataset = RLJSONLDataset([PLAIN, CHAT], TOKENIZER, 512)
+    whole, selected = (
+        PromptLoader(each, 500, weights=[1, 3]) for each in (dataset, dataset.select(range(1000)))
+    )
+    assert indices(whole) == indices(selected)
+
+
+@pytest.mark.parametrize(
+    "options", [{"weights": [1, 3]}, {"by": "n", "weights": {n: n for n in range(9)}}, {"pad_to": 12}]
+)
+def test_a_setting_that_was_not_given_comes_from_the_state_and_one_that_was_must_agree(tmp_path, options):
+    dataset = RLJSONLDataset([numbered(tmp_path / name, 9) for name in "ab"], TOKENIZER, 9)
+    first, second = PromptLoader(dataset, 4, seed=7, **options), PromptLoader(dataset, 4)
+    next(batches := iter(first))
+    state = json.loads(json.dumps(first.state_dict()))
+    second.load_state_dict(state)
+    assert second.state_dict() == state
+    assert [batch["input_ids"].tolist() for batch in second] == [
+        batch["input_ids"].tolist() for batch in batches
+    ]
+    with pytest.raises(DataError, match="seed was 7 and is now 0"):
+        PromptLoader(dataset, 4, seed=0).load_state_dict(state)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""A row gives the same prompt however it was stored, and what the prompt leaves out is named."""
+"""A row gives the same prompt however it was stored."""
 
 import csv
 import json
@@ -12,7 +12,6 @@ import pytest
 from transformers import AutoTokenizer
 
 from nbkit import DataError, DataWarning, RLJSONLDataset
-from nbkit.analysis.prompts.audit import check_prompts
 from tests.prompts.helpers import TOKENIZER, jsonl, reference, text_of, turn, unpadded
 
 ASK = [turn("user", "Which is deeper?")]
@@ -121,40 +120,23 @@ def test_what_lies_beside_the_messages_is_rendered_wherever_they_are(dataset):
 
 
 def test_a_row_cannot_bring_its_own_template(dataset):
-    with pytest.warns(DataWarning, match="pass over 'chat_template'"):
+    with pytest.warns(DataWarning, match="have chat_template, which the chat template never reads"):
         item = dataset({"messages": ASK, "chat_template_kwargs": {"chat_template": "{{ 1 }}"}})[0]
     assert text_of(item) == rendered(ASK, add_generation_prompt=True)
 
 
+@pytest.mark.parametrize("policy", ["error", "skip"])
 @pytest.mark.parametrize(
-    ("row", "field", "names"),
+    ("row", "field", "text"),
     [
-        ({"Story": LAKES, "question": "Which?", "choices": ["a", "b"]}, None, "'Story', 'choices'"),
-        ({"story": "贝加尔湖是世界上最深的湖泊也是最古老的", "question": "Which?"}, None, "'story'"),
-        ({"instruction": "Sort.", "input": "b a"}, "instruction", "'input'"),
-        ({"question": "Which?", "system_prompt": "Be brief."}, None, "'system_prompt'"),
-        (
-            {"question": "Which?", "response": {"to": [turn("user", "Lakes?")]}},
-            None,
-            "'response' (at response.to)",
-        ),
-        ({"prompt": "Which?", "text": "Which? Baikal"}, None, "'prompt'"),
-        ({"messages": [turn("system", "Own."), *ASK], "system": "Other."}, None, "'system'"),
-        (
-            {"messages": ASK, "extra_info": {"tools": [{"name": "f"}]}},
-            None,
-            "'extra_info' (at extra_info.tools)",
-        ),
-        ({"messages": ASK, "chat_template_kwargs": {"enable_thinking": False}}, None, "'enable_thinking'"),
+        ({"passage": LAKES, "question": "Which?"}, ["passage", "question"], f"{LAKES}\nWhich?"),
+        ({"instruction": "Add 1.", "output": "2", "text": "Add 1. 2"}, "instruction", "Add 1."),
     ],
 )
-def test_what_is_passed_over_is_named_in_one_warning(dataset, tmp_path, row, field, names):
-    with pytest.warns(DataWarning, match=f"pass over {re.escape(names)}, as at .*line 1") as caught:
-        dataset(row, row, field=field)
-    assert len(caught) == 1
-    assert str(caught[0].message) in [
-        f.text for f in check_prompts(tmp_path, tokenizer=TOKENIZER, field=field)
-    ]
+def test_a_row_that_would_lose_a_part_or_show_its_answer_needs_a_field(dataset, row, field, text, policy):
+    with pytest.raises(DataError, match=f"line 2: .*field={re.escape(repr(field))}"):
+        dataset({"question": "Why?"}, row, {"question": "How?"}, on_bad_line=policy)
+    assert text_of(dataset(row, field=field)[0]) == text
 
 
 @pytest.mark.parametrize(
@@ -170,7 +152,7 @@ def test_what_is_passed_over_is_named_in_one_warning(dataset, tmp_path, row, fie
 def test_answers_and_metadata_raise_no_warning(dataset, row):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", DataWarning)
-        dataset(row)
+        dataset(row)[0]
     assert not [str(each.message) for each in caught if each.category is DataWarning]
 
 
@@ -189,7 +171,6 @@ def test_fields_are_joined_and_an_empty_one_is_left_out(dataset):
         ({"text": "a"}, {"template_options": {"add_generation_prompt": False}}, "as_chat=True"),
         ({"prompt": ASK}, {"chat_template": SHOWS_ALL, "template_options": {"mod": 1}}, "mean 'mood'"),
         ({"prompt": ASK}, {"chat_template": "mood {{ 1 }}", "template_options": {"mood": 1}}, "never reads"),
-        ({"prompt": ASK}, {"template_options": {"continue_final_message": True}}, "no chat ends in"),
         ({"prompt": ASK}, {"chat_template": "tool_use"}, r"tokenizer's templates \('default'\)"),
         ({"text": "a"}, {"field": []}, "field must be"),
     ],

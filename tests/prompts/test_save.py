@@ -85,7 +85,42 @@ ASKED = [turn("user", "2+2?")]
     ],
 )
 def test_the_answer_and_the_other_fields_lie_beside_the_prompt(tmp_path, row, options, expected):
-    assert saved([row], tmp_path / "a.jsonl", **options) == [expected]
+    assert saved([row], tmp_path / "a.jsonl", **options) == [expected | {"index": 0}]
+
+
+def test_a_saved_prompt_carries_its_number_in_the_dataset_beside_any_of_its_own(tmp_path):
+    dataset = RLJSONLDataset([{"text": word, "index": word} for word in "abc"], TOKENIZER, 9).select([2, 0])
+    dataset.save(tmp_path / "a.jsonl")
+    expected = [{"prompt": word, "original_index": word, "index": n} for n, word in enumerate("ca")]
+    assert read(tmp_path / "a.jsonl") == saved(tmp_path / "a.jsonl", tmp_path / "b.jsonl") == expected
+
+
+def tool_chat(**arguments):
+    call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+    return {"messages": [*ASKED, turn("assistant", "") | {"tool_calls": [call]}, turn("tool", "4")]}
+
+
+def with_tool(**properties):
+    return {"messages": ASKED, "tools": [{"name": "f", "parameters": {"properties": properties}}]}
+
+
+@pytest.mark.filterwarnings("ignore:.*(have tools|is null)")
+@pytest.mark.parametrize("layout", ["trl", "verl"])
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [tool_chat(a=1)],  # its other messages would gain tool_calls
+        [with_tool(a=1), with_tool(b=1)],
+        [with_tool(a=1, b=1), with_tool(b=1, a=1)],
+        [with_tool(a=1), with_tool(a=0.5)],
+    ],
+)
+def test_chats_that_parquet_would_change_are_refused_and_jsonl_keeps_them(tmp_path, rows, layout):
+    with pytest.raises(DataError, match=r"render them differently\. Save as \.jsonl"):
+        saved(rows, tmp_path / "a.parquet", layout)
+    kept = saved(rows, tmp_path / "a.jsonl", layout)
+    assert [row["prompt"] for row in kept] == [row["messages"] for row in rows]
+    assert repr([row.get("tools") for row in kept]) == repr([row.get("tools") for row in rows])
 
 
 def test_verls_layout_is_made_or_kept(tmp_path):
@@ -119,8 +154,8 @@ def test_what_a_trainer_would_see_differently_is_said(tmp_path, row, layout, opt
 def test_parquet_takes_columns_and_types_that_come_late(tmp_path):
     rows = [{"text": "a", "n": None, "d": {"x": 1}}] * 5 + [{"text": "b", "n": 2, "d": {"y": "z"}, "e": b"1"}]
     first, *_, last = saved(rows, tmp_path / "a.parquet", chunk_size=2)
-    assert first == {"prompt": "a", "n": None, "d": {"x": 1, "y": None}, "e": None}
-    assert last == {"prompt": "b", "n": 2, "d": {"x": None, "y": "z"}, "e": b"1"}
+    assert first == {"prompt": "a", "n": None, "d": {"x": 1, "y": None}, "e": None, "index": 0}
+    assert last == {"prompt": "b", "n": 2, "d": {"x": None, "y": "z"}, "e": b"1", "index": 5}
 
 
 @pytest.mark.parametrize(
@@ -157,7 +192,9 @@ def test_trls_grpo_trainer_takes_two_steps_on_a_saved_file(tmp_path, monkeypatch
     from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
     from trl import GRPOConfig, GRPOTrainer
 
-    dataset = RLJSONLDataset(CHAT, TOKENIZER, 100, system_prompt="Be brief.").select(range(4))
+    dataset = RLJSONLDataset(CHAT, TOKENIZER, 100, overlong="truncate", system_prompt="Be brief.").select(
+        range(4)
+    )
     dataset.save(tmp_path / name)
     tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
     torch.manual_seed(0)

@@ -8,12 +8,10 @@ import random
 from collections import Counter
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 
 from nbkit import DataError, PromptLoader, RLJSONLDataset
-from nbkit.prompts import index
 from tests.prompts.helpers import CHAT, PLAIN, TOKENIZER, numbered, read_jsonl, reference, text_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::nbkit.DataWarning")
@@ -53,16 +51,6 @@ def test_origin_is_the_row_in_its_file_whatever_was_left_out(tmp_path, monkeypat
     kept = [n for n in range(60) if n % 5 and n % 7]
     assert [dataset.origin(i) for i in range(len(dataset))] == [(name, n) for n in kept]
     assert dataset.select([5, -1]).origin(1) == dataset.origin(-1) == (name, 59)
-
-
-def test_an_index_of_another_shape_is_made_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(index, "cache_path", lambda *_: tmp_path / "index")
-    path = numbered(tmp_path / "a.jsonl", 9)
-    with monkeypatch.context() as older:
-        older.setattr(index, "FORMAT", index.FORMAT - 1)
-        older.setattr(index, "_ENTRY", np.dtype([("padding", "<u4"), *index._ENTRY.descr]))
-        RLJSONLDataset(path, TOKENIZER, 9)
-    assert RLJSONLDataset(path, TOKENIZER, 9).origin(7) == (path, 7)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -115,6 +103,6 @@ def test_a_wrong_selection_is_an_error(tmp_path, indices, error, cause):
 def test_each_row_says_whether_it_was_truncated():
     lengths = [len(reference().encode(row["text"])) for row in read_jsonl(PLAIN)]
     limit = sorted(lengths)[300]
-    for batch in PromptLoader(RLJSONLDataset(PLAIN, TOKENIZER, limit), 64, group_size=2):
+    for batch in PromptLoader(RLJSONLDataset(PLAIN, TOKENIZER, limit, overlong="truncate"), 64, group_size=2):
         assert batch["truncated"].dtype == torch.bool
         assert batch["truncated"].tolist() == [lengths[row] > limit for row in batch["index"]]

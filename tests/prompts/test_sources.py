@@ -72,7 +72,10 @@ def test_every_source_gives_the_stream_of_jsonl_and_resumes(tmp_path, name):
     head = stream([next(iter(first))])
     second.load_state_dict(first.state_dict())
     assert head + stream(second) == expected
-    assert check_prompts(source)[0].text == "12 usable prompts in 12 rows."
+    assert (
+        check_prompts(source)[0].text
+        == "12 usable prompts in 12 rows. Fields that are not read: 'id', 'answer'."
+    )
 
 
 @pytest.mark.parametrize(
@@ -90,11 +93,8 @@ def test_csv_layouts(tmp_path, text, expected):
     assert records(put(tmp_path / "a.csv", text)) == expected
 
 
-def test_a_title_above_the_header_is_named_at_every_opening(tmp_path):
-    path = put(tmp_path / "a.csv", "Our prompts,,\n\n" + as_csv())
-    for _ in range(2):
-        with pytest.warns(DataWarning, match="row 3 is the header.*'Our prompts'"):
-            assert records(path) == ROWS
+def test_a_title_above_the_header_is_no_row(tmp_path):
+    assert records(put(tmp_path / "a.csv", "Our prompts,,\n\n" + as_csv())) == ROWS
 
 
 @pytest.mark.parametrize(
@@ -135,22 +135,26 @@ def test_json_typed_columns_give_their_values(tmp_path):
     assert records(tmp_path / "a.parquet") == records(put(tmp_path / "a.arrow", as_arrow(table))) == expected
 
 
-def test_a_csv_beside_jsonl_is_named_and_changes_nothing(tmp_path):
+def test_a_csv_beside_jsonl_is_neither_lost_nor_read_by_a_guess(tmp_path):
     put(tmp_path / "a.csv", as_csv())
     assert records(tmp_path) == ROWS
     plain = numbered(tmp_path / "b.jsonl", 2)
-    with pytest.warns(DataWarning, match=r"passed over: .*a\.csv"):
-        assert records(tmp_path) == records(plain)
+    with pytest.raises(DataError, match=r"several formats, such as a\.csv, b\.jsonl"):
+        records(tmp_path)
+    assert records(tmp_path / "*.jsonl") == records(plain)
     assert len(records([tmp_path / "a.csv", plain])) == 14
 
 
-def test_held_out_files_are_named_unless_they_were_listed(tmp_path):
-    files = [numbered(tmp_path / f"{split}.jsonl", 2) for split in ("test", "train")]
+def test_held_out_files_are_left_out_unless_they_were_listed(tmp_path):
+    files = [numbered(tmp_path / f"{split}.jsonl", 2, split) for split in ("test", "train")]
     for paths in (tmp_path, tmp_path / "*.jsonl"):
-        with pytest.warns(DataWarning, match=r"held out.*test\.jsonl"):
-            assert len(records(paths)) == 4
+        with pytest.warns(DataWarning, match=r"Left out.*test\.jsonl"):
+            dataset = RLJSONLDataset(paths, TOKENIZER, 9)
+        assert dataset.paths == files[1:]
     with warnings.catch_warnings(action="error"):
-        assert len(records(files)) == 4
+        leaking = PromptLoader(RLJSONLDataset(files, TOKENIZER, 9), 2)
+    with pytest.raises(DataError, match=r"drew on .*test\.jsonl.*paths= as a sorted list"):
+        PromptLoader(dataset, 2).load_state_dict(leaking.state_dict())
 
 
 def test_a_list_keeps_its_rows_in_workers_and_after_an_edit():
@@ -190,7 +194,7 @@ def test_a_file_has_not_changed_where_stat_and_fstat_differ_in_ctime(tmp_path, m
     path = jsonl(tmp_path / "a.jsonl", ROWS)
     monkeypatch.setattr(os, "fstat", shifted)
     dataset = RLJSONLDataset(path, TOKENIZER, 64)
-    monkeypatch.setattr("nbkit.prompts.index.scan", None)  # indexing again would fail
+    monkeypatch.setattr("nbkit.formats.records.Records.blocks", None)  # indexing again would fail
     assert [dataset.record(n) for n in range(12)] == records(path) == ROWS
 
 
@@ -208,14 +212,14 @@ def test_a_dataset_and_its_saved_folder_read_as_the_library_reads_them(tmp_path)
     explorer.close()
 
     splits = datasets.DatasetDict(train=view, test=whole)
-    with pytest.raises(ValueError, match="'train', 'test'"):
+    with pytest.raises(ValueError, match="one of its splits"):
         records(splits)
     splits.save_to_disk(tmp_path, num_shards={"train": 2, "test": 1})
     datasets.load_from_disk(tmp_path / "train").shuffle(seed=0).map(lambda row: {"extra": 1})
     assert list(tmp_path.glob("train/cache-*.arrow"))
     assert records(tmp_path / "train") == list(view)
-    with pytest.warns(DataWarning, match="held out"):
-        assert records(tmp_path) == ROWS + list(view)
+    with pytest.warns(DataWarning, match="Left out"):
+        assert records(tmp_path) == list(view)
     shutil.rmtree(tmp_path / "test")
     next(tmp_path.glob("train/data-00001*")).unlink()
     with pytest.raises(DataError, match="missing: data-00001"):
@@ -224,7 +228,7 @@ def test_a_dataset_and_its_saved_folder_read_as_the_library_reads_them(tmp_path)
 
 def test_a_dataset_or_a_loader_in_place_of_its_files_is_named():
     dataset = RLJSONLDataset(ROWS, TOKENIZER, 64)
-    with pytest.raises(ValueError, match="is an RLJSONLDataset"):
+    with pytest.raises(ValueError, match="cannot be this RLJSONLDataset"):
         check_prompts(dataset)
-    with pytest.raises(ValueError, match="is a PromptLoader"):
+    with pytest.raises(ValueError, match="cannot be this PromptLoader"):
         RLJSONLDataset(PromptLoader(dataset, 2), TOKENIZER, 64)

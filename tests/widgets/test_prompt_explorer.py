@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
-from nbkit import DataWarning, RLJSONLDataset
+from nbkit import DataError, DataWarning, RLJSONLDataset
 from nbkit.plots.style import rule_of
 from nbkit.widgets import PromptExplorer
 from tests.prompts.helpers import (
@@ -48,12 +48,40 @@ def test_the_limit_is_as_typed_or_dragged_and_the_chart_is_drawn_only_for_room()
     explorer.limit.value = 8192
     assert explorer.limit.value == explorer._chart.value == 8192
     assert explorer._chart._scene["axes"][0]["rule"]["scale"][-1] > 8192
+    explorer.limit.value = 99
+    assert explorer._chart._scene["axes"][0]["rule"]["scale"] == scene["axes"][0]["rule"]["scale"]
+
+
+@pytest.mark.filterwarnings("ignore::nbkit.DataWarning")
+@pytest.mark.parametrize("overlong", [None, "truncate", "drop", "error"])
+def test_it_says_what_the_dataset_does_at_every_limit(overlong):
+    rows = [{"messages": [turn("user", f"Halve {n}.")], "answer": n} for n in range(20)]
+    rows += [
+        {"messages": [turn("user", "river " * size)], "answer": 1 if size > 40 else None} for size in (30, 60)
+    ]
+    explorer = PromptExplorer(rows, overlong=overlong)
+    for limit in (5, 14, 30, 55, 200):
+        explorer.limit.value = limit
+        said = {
+            fate: int(count) for count, fate in re.findall(r"(\d+) (cut|dropped)", explorer._summary.value)
+        }
+        try:
+            dataset = RLJSONLDataset(rows, TOKENIZER, limit, overlong=overlong)
+            list(dataset)
+        except DataError:
+            assert "will refuse" in explorer._summary.value
+        else:
+            assert "will refuse" not in explorer._summary.value
+            assert (said.get("cut", 0), said.get("dropped", 0)) == (
+                dataset.counts["truncated"],
+                dataset.counts["dropped"],
+            )
 
 
 def test_the_rules_reading_is_exact_and_one_giant_leaves_a_usable_scale(tmp_path):
     words = " ".join(f"w{n}" for n in range(20_000))
     path = jsonl(tmp_path / "a.jsonl", [*read_jsonl(CHAT)[:99], {"messages": [turn("user", words)]}])
-    explorer = PromptExplorer(path, max_seq_length=1000)
+    explorer = PromptExplorer(path, max_seq_length=1000, overlong="truncate")
     lengths, axes = explorer.matches["tokens"], explorer.figure().axes[0]
     for limit in range(1, 600):
         reading = [text for start, text in rule_of(axes).readings if start <= limit][-1]
@@ -92,13 +120,13 @@ def test_every_problem_can_be_opened(tmp_path):
     rows = [{"text": "fine"}, *({"other": f"<{n}>"} for n in range(60)), {"text": " "}]
     explorer = PromptExplorer(jsonl(tmp_path / "a.jsonl", rows), on_bad_line="skip")
     assert "will skip 61" in explorer._verdict.value
-    bad, empty = explorer._kinds.children
-    bad.click()
+    assert explorer.show.options[-2:] == (("bad line (60)", "bad line"), ("empty prompt (1)", "empty prompt"))
+    explorer.show.value = "bad line"
     for number in range(60):
         explorer._list.position = number + 1
         assert f"&lt;{number}&gt;" in explorer._pane.tokens.value
     assert [row["place"] for row in explorer._list._page["rows"]] == [f"line {n}" for n in range(52, 62)]
-    empty.click()
+    explorer.show.value = "empty prompt"
     assert "line 62, empty prompt" in explorer._pane.tokens.value and explorer.error is None
 
 
@@ -111,7 +139,7 @@ def test_the_list_leaves_out_an_opening_that_most_prompts_share():
 
 
 def test_plain_prompts_with_a_chat_template_are_offered_as_chat():
-    explorer = PromptExplorer(PLAIN, max_seq_length=100, sample=50)
+    explorer = PromptExplorer(PLAIN, max_seq_length=100, sample=50, overlong="truncate")
     texts = [read_jsonl(PLAIN)[row]["text"] for row in explorer.matches.index]
     over = np.mean([len(chat_ids(reference(), [turn("user", text)])) > 100 for text in texts])
     assert "as_chat=True" in explorer._offer.value and f"to {over:.1%}." in explorer._offer.value
@@ -134,7 +162,8 @@ def test_gsm8k_with_an_instruct_tokenizer(real_data, from_hub):
 def test_a_large_file_is_sampled_and_says_so():
     explorer = PromptExplorer(PLAIN, sample=50)
     assert len(explorer.matches) == 50 and explorer.matches.index.max() > 300
-    assert "random 50 of the 600" in explorer._body.children[0].value
+    assert re.search("No duplicates.* in this sample.*50 of the 600", explorer._verdict.value)
+    assert "in this sample" not in PromptExplorer(PLAIN)._verdict.value
 
 
 @pytest.mark.parametrize(
@@ -162,24 +191,44 @@ def test_save_writes_every_row_as_the_controls_say_and_asks_before_replacing(tmp
     fitting = [chat for chat in chats if len(chat_ids(reference(), chat)) <= 120]
     assert [row["prompt"] for row in read_jsonl(path)] == fitting
     assert f"Saved {len(fitting)} of 600 rows" in saver.done.value
-    saver.layout.value = "verl"
-    saver.button.click()
-    assert "reward_model" not in read_jsonl(path)[0] and not saver.done.value
-    saver.button.click()
+    explorer._layout.value = "verl"
+    for _ in "double click":
+        saver.button.click()
+    assert "reward_model" not in read_jsonl(path)[0]
+    saver.replace.click()
     assert "reward_model" in read_jsonl(path)[0]
 
 
 @pytest.mark.parametrize("sample", [3, 100])
-def test_save_can_leave_out_the_rows_with_a_problem(tmp_path, sample):
-    long = "river " * 50
-    first = [{"text": long}, {"text": "a", "answer": 1}, {"text": ""}, {"text": "b", "answer": 1}]
+def test_save_leaves_out_the_rows_with_a_problem_and_counts_against_the_files(tmp_path, sample):
+    first = [{"text": "river " * 50}, {"text": "a"}, {"text": ""}, {"text": "b", "answer": 1}]
     second = [{"text": "a", "answer": 1}, {"text": "b", "answer": 2}, {"text": "c <|im_end|>"}, {"text": "d"}]
     paths = [jsonl(tmp_path / "a.jsonl", first), jsonl(tmp_path / "b.jsonl", second)]
     explorer = PromptExplorer(paths, max_seq_length=20, overlong="drop", sample=sample)
+    assert ("3 rows in this sample" if sample == 3 else "<b>2</b> of 8 rows") in explorer._to_save.value
     saver, path = explorer._saver, tmp_path / "out.jsonl"
     saver.path.value = str(path)
     saver.button.click()
-    assert "a.jsonl, line 3" in str(explorer.error) and not path.exists() and not saver.done.value
-    saver.leave_out.value = True
+    assert read_jsonl(path) == [{"prompt": "a", "answer": 1, "index": 0}, {"prompt": "d", "index": 1}]
+    assert "Saved 2 of 8 rows" in saver.done.value and "too long 1" in saver.done.value
+    explorer._cleans.value, saver.path.value = False, str(tmp_path / "all.jsonl")
     saver.button.click()
-    assert read_jsonl(path) == [{"prompt": "a", "answer": 1}, {"prompt": "d"}]
+    assert len(read_jsonl(tmp_path / "all.jsonl")) == 6
+
+
+def test_a_benchmarks_items_are_a_problem_and_any_row_can_be_kept_or_left_out_by_hand(tmp_path):
+    items = [
+        "How many goats are left if four of them go over the hill at dawn?",
+        "A potter fires nine jars each week and breaks two, so what remains after a month?",
+    ]
+    rows = [{"text": ""}, {"text": "a"}, {"text": f"Solve: {items[0]}"}, {"text": items[1]}, {"text": "b"}]
+    explorer = PromptExplorer(
+        rows, max_seq_length=99, against=[{"q": item} for item in items], against_field="q"
+    )
+    assert explorer.problems["problem"].tolist() == ["empty prompt", "in the benchmark", "in the benchmark"]
+    for explorer.show.value in ("in the benchmark", "in file order"):
+        explorer._toggle.click()
+    assert "<b>2</b> of 5 rows" in explorer._to_save.value and "by hand 1" in explorer._to_save.value
+    explorer._saver.path.value = str(tmp_path / "out.jsonl")
+    explorer._saver.button.click()
+    assert [row["prompt"] for row in read_jsonl(tmp_path / "out.jsonl")] == [f"Solve: {items[0]}", "b"]

@@ -1,196 +1,246 @@
-"""Looking through prompt files for what would harm a run in silence."""
+"""Looking through prompts for what would harm a run in silence."""
 
 import os
 import re
+import zlib
+from collections import defaultdict
 from collections.abc import Iterator
-from functools import cached_property
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from nbkit.analysis.prompts.duplicates import ground_truth, identity, mark_repeats
+from nbkit.analysis.tokens.contamination import contamination
 from nbkit.core.errors import DataError, Finding, counted, gathered_warnings, some
-from nbkit.core.progress import Progress
+from nbkit.core.names import fold
 from nbkit.formats.chat import SYSTEM_ROLES, Chat, text_of
-from nbkit.formats.fields import EmptyField, Field, check_field
+from nbkit.formats.fields import ANSWER_FIELDS, EmptyField, Field, check_field, unread_notice
 from nbkit.formats.records import BadRow
-from nbkit.prompts.dataset import RLJSONLDataset, reader_of
-from nbkit.prompts.index import IndexedFile
-from nbkit.prompts.reader import parse_prompt
-from nbkit.prompts.render import Prompt, Renderer
-from nbkit.prompts.review import check_options, passed_over_notice
-from nbkit.prompts.rows import Rows
-from nbkit.prompts.sources import Paths, find_sources
+from nbkit.prompts.index import Paths, Row, Rows
+from nbkit.prompts.render import Prompt, Renderer, read_prompt, truth_of
+from nbkit.prompts.truncate import least_limit
 
 UNUSABLE = ("bad line", "empty prompt")
 _USUAL_ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool", "function", "ipython")
 _USUAL_MARKERS = re.compile(r"<\|\w{1,40}\|>|\[/?INST\]|<(?:start|end)_of_turn>")  # with no tokenizer to ask
+# How GSM8K and MATH mark the result of a worked solution.
+_RESULT = re.compile(r"#### ?([^#]+)$|\\boxed ?\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}")
+_NUMBER = re.compile(r"[-+]?(0|[1-9]\d*|[1-9]\d{0,2}(,\d{3})+)(\.\d+)?")
+_MOST_SHOWN = 60  # characters of an answer
 
 
-class _Row(NamedTuple):
-    row: int
+class _Entry(NamedTuple):
     place: str
     text: str
     problem: str
     detail: str
     tokens: int = 0
     is_chat: bool = False
-    identity: int = 0
-    truth: str = ""
+    has_answer: bool = False
+    answer: str = ""
+    identity: int = 0  # equal for prompts that differ only in their white space
+    frame: int = 0  # equal for prompts that differ only in what their turns say
 
 
 class Survey:
     """Every row, bad ones too, as the dataset would read it. Without a renderer there are no token counts.
 
-    `table` has a row for each of at most `most` rows, drawn at random. `problem` is "", one of UNUSABLE,
-    "special token", "unknown role", "tools ignored", "duplicate" or "conflicting answers", and `detail`
-    says more. `text` is what every turn says, or an unusable row as it was written. `notice` names the
-    fields that the prompts pass over, if there are any.
+    `table` has an entry for each row, or for a random `most` of them, under its index in `rows`. `problem`
+    is "" or the kind of problem, and `detail` says more. `text` is what every turn says, or an unusable row
+    as it was written. It is kept only if `most` is given, since that of all the rows may come to gigabytes.
     """
 
-    def __init__(self, paths: Paths, renderer: Renderer | None, field: Field, most: int | None) -> None:
-        self.renderer, self._field = renderer, check_field(field)
+    def __init__(self, rows: Rows, renderer: Renderer | None, field: Field, most: int | None) -> None:
+        self.rows, self.renderer, self._field = rows, renderer, check_field(field)
+        self.notice: str | None = None  # of the first prompt's fields that are not read
         # Not a template's own tags: an assistant's turn rightly holds those, as in <think> or <tool_call>.
         self._special = renderer.tokenizer.markers() if renderer else _USUAL_MARKERS
-        self.sources = find_sources(paths)
-        self.rows = Rows([IndexedFile(source) for source in self.sources])
-        total = len(self.rows)
-        if not total:
-            raise DataError("has no rows.", place=self.rows.files[0].name)
-        if renderer:
-            check_options(self.rows, renderer)
-        self.notice = passed_over_notice(self.rows, self._field, renderer, apart_from="tools")
-        chosen = np.arange(total)
-        if most is not None and most < total:
-            chosen = np.sort(np.random.default_rng(0).choice(total, most, replace=False))
-        size = self.rows.chunk_size(4096)
-        tables = []
-        with Progress("Reading prompts", " rows", len(chosen)) as progress:
-            for start in range(0, len(chosen), size):
-                table = pd.DataFrame(self._examine(chosen[start : start + size]), columns=_Row._fields)
-                tables.append(table.drop(columns="text") if most is None else table)  # gigabytes, maybe
-                progress.update(len(table))
-        self.table = pd.concat(tables).set_index("row")
-        mark_repeats(self.table, among=~self.table["problem"].isin(UNUSABLE))
+        self._least: dict[int, int] = {}  # the lowest limit that fits, by frame
+        self.is_sample = most is not None and most < len(rows)
+        chosen = np.arange(len(rows))
+        if self.is_sample:
+            chosen = np.sort(np.random.default_rng(0).choice(len(rows), most, replace=False))
+        read, entries = rows.select(chosen), []
+        for indices in read.chunks("Reading prompts"):
+            examined = self._examine(read.read(indices), len(read))
+            entries += examined if most else [entry._replace(text="") for entry in examined]
+        self.table = pd.DataFrame(entries, index=pd.Index(chosen, name="row"))
+        self._mark_repeats()
 
     @property
     def usable(self) -> pd.DataFrame:
         return self.table[~self.table["problem"].isin(UNUSABLE)]
 
-    @cached_property
-    def usual_opening(self) -> str:
-        """What most prompts begin with, such as a system prompt or an instruction, in whole words."""
-        texts = sorted(set(self.usable["text"]))
-        if len(texts) < 2:
-            return ""
-        quarter = len(texts) // 4
-        shared = os.path.commonprefix([texts[quarter], texts[-1 - quarter]])  # noqa: RUF071, as text
-        return shared[: max(shared.rfind(" "), shared.rfind("\n")) + 1]
+    def mark_benchmark(self, benchmark: Any, field: Field) -> None:
+        """Mark the prompts that hold one of its items."""
+        rows = self.usable.index.to_numpy()
+        usable = self.rows.select(rows)
+        texts = [
+            _text(read_prompt(row.record(), self._field, row.file.unit)) for row in usable.each("Reading")
+        ]
+        found = contamination([{"text": text} for text in texts], benchmark, field=field).sort_values("share")
+        details = {
+            rows[match.prompt]: f"it holds {match.share:.0%} of item {match.item}: {match.item_text:.300}"
+            for match in found.itertuples()
+        }
+        self._mark("in the benchmark", details)
 
-    def written(self, row: int) -> str:
-        [(_, _, data)] = self.rows.read(np.array([row]))
-        return _as_written(data)
+    def cannot_fit(self, entries: pd.DataFrame, limit: int) -> pd.Series:
+        """For each of these entries, whether its special tokens, headers and tools alone pass the limit."""
+        assert self.renderer
+        for index, frame in entries["frame"].drop_duplicates().items():
+            if frame not in self._least:
+                self._least[frame] = least_limit(self.renderer.read(self.rows[index]), self.renderer)
+        return entries["frame"].map(self._least) > limit
 
-    def prompt(self, row: int, limit: int) -> Prompt:
-        """A usable row, as a dataset with that limit has it before truncation."""
-        [(file, _, data)] = self.rows.read(np.array([row]))
-        prompt = self._parse(data, file, limit)
+    def _mark(self, problem: str, details: dict[int, str]) -> None:
+        """Give rows a problem, in place of any that they had."""
+        for row, detail in details.items():
+            earlier = self.table.at[row, "detail"]
+            details[row] = f"{detail} Also, {earlier}" if earlier else detail
+        self.table.loc[list(details), "problem"] = problem
+        self.table.loc[list(details), "detail"] = list(details.values())
+
+    def _examine(self, rows: list[Row], total: int) -> list[_Entry]:
+        read = [self._read(row) for row in rows]
+        prompts = [prompt for prompt in read if isinstance(prompt, Prompt)]
+        if prompts:
+            self.notice = self.notice or unread_notice(prompts[0].record, prompts[0].used)
         if self.renderer:
-            self.renderer.encode([prompt])
-        return prompt
+            self.renderer.encode(prompts, total)
+        return [self._describe(row, outcome) for row, outcome in zip(rows, read, strict=True)]
 
-    def _parse(self, data: bytes, file: IndexedFile, limit: int = 0) -> Prompt:
-        line, _, _ = data.partition(b"\n")
-        prompt = parse_prompt(line, file.footer.unit, self._field, self.renderer, limit)
-        if self.renderer is None:
-            marker = _USUAL_MARKERS.search(prompt.user_text)
-            prompt.special = marker[0] if marker else ""
-        return prompt
+    def _read(self, row: Row) -> Prompt | BadRow:
+        try:
+            if self.renderer is None:
+                return read_prompt(row.record(), self._field, row.file.unit)
+            prompt = self.renderer.read(row)
+            prompt.text = self.renderer.render(prompt.content)
+            return prompt
+        except BadRow as fault:
+            if not fault.can_skip:  # it is about the settings, not about the row
+                raise fault.at(row.place) from None
+            return fault
 
-    def _examine(self, rows: np.ndarray) -> list[_Row]:
-        found: list[tuple[int, str, Prompt]] = []
-        examined: dict[int, _Row] = {}
-        for row, (file, number, data) in zip(rows.tolist(), self.rows.read(rows), strict=True):
-            place = f"{file.footer.unit} {number}" if len(self.rows.files) == 1 else file.place(number)
-            try:
-                found.append((row, place, self._parse(data, file)))
-            except BadRow as fault:
-                problem = "empty prompt" if isinstance(fault, EmptyField) else "bad line"
-                examined[row] = _Row(row, place, _as_written(data), problem, str(fault))
-        if self.renderer:
-            self.renderer.encode([prompt for _, _, prompt in found])
-        for row, place, prompt in found:
-            examined[row] = self._describe(row, place, prompt)
-        return [examined[row] for row in rows.tolist()]
+    def _describe(self, row: Row, prompt: Prompt | BadRow) -> _Entry:
+        place = row.place if len(self.rows.files) > 1 else f"{row.file.unit} {row.number}"
+        if isinstance(prompt, Prompt) and self.renderer and not len(prompt.ids):
+            prompt = BadRow("the tokenizer makes no tokens of it.")
+        if isinstance(prompt, BadRow):
+            problem = "empty prompt" if isinstance(prompt, EmptyField) else "bad line"
+            return _Entry(place, row.data.decode(errors="backslashreplace"), problem, str(prompt))
+        content, text = prompt.content, _text(prompt)
+        (problem, detail), (identity, frame) = self._problem(prompt, text), _identity(content)
+        tokens, is_chat, answer = len(prompt.ids), isinstance(content, Chat), _answer(prompt)
+        return _Entry(
+            place, text, problem, detail, tokens, is_chat, prompt.has_answer, answer, identity, frame
+        )
 
-    def _describe(self, row: int, place: str, prompt: Prompt) -> _Row:
-        content = prompt.content
-        text = content if isinstance(content, str) else "\n".join(map(text_of, content.messages))
-        if self.renderer and not prompt.ids:
-            return _Row(row, place, text, "bad line", "the tokenizer makes no tokens of it.")
-        problem, detail = self._problem(prompt)
-        is_chat, truth = isinstance(content, Chat), ground_truth(prompt.record)
-        return _Row(row, place, text, problem, detail, len(prompt.ids), is_chat, identity(content), truth)
-
-    def _problem(self, prompt: Prompt) -> tuple[str, str]:
+    def _problem(self, prompt: Prompt, text: str) -> tuple[str, str]:
         """The kind of problem that a usable prompt has, and the detail."""
-        if prompt.special:
-            return "special token", f"its text spells out {prompt.special}, which may pass for the real one."
-        chat = prompt.content
-        if not isinstance(chat, Chat):
-            return "", ""
-        answers = (text_of(message) for message in chat.messages if message["role"] == "assistant")
-        marker = self._special.search("\n".join(answers))
-        if marker:
-            detail = f"an assistant's turn spells out {marker[0]}, which may pass for the real one."
-            return "special token", detail
-        odd_roles = [message["role"] for message in chat.messages if message["role"] not in _USUAL_ROLES]
-        if odd_roles:
-            return "unknown role", f"a message is from {odd_roles[0]!r}, which a template may leave out."
-        if self.renderer and "tools" in self.renderer.template.ignored(chat):
-            return "tools ignored", "it has tools, but this chat template does not show them to the model."
+        marker = self._special.search(text)
+        if special := prompt.notes.get("special_text") or (marker and marker[0]):
+            return "special token", f"its text spells out {special}, which becomes the real one."
+        if isinstance(prompt.content, Chat):
+            for turn in prompt.content.messages:
+                if turn["role"] not in _USUAL_ROLES:
+                    return (
+                        "unknown role",
+                        f"a message is from {turn['role']!r}, which a template may leave out.",
+                    )
+        if ignored := prompt.notes.get("ignored"):
+            kind = "tools ignored" if "tools" in ignored else "options ignored"
+            return kind, f"it has {ignored}, which this chat template never reads."
+        if prompt.answer and not _answer(prompt):
+            return "empty answer", "its last turn is the assistant's, and says nothing."
         return "", ""
 
+    def _mark_repeats(self) -> None:
+        """Of a prompt's copies, the first that has an answer stands. If answers differ, any may be wrong."""
+        usable = self.usable
+        copies = defaultdict(list)  # not groupby: pandas makes a range of two hashes, which then overflows
+        for copy in usable[usable["identity"].duplicated(keep=False)].itertuples():
+            copies[copy.identity].append(copy)
+        duplicates, conflicts = {}, {}
+        for group in copies.values():
+            places = {copy.answer: copy.place for copy in reversed(group) if copy.answer}
+            standing = max(group, key=lambda copy: (bool(copy.answer), copy.has_answer))
+            for copy in group:
+                if len(places) > 1 and copy.answer:
+                    other = next(answer for answer in places if answer != copy.answer)
+                    conflicts[copy.Index] = (
+                        f"its answer is {copy.answer}, but {places[other]} has this prompt with {other}."
+                    )
+                elif copy is not standing:
+                    duplicates[copy.Index] = f"the same prompt as {standing.place}."
+        self._mark("duplicate", duplicates)
+        self._mark("conflicting answers", conflicts)
 
-def without_problems(dataset: RLJSONLDataset, survey: Survey) -> RLJSONLDataset:
-    """Less the rows that a survey of the same files marks. One of a sample is made again, of every row."""
-    reader = reader_of(dataset)
-    if len(survey.table) < len(survey.rows):
-        survey = Survey(survey.sources, survey.renderer, reader.renderer.field, most=None)
-    is_sound = (survey.table["problem"] == "").to_numpy()
-    file_starts = np.cumsum([0, *map(len, survey.rows.files)])  # a survey leaves out no row
-    kept = [
-        is_sound[file_starts[reader.rows.owners(rows)] + reader.rows.ordinals(rows)]
-        for rows in reader.in_order("Leaving out problems")
-    ]
-    return dataset.select(np.concatenate(kept))
+
+def _text(prompt: Prompt) -> str:
+    content = prompt.content
+    return content if isinstance(content, str) else "\n".join(map(text_of, content.messages))
 
 
-def _as_written(data: bytes) -> str:
-    return data.partition(b"\n")[0].decode(errors="backslashreplace")
+def _identity(content: str | Chat) -> tuple[int, int]:
+    """An entry's `identity` and its `frame`."""
+    if isinstance(content, str):
+        return hash(_squeezed(content)), 0
+    headers = [sorted((turn | {"content": ""}).items()) for turn in content.messages]
+    frame = hash(repr((headers, content.tools, sorted(content.options.items()))))
+    return hash((frame, *(_squeezed(text_of(turn)) for turn in content.messages))), frame
 
 
-def _name(paths: Paths) -> str:
-    if isinstance(paths, str | os.PathLike):
-        return str(paths)
-    is_listing = isinstance(next(iter(paths), None), str | os.PathLike)
-    return some(paths, 2) if is_listing else "the prompts"
+def _answer(prompt: Prompt) -> str:
+    """In short, and equal for answers that a reward function would take for the same. "" if it has none."""
+    unread = {fold(key): value for key, value in prompt.record.items() if (key,) not in prompt.used}
+    closing = [text_of(turn) or turn.get("tool_calls") or "" for turn in prompt.answer]
+    given = truth_of(unread), closing, *map(unread.get, ANSWER_FIELDS)
+    text = next(filter(None, map(_plain, given)), "")
+    if len(text) <= _MOST_SHOWN:
+        return text
+    return f"…{text[-_MOST_SHOWN:]} (checksum {zlib.crc32(ascii(text).encode()):08x})"
+
+
+def _plain(value: Any) -> str:
+    """A worked solution comes to its result, and 18, 18.0 and "18" to one spelling."""
+    if isinstance(value, list):
+        return ", ".join(filter(None, map(_plain, value)))
+    if isinstance(value, dict):  # a message is what it says
+        return _plain(value.get("content")) or _plain(
+            [f"{key}: {_plain(value[key])}" for key in sorted(value)]
+        )
+    text = "" if value is None else _squeezed(str(value))
+    if results := _RESULT.findall(text):
+        text = "".join(results[-1]).strip()
+    if _NUMBER.fullmatch(text):
+        text = f"{Decimal(text.replace(',', '')):f}"
+        return text.rstrip("0").rstrip(".") if "." in text else text
+    return text
+
+
+def _squeezed(text: str) -> str:
+    return " ".join(text.split())
 
 
 def check_prompts(paths: Paths, *, tokenizer: Any = None, field: Field = None) -> list[Finding]:
-    """Read every row of `paths`, and report each kind of problem with its count and its first place.
+    """Read every row of `paths` as one set, and report each kind of problem with its count and first place.
+
+        for finding in check_prompts("prompts/", tokenizer="Qwen/Qwen3-0.6B"):
+            print(finding.level, finding.text)
 
     `field` is where the prompt is, as for RLJSONLDataset. A `tokenizer` adds lengths, its own special
     tokens, and the rows that its chat template refuses.
     """
-    if isinstance(paths, Iterator):
-        paths = list(paths)
-    where = _name(paths)
+    paths = list(paths) if isinstance(paths, Iterator) else paths
+    where = str(paths) if isinstance(paths, str | os.PathLike) else "the prompts"
+    if isinstance(paths, list | tuple) and all(isinstance(each, str | os.PathLike) for each in paths):
+        where = some(paths, 2)
     try:
         renderer = None if tokenizer is None else Renderer(tokenizer, field=field)
-        with gathered_warnings() as notices:
-            survey = Survey(paths, renderer, field, most=None)
+        with gathered_warnings() as warnings:
+            survey = Survey(Rows(paths), renderer, field, most=None)
     except DataError as error:
         return [Finding("error", where, str(error))]
     table, tokens = survey.table, survey.usable["tokens"]
@@ -198,10 +248,8 @@ def check_prompts(paths: Paths, *, tokenizer: Any = None, field: Field = None) -
     if tokenizer is not None and len(tokens):
         median, most = np.percentile(tokens, [50, 99], method="higher")
         summary += f" Tokens: median {median:,}, 99th percentile {most:,}, longest {tokens.max():,}."
-    findings = [Finding("info", where, summary)]
-    findings += [Finding("warning", where, notice) for notice in notices]
-    if survey.notice:
-        findings.append(Finding("warning", where, survey.notice))
+    findings = [Finding("info", where, " ".join(filter(None, [summary, survey.notice])))]
+    findings += [Finding("warning", where, text) for text in warnings]
     for problem, rows in table[table["problem"] != ""].groupby("problem"):
         first = rows.iloc[0]
         text = (

@@ -14,7 +14,7 @@ import pandas as pd
 from nbkit.analysis.tokens.matcher import FEWEST_WORDS, GAP, Items, Speller, character_speller, code_points
 from nbkit.analysis.tokens.stats import CHUNK, Chunk, spans
 from nbkit.core.errors import DataError, check_int, counted, some, warn
-from nbkit.core.files import local_path
+from nbkit.core.files import local_path, without_held_out
 from nbkit.core.progress import Progress
 from nbkit.formats.chat import SYSTEM_ROLES, text_of
 from nbkit.formats.fields import Field, check_field, content_of
@@ -22,8 +22,8 @@ from nbkit.formats.records import Records
 from nbkit.formats.tokenizer import Tokenizer
 from nbkit.mixture.corpus import Corpus
 from nbkit.mixture.shards import ENDINGS, at_path_or_prefix
-from nbkit.prompts.dataset import RLJSONLDataset, reader_of
-from nbkit.prompts.sources import find_sources
+from nbkit.prompts.dataset import RLJSONLDataset
+from nbkit.prompts.index import find_sources
 
 MIN_SHARE = 0.5
 
@@ -291,10 +291,10 @@ def _read(rows: Any, field: Field, is_benchmark: bool = False) -> Iterator[_Prom
 
     field = check_field(field)
     if isinstance(rows, RLJSONLDataset):
-        field = field or reader_of(rows).renderer.field
-        for number in range(len(rows)):
-            file, row = rows.origin(number)
-            yield _Prompt(number, str(file), row, text_in(rows.record(number), ""))
+        field = field or rows._renderer.field
+        for number, each in enumerate(rows._rows.each("Reading prompts")):
+            text = text_in(rows._record(each), each.file.unit)
+            yield _Prompt(number, each.file.name, each.ordinal, text)
         return
     if type(rows) is dict or not isinstance(rows, Iterable | os.PathLike):
         raise ValueError(f"Expected a path, or a list of texts or of rows, not a {type(rows).__name__}.")
@@ -302,8 +302,8 @@ def _read(rows: Any, field: Field, is_benchmark: bool = False) -> Iterator[_Prom
         remedy = "Give the texts in it as a list or as JSONL, or search what `nbkit tokenize` makes of it."
         raise DataError(f"is plain text, not rows. {remedy}", place=rows)
     before = 0
-    for source in find_sources(rows):
-        records = Records(getattr(source, "_records", source), on_bad_line="skip")
+    for source in find_sources(rows, list if is_benchmark else without_held_out):
+        records = Records(source, on_bad_line="skip")
         for block in records.blocks():
             good = records.read_block(block, functools.partial(text_in, unit=records.unit))
             if records.skipped and (is_benchmark or records.skipped == records.count):

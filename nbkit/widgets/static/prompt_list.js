@@ -1,9 +1,11 @@
 // One page of a long list of prompts. Moving past either end of it asks the kernel for the next.
 
-function drawRow({ place, tokens, isOver, problem, text }) {
+import { clamp, commit, element, onKeys } from "./common.js";
+
+function drawRow({ place, tokens, isOver, isKept, problem, text }) {
   return element(
     "div",
-    { class: "nbkit-prompt-row", role: "option" },
+    { class: isKept ? "nbkit-prompt-row" : "nbkit-prompt-row nbkit-left-out", role: "option" },
     element(
       "div",
       { class: "nbkit-prompt-facts" },
@@ -17,25 +19,17 @@ function drawRow({ place, tokens, isOver, problem, text }) {
 
 function render({ model, el }) {
   const list = element("div", { class: "nbkit-prompt-rows", role: "listbox" });
-  const count = element("span", { class: "nbkit-muted" });
-  const earlier = element("button", { title: "Earlier rows" }, "‹");
-  const later = element("button", { title: "Later rows" }, "›");
   el.classList.add("nbkit-prompt-list");
-  el.append(list, element("div", { class: "nbkit-prompt-pages" }, earlier, count, later));
+  el.append(list);
 
   const page = () => model.get("_page");
   const open = (position) => commit(model, { position: clamp(position, 1, Math.max(page().total, 1)) });
   const step = (by) => open(model.get("position") + by);
 
   function showPage() {
-    const { rows, first, total } = page();
-    const last = first + rows.length - 1;
+    const { rows, first } = page();
     list.replaceChildren(...rows.map(drawRow));
     [...list.children].forEach((row, i) => row.addEventListener("click", () => open(first + i)));
-    const [from, to, all] = [first, last, total].map((number) => number.toLocaleString("en"));
-    count.textContent = total ? `${from} to ${to} of ${all}` : "No rows";
-    earlier.disabled = first === 1;
-    later.disabled = last >= total;
     showPosition();
   }
 
@@ -48,8 +42,6 @@ function render({ model, el }) {
     list.scrollTop = clamp(list.scrollTop, row.offsetTop + row.offsetHeight - list.clientHeight, row.offsetTop);
   }
 
-  earlier.addEventListener("click", () => open(page().first - page().size));
-  later.addEventListener("click", () => open(page().first + page().size));
   onKeys(list, {
     ArrowUp: () => step(-1),
     ArrowDown: () => step(1),

@@ -5,7 +5,8 @@ import pytest
 
 from nbkit import DataWarning, PromptLoader, RLJSONLDataset
 from nbkit.analysis.prompts.audit import Survey, check_prompts
-from nbkit.analysis.prompts.length_costs import limit_costs
+from nbkit.analysis.prompts.cuts import limit_costs
+from nbkit.prompts.index import Rows
 from nbkit.prompts.render import Renderer
 from tests.prompts.helpers import CHAT, PLAIN, TOKENIZER, jsonl, read_jsonl, reference, turn
 
@@ -47,12 +48,12 @@ def test_the_samples_are_clean_and_a_missing_file_is_a_finding(tmp_path):
 
 def test_the_costs_of_a_limit_are_what_the_loader_delivers():
     lengths = np.array([len(reference().encode(row["text"])) for row in read_jsonl(PLAIN)])
-    dataset = RLJSONLDataset(PLAIN, TOKENIZER, 150)
+    dataset = RLJSONLDataset(PLAIN, TOKENIZER, 150, overlong="truncate")
     with pytest.warns(DataWarning):
         masks = [batch["attention_mask"] for batch in PromptLoader(dataset, 7)]
     kept, slots = sum(int(mask.sum()) for mask in masks), sum(mask.numel() for mask in masks)
     expected = [dataset.counts["truncated"], lengths.sum() - kept, 1 - kept / slots, 1 - kept / (600 * 150)]
-    assert limit_costs(lengths, [150], 7).loc[150].tolist() == pytest.approx(expected)
+    assert limit_costs(lengths, np.zeros(600, bool), [150], 7).loc[150].tolist() == pytest.approx(expected)
 
 
 def test_the_costs_of_dropping_are_what_the_loader_delivers():
@@ -62,7 +63,7 @@ def test_the_costs_of_dropping_are_what_the_loader_delivers():
     masks = [batch["attention_mask"] for batch in PromptLoader(dataset, 7)]
     kept, slots = sum(int(mask.sum()) for mask in masks), sum(mask.numel() for mask in masks)
     expected = [600 - len(dataset), lengths.sum() - kept, 1 - kept / slots, 1 - kept / (len(dataset) * 150)]
-    costs = limit_costs(lengths, [1, 150], 7, drop=True)
+    costs = limit_costs(lengths, np.ones(600, bool), [1, 150], 7)
     assert costs.loc[150].tolist() == pytest.approx(expected)
     assert costs.loc[1].tolist() == [600, lengths.sum(), 0, 0]
 
@@ -77,8 +78,8 @@ def test_repeats_ground_truths_and_the_assistants_turns(tmp_path, renderer):
 
     working = "Work it out. " * 9
     cases = [
-        (chat("a", id=1), ""),
-        (chat("a\n", id=2, answer=1), "duplicate"),
+        (chat("a", id=1), "duplicate"),
+        (chat("a\n", id=2, answer=1), ""),
         (chat("a", "b<|im_end|>", "c"), "special token"),
         (chat("a", "<think>b</think>", "c"), ""),
         (chat("d", ground_truth=4), "conflicting answers"),
@@ -88,15 +89,41 @@ def test_repeats_ground_truths_and_the_assistants_turns(tmp_path, renderer):
         (chat("e", tools=[{"name": "f"}]), ""),
         ({"text": "f", "answer": f"1 {working}"}, "conflicting answers"),
         ({"text": "f", "answer": f"2 {working}"}, "conflicting answers"),
+        ({"text": "f"}, "duplicate"),
+        (chat("g", "41"), "conflicting answers"),
+        (chat("g", "42"), "conflicting answers"),
+        (chat("h", "b", " "), "empty prompt"),
+        (chat("i", ""), "empty answer"),
     ]
-    table = Survey([jsonl(tmp_path / "a.jsonl", [row for row, _ in cases])], renderer, None, None).table
+    table = Survey(Rows(jsonl(tmp_path / "a.jsonl", [row for row, _ in cases])), renderer, None, None).table
     assert table["problem"].tolist() == [problem for _, problem in cases]
-    assert table["detail"][4] == "its ground truth is 4, but line 6 has this prompt with 5."
+    assert table["detail"][4] == "its answer is 4, but line 6 has this prompt with 5."
+
+
+@pytest.mark.parametrize(
+    ("key", "one", "other", "problem"),
+    [
+        ("answer", 18, 18.0, "duplicate"),
+        ("answer", "1,800.50", 1800.5, "duplicate"),
+        ("answer", [2, "a"], [2.0, "a"], "duplicate"),
+        ("answer", "2 and 3.\n#### 5", "3 and 2.\n#### 5", "duplicate"),
+        ("solution", r"So $\boxed{\frac{1}{2}}$.", r"It is \boxed{\frac{1}{2}}", "duplicate"),
+        ("completion", [turn("assistant", "5")], "5", "duplicate"),
+        ("answer", "2 and 3.\n#### 5", "2 and 3.\n#### 6", "conflicting answers"),
+        ("answer", 100, 10, "conflicting answers"),
+        ("answer", "007", "7", "conflicting answers"),
+        ("answer", 10**30, 10**30 + 1, "conflicting answers"),
+        ("completion", " yes", " no", "conflicting answers"),
+        ("completion", [turn("assistant", "5")], [turn("assistant", "6")], "conflicting answers"),
+    ],
+)
+def test_answers_are_compared_across_a_folder_as_a_grader_would(tmp_path, key, one, other, problem):
+    for name, answer in {"a.jsonl": one, "b.jsonl": other}.items():
+        jsonl(tmp_path / name, [{"prompt": "How many?", key: answer}])
+    assert [finding.text.partition(",")[0] for finding in check_prompts(tmp_path)[1:]] == [problem]
 
 
 def test_two_prompts_whose_hashes_lie_far_apart(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "nbkit.analysis.prompts.duplicates.hash", {"a": 2**62, "b": 2**63 - 1}.get, raising=False
-    )
+    monkeypatch.setattr("nbkit.analysis.prompts.audit.hash", {"a": 2**62, "b": 2**63 - 1}.get, raising=False)
     findings = check_prompts(jsonl(tmp_path / "a.jsonl", [{"text": text} for text in "abab"]))
     assert findings[1].text == "duplicate, in 2 of 4 rows. The first is line 3: the same prompt as line 1."

@@ -1,21 +1,43 @@
-"""A prompt as stretches of tokens, kept and removed in turn, from truncation's own account of its cut.
-
-The kept stretches are the loader's ids. A chat is cut in its messages and rendered again, so to learn where
-a message's cut lies among those ids, the chat is rendered once more with a marker standing in the cut.
-"""
+"""What a length limit does: what it costs over all the prompts, and what it removes from one."""
 
 import functools
 import re
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
 
 from nbkit.formats.chat import Chat, text_of
 from nbkit.formats.tokenizer import Tokenizer
-from nbkit.prompts.render import Prompt, Renderer
-from nbkit.prompts.truncate import ChatCut, cut_chat, cut_text, saying
+from nbkit.prompts.render import Prompt, Renderer, with_text
+from nbkit.prompts.sampler import Shuffle
+from nbkit.prompts.truncate import truncate
 
 _MOST_IN_A_PIECE = 12  # tokens: past this, bytes that make no character are shown as bytes
+
+
+def limit_costs(
+    lengths: np.ndarray, drops: np.ndarray, limits: Iterable[int], batch_size: int
+) -> pd.DataFrame:
+    """By limit: how many prompts are too long (`cut`), the tokens `lost`, and the share that is padding.
+
+    `drops` says of each prompt whether it is lost whole if it is too long. `padding` is for batches padded
+    to their longest prompt, in PromptLoader's order for seed 0. `padding_to_limit` is for `pad_to=limit`.
+    """
+    order = functools.cache(lambda count: Shuffle((count,), batch_size, seed=0).at(0, np.arange(count)))
+    rows = {}
+    for limit in limits:
+        kept = np.minimum(lengths, limit)[(lengths <= limit) | ~drops]
+        padding = to_limit = 0.0
+        if len(kept):
+            starts = np.arange(0, len(kept), batch_size)
+            slots = np.maximum.reduceat(kept[order(len(kept))], starts) @ np.diff(starts, append=len(kept))
+            padding, to_limit = 1 - kept.sum() / slots, 1 - kept.mean() / limit
+        rows[limit] = int((lengths > limit).sum()), int(lengths.sum() - kept.sum()), padding, to_limit
+    columns = ["cut", "lost", "padding", "padding_to_limit"]
+    return pd.DataFrame.from_dict(rows, orient="index", columns=columns).rename_axis("limit")
 
 
 class Piece(NamedTuple):
@@ -31,20 +53,19 @@ class Stretch(NamedTuple):
 
 
 def stretches(prompt: Prompt, limit: int, side: str, renderer: Renderer) -> list[Stretch] | None:
-    """None if the prompt cannot be cut to fit."""
-    ids, tokenizer = prompt.ids, renderer.tokenizer
+    """The prompt's tokens, kept and removed in turn. The kept are the loader's. None if it cannot fit."""
+    ids, tokenizer = prompt.ids.tolist(), renderer.tokenizer
     if len(ids) <= limit:
         return [Stretch(pieces(ids, tokenizer), True)]
+    cut = truncate(prompt, limit, side, renderer)
+    if cut is None:
+        return None
     if isinstance(prompt.content, Chat):
-        cut = cut_chat(prompt, prompt.content, limit, side, renderer)
-        if cut is None:
-            return None
-        found = list(_interleave(cut.ids, _removals(prompt.content, cut, renderer), tokenizer))
+        removals = _removals(prompt.content, cut.removed, renderer)
+        found = list(_interleave(cut.prompt.ids.tolist(), removals, tokenizer))
     else:
-        removed = cut_text(len(ids), limit, side, renderer)
-        if removed is None:
-            return None
-        parts = [(ids[: removed.start], True), (ids[removed], False), (ids[removed.stop :], True)]
+        gap = cut.removed[0]
+        parts = [(ids[: gap.start], True), (ids[gap], False), (ids[gap.stop :], True)]
         found = [Stretch(pieces(part, tokenizer), is_kept) for part, is_kept in parts]
     return [stretch for stretch in found if stretch.pieces]
 
@@ -65,23 +86,24 @@ def pieces(ids: Sequence[int], tokenizer: Tokenizer) -> list[Piece]:
     return found
 
 
-def _removals(chat: Chat, cut: ChatCut, renderer: Renderer) -> Iterator[tuple[str, str]]:
-    """Each text that was removed, after the rendered text that was kept since the last one."""
-    marker = uuid.uuid4().hex
-    kept = set(cut.kept)
-    messages = list(chat.messages)
+def _removals(chat: Chat, removed: dict[int, slice], renderer: Renderer) -> Iterator[tuple[str, str]]:
+    """Each text that was removed, after the rendered text that was kept since the last one.
+
+    A chat is cut in its messages and rendered again. So to learn where a cut lies in what was rendered, this
+    renders it once more, with a marker standing in each cut.
+    """
+    marker, messages = uuid.uuid4().hex, list(chat.messages)
     texts = [""]  # that each marker stands for
-    for number in cut.kept:
+    for number, gap in removed.items():
         text = marked = text_of(messages[number])
-        if number in cut.removed:
-            gap = cut.removed[number]
+        if text[gap]:
             marked = f"{text[: gap.start]}{marker}{len(texts)};{text[gap.stop :]}"
             texts.append(text[gap])
-        if number and number - 1 not in kept:  # whole messages are missing before this marker
+        if number and number - 1 not in removed:  # whole messages are missing before this marker
             marked = f"{marker}{len(texts)};{marked}"
             texts.append("")
         if marked != text:
-            messages[number] = saying(messages[number], marked)
+            messages[number] = with_text(messages[number], marked)
 
     def lead_ups(numbers: Sequence[int]) -> list[tuple[str, str]]:
         """Each marker that the template shows, with the text that leads up to it."""
@@ -90,7 +112,7 @@ def _removals(chat: Chat, cut: ChatCut, renderer: Renderer) -> Iterator[tuple[st
         return list(zip(parts[1::2], parts[:-1:2], strict=True))
 
     with_every_message = dict(lead_ups(range(len(messages))))
-    for name, lead_up in lead_ups(cut.kept):
+    for name, lead_up in lead_ups(list(removed)):
         longer = with_every_message.get(name, lead_up)
         if len(longer) > len(lead_up):
             shared = _shared_start(lead_up, longer)

@@ -1,45 +1,64 @@
-"""A list of rows beside the one that is open, token by token and as it was written."""
+"""A list of prompts, and the one that is open: token by token, and as it was written."""
 
 import json
+import os
 
 import ipywidgets as w
 import pandas as pd
 import traitlets
 
 from nbkit.analysis.prompts.audit import UNUSABLE, Survey
-from nbkit.analysis.prompts.stretches import Piece, Stretch, pieces, stretches
+from nbkit.analysis.prompts.cuts import Piece, Stretch, pieces, stretches
 from nbkit.core.errors import counted
 from nbkit.plots.style import escape, sendable
-from nbkit.widgets.panel import View, note, script, tabs
+from nbkit.prompts.render import Renderer
+from nbkit.widgets.browser import Browser
+from nbkit.widgets.panel import View, module, note, tabs
 
-_PAGE = 50  # rows sent to the browser at a time
+PAGE = 50  # rows sent to the browser at a time
 _PREVIEW = 80  # characters of each
 _KEPT_END, _REMOVED_END = 120, 40  # tokens drawn at each end of a long stretch
 _TEXT_END = 25_000  # characters shown at each end of a long text
 
 
 class PromptList(View):
-    """The page of a table's rows that holds `position`, which counts from 1 and follows clicks and keys."""
+    """A Browser's page. `position` counts from 1, and follows clicks and keys."""
 
-    _esm = script("prompt_list")
-    _page = traitlets.Dict({"rows": [], "first": 1, "size": _PAGE, "total": 0}).tag(sync=True)
+    _esm = module("prompt_list")
+    _page = traitlets.Dict({"rows": [], "first": 1, "size": PAGE, "total": 0}).tag(sync=True)
     position = traitlets.Int(1).tag(sync=True)
 
-    def show(self, rows: pd.DataFrame, position: int, limit: int, usual_opening: str) -> None:
-        start = (position - 1) // _PAGE * _PAGE
-        page = [
+    def show(self, browser: Browser, limit: int, is_kept: pd.Series) -> None:
+        opening = _usual_opening(browser.on_page["text"])
+        rows = [
             {
                 "place": sendable(row.place),
                 "tokens": "" if row.problem in UNUSABLE else counted(row.tokens, "token"),
                 "isOver": row.tokens > limit,
+                "isKept": bool(is_kept[row.Index]),
                 "problem": row.problem,
-                "text": sendable(_preview(row.text, usual_opening)),
+                "text": sendable(_preview(row.text, opening)),
             }
-            for row in rows.iloc[start : start + _PAGE].itertuples()
+            for row in browser.on_page.itertuples()
         ]
-        with self.hold_sync():
-            self._page = {"rows": page, "first": start + 1, "size": _PAGE, "total": len(rows)}
-            self.position = position
+        self._page = {"rows": rows, "first": browser.first, "size": PAGE, "total": len(browser.found)}
+
+
+def _usual_opening(texts: pd.Series) -> str:
+    """What most of them begin with, such as a system prompt or an instruction, in whole words."""
+    ordered = sorted(set(texts))
+    if len(ordered) < 2:
+        return ""
+    quarter = len(ordered) // 4
+    shared = os.path.commonprefix([ordered[quarter], ordered[-1 - quarter]])  # noqa: RUF071, as text
+    return shared[: max(shared.rfind(" "), shared.rfind("\n")) + 1]
+
+
+def _preview(text: str, opening: str) -> str:
+    """With a long opening left in, every row would read the same."""
+    if len(opening) > _PREVIEW // 5 and text.startswith(opening):
+        text = "… " + text.removeprefix(opening)
+    return text[:_PREVIEW]
 
 
 class PromptPane:
@@ -55,50 +74,39 @@ class PromptPane:
         self.text = ""
         self.tokens.value = self.record.value = note("No prompt matches.")
 
-    def show(self, survey: Survey, row: int, limit: int, side: str, overlong: str) -> None:
-        found, renderer = survey.table.loc[row], survey.renderer
-        assert renderer is not None
-        self.text = ""
-        if found.problem in UNUSABLE:
-            problem = note(f"{found.place}, {found.problem}: {found.detail}", "error")
-            self.tokens.value = self.record.value = _page(problem, _text_html(survey.written(row)))
+    def show(self, survey: Survey, renderer: Renderer, index: int, limit: int, side: str, fate: str) -> None:
+        """`fate` is what becomes of it if it is too long: "cut", "dropped" or "refused"."""
+        entry, self.text = survey.table.loc[index], ""
+        if entry.problem in UNUSABLE:
+            problem = note(f"{entry.place}, {entry.problem}: {entry.detail}", "error")
+            self.tokens.value = self.record.value = _page(problem, _text_html(entry.text))
             return
-        prompt = survey.prompt(row, limit)
-        record = json.dumps(prompt.record, indent=2, ensure_ascii=False, default=str)
-        self.record.value = _page(_text_html(record))
-        notes = note(f"{found.problem}: {found.detail}", "warning") if found.problem else ""
-        if prompt.cut:
+        prompt = renderer.read(survey.rows[index], limit)
+        prompt = renderer.with_content(prompt, prompt.content)
+        self.record.value = _page(
+            _text_html(json.dumps(prompt.record, indent=2, ensure_ascii=False, default=str))
+        )
+        notes = note(f"{entry.problem}: {entry.detail}", "warning") if entry.problem else ""
+        if "truncated" in prompt.notes:
             notes += note("This row is so long that only its two ends are tokenised.", "warning")
 
         length = len(prompt.ids)
-        parts = (
-            stretches(prompt, limit, side, renderer) if overlong == "truncate" or length <= limit else None
-        )
+        parts = stretches(prompt, limit, side, renderer) if fate == "cut" or length <= limit else None
         if parts is None:
-            fate = "dropped whole" if overlong == "drop" else "refused"
-            parts = [Stretch(pieces(prompt.ids, renderer.tokenizer), False)]
-            if overlong == "truncate":
-                cause = "its special tokens, headers and tools alone are too long"
-                notes += note(f"This prompt cannot be cut to fit: {cause}.", "error")
+            parts = [Stretch(pieces(prompt.ids.tolist(), renderer.tokenizer), False)]
+            fate = "refused, as its headers and tools alone are too long" if fate == "cut" else fate
         else:
             ids = [token for part in parts if part.is_kept for piece in part.pieces for token in piece.ids]
             self.text = renderer.tokenizer.decode(ids)
             fate = f"cut to {len(ids):,}" if length > limit else f"{limit - length:,} under the limit"
         boxes = "".join(_stretch_html(part, renderer.tokenizer.special_tokens) for part in parts)
         self.tokens.value = _page(
-            f'<div class="nbkit-prompt-head"><span><b>{escape(found.place)}</b>: {counted(length, "token")}, '
+            f'<div class="nbkit-prompt-head"><span><b>{escape(entry.place)}</b>: {counted(length, "token")}, '
             f'{fate}</span><span class="nbkit-prompt-key"><span class="special">special</span> '
             f'<span class="cut">removed</span></span></div>',
             notes,
             f'<div class="nbkit-text nbkit-tokens">{boxes}</div>',
         )
-
-
-def _preview(text: str, usual_opening: str) -> str:
-    """With a long opening left in, every row would read the same."""
-    if len(usual_opening) > _PREVIEW // 5 and text.startswith(usual_opening):
-        text = "… " + text.removeprefix(usual_opening)
-    return text[:_PREVIEW]
 
 
 def _page(*parts: str) -> str:

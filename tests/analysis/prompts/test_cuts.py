@@ -7,8 +7,8 @@ import pytest
 import tokenizers
 
 from nbkit import DataError, RLJSONLDataset
-from nbkit.analysis.prompts.audit import Survey
-from nbkit.analysis.prompts.stretches import stretches
+from nbkit.analysis.prompts.cuts import stretches
+from nbkit.prompts.index import Rows
 from nbkit.prompts.render import Renderer
 from nbkit.prompts.truncate import SIDES
 from tests.prompts.helpers import TOKENIZER, jsonl, reference, turn, unpadded
@@ -40,10 +40,11 @@ def text_of(parts):
 
 def shown_and_loaded(path, tokenizer, side, **options):
     renderer = Renderer(tokenizer, **options)
-    survey = Survey([path], renderer, None, None)
+    rows = Rows(path)
     for limit in (12, 70, 150, 400, 900):
-        for row in survey.table.index:
-            prompt = survey.prompt(row, limit)
+        for row in range(len(rows)):
+            prompt = renderer.read(rows[row])
+            prompt = renderer.with_content(prompt, prompt.content)
             parts = stretches(prompt, limit, side, renderer)
             dataset = RLJSONLDataset(path, renderer.tokenizer, limit, truncation_side=side, **options)
             if parts is None:
