@@ -1,6 +1,7 @@
 """Time and memory to the first batch of a large JSONL file, with no index and with the index cached.
 
-Then the cost of a step, and the size of the state, when a prompt is excluded after every step.
+Then the cost of a step, and the size of the state, when a prompt is excluded after every step. Then
+the opening of chats with answers, each of which must be measured against the limit.
 
     python -m benchmarks.large_prompts [--rows 2000000] [--tokenizer NAME] [--folder DIR]
 
@@ -18,7 +19,7 @@ from benchmarks.measure import Measured, in_fresh_process, machine
 from nbkit import SAMPLES, PromptLoader, RLJSONLDataset
 from nbkit.formats.tokenizer import Tokenizer
 
-ROW_BYTES, BATCH_SIZE, LATER_BATCHES, CHANGES = 500, 64, 500, 100
+ROW_BYTES, BATCH_SIZE, LATER_BATCHES, CHANGES, CHATS = 500, 64, 500, 100, 100_000
 
 
 def write_rows(path: Path, count: int) -> None:
@@ -67,6 +68,16 @@ def exclude_at_every_step(path: Path, name: str) -> None:
         )
 
 
+def open_chats(path: Path) -> None:
+    path.write_bytes((SAMPLES / "prompts/chat.jsonl").read_bytes() * (CHATS // 400))
+    tokenizer = Tokenizer(SAMPLES / "tok/tokenizer")
+    RLJSONLDataset(SAMPLES / "prompts/chat.jsonl", tokenizer, 512)  # imports transformers
+    for cache in ("at first", "once cached"):
+        with Measured() as opening:
+            count = len(RLJSONLDataset(path, tokenizer, 512))
+        print(f"{count:,} chats with answers open in {opening.seconds:.2f} s {cache}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=2_000_000)
@@ -88,6 +99,7 @@ def main() -> None:
             seconds, rate, megabytes = in_fresh_process(run, path, args.tokenizer)
             print(f"{index:<8}{pages:<12}{seconds:>10.2f} s{rate:>17,.0f}{megabytes:>13.0f} MB", flush=True)
         exclude_at_every_step(path, args.tokenizer)
+        open_chats(Path(folder, "chats.jsonl"))
 
 
 if __name__ == "__main__":
