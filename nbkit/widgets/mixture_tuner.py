@@ -140,15 +140,21 @@ class MixtureTuner(Panel):
             self._estimates = Estimates(draft, predictor, targets) if predictor else None
             self._build(os.fspath(path or "mixture.yaml"))
             self._wire()
+            of_batch: dict[str, Any] = {}
+            if self._batch:
+                of_batch = {
+                    "loader_settings": (self._batch, "settings"),
+                    "packing": (self.packing, "value", packing),
+                }
             self._keep(
                 draft.names,
                 budget=(draft, "budget", tokens),
                 weights=(draft, "schedule", mixture),
                 locks=(draft, "locks", mixture),
                 epoch_cap=(draft, "max_epochs"),
-                file=self.path,
                 targets=(self.targets, "value", targets),
-                **({"packing": (self.packing, "value", packing)} if self._batch else {}),
+                file=self.path,
+                **of_batch,
             )
             self._apply(self._choose_targets)
 

@@ -267,7 +267,7 @@ class View(anywidget.AnyWidget):
     """What the browser draws itself. A subclass sets `_esm = module(name)`, and declares its traits."""
 
     _css = _STYLES
-    _id = traitlets.Unicode().tag(sync=True)  # by which `initialize`, in common.js, finds the model
+    _id = traitlets.Unicode().tag(sync=True)  # by which `caughtUp`, in common.js, finds the model
 
     def __init__(self, **traits: Any) -> None:
         name = uuid.uuid4().hex
@@ -276,8 +276,8 @@ class View(anywidget.AnyWidget):
 
 def module(name: str) -> str:
     """static/`name`.js, for a View. It should put users' text on the page only as text nodes."""
-    imports = f'import view from "./{name}.js"; import {{ initialize }} from "./common.js";'
-    return _linked(imports + "export default { ...view, initialize };")
+    imports = f'import view from "./{name}.js"; import {{ caughtUp }} from "./common.js";'
+    return _linked(imports + "export default caughtUp(view);")
 
 
 def _linked(source: str) -> str:

@@ -60,8 +60,7 @@ class BatchView(w.VBox):
         self.rows = Browser(
             "row", per_page=_ROWS, select=False, controls=[self.step, self.packing, self.whole]
         )
-        self._loader: MixtureLoader | None = None
-        self._loaded: Mixture | None = None  # what the loader was made of
+        self._loader: MixtureLoader | None = None  # while it lives, the next one shares its plans of chats
         self._epochs: dict[str, dict[str, tuple[int, float]]] = {}
         self.settings = dict(settings)
         super().__init__([self.rows, self._text])
@@ -94,10 +93,8 @@ class BatchView(w.VBox):
 
     def loader_for(self, mixture: Mixture) -> MixtureLoader:
         """Given nothing but what Save writes, so its batches are the training job's."""
-        if self._loader is None or mixture != self._loaded:
-            alone: dict[str, Any] = {"stream": False, "rank": 0, "world_size": 1, "device": "cpu"}
-            self._loader = MixtureLoader("train", mixture, data_dir=self._corpus, **alone)
-            self._loaded = mixture
+        alone: dict[str, Any] = {"stream": False, "rank": 0, "world_size": 1, "device": "cpu"}
+        self._loader = MixtureLoader("train", mixture, data_dir=self._corpus, **alone)
         return self._loader
 
     def draw(self, mixture: Mixture) -> None:

@@ -47,6 +47,10 @@ ASK = """async (answer) => {
     const reply = await kernel.requestExecute({code: "", silent: true, user_expressions: {answer}}).done;
     return reply.content.user_expressions.answer;
 }"""
+SLOW_LOADING = """() => {
+    const make = URL.createObjectURL, wait = "await new Promise(done => setTimeout(done, 2200));";
+    URL.createObjectURL = (blob) => make(new Blob([wait, blob], {type: blob.type}));
+}"""
 WIDGET_CALL = re.compile(r"\b\w+(Tuner|Explorer|Inspector|Viewer|Lab)\(")
 
 expect.set_options(timeout=30_000)
@@ -89,6 +93,10 @@ class Tab:
         while not self.ask(f"bool({expression})"):
             assert time.monotonic() < deadline, expression
             self.page.wait_for_timeout(50)
+
+    def load_modules_slowly(self):
+        """Each later view's module loads later than anywidget will wait for it, as on a busy machine."""
+        self.page.evaluate(SLOW_LOADING)
 
     def screenshot(self, path):
         """The whole panel, however tall."""

@@ -134,9 +134,11 @@ def test_a_law_shows_curves_intervals_and_a_map(lab):
         expect(panel.locator(".nbkit-chart")).to_contain_text("source_29")
 
 
-def test_a_ramp_is_typed_and_drawn_and_the_batch_follows(lab):
+def test_a_ramp_is_typed_and_drawn_and_the_batch_follows_on_a_busy_machine(lab):
     with lab.open("notebooks/01_mixture_tuning.ipynb", settings=SETTINGS, to_widget=True) as tab:
         panel = tab.panel
+        tab.load_modules_slowly()
+        tab.run(0, tab.next_cell)
         expect(panel.get_by_label("Ramp")).to_be_disabled()
         panel.get_by_role("button", name="Add phase").click()
         for label, text in [("Ramp", "50K"), ("Step", "104")]:

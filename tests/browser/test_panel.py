@@ -27,11 +27,6 @@ class Toy(Panel):
 toy = Toy(LIMIT)
 toy
 """
-# Each module loads later than anywidget will wait for it.
-SLOW_LOADING = """() => {
-    const make = URL.createObjectURL, wait = "await new Promise(done => setTimeout(done, 2200));";
-    URL.createObjectURL = (blob) => make(new Blob([wait, blob], {type: blob.type}));
-}"""
 
 
 def test_a_panel_outlasts_what_its_reader_and_the_machine_do(lab, tmp_path):
@@ -46,7 +41,7 @@ def test_a_panel_outlasts_what_its_reader_and_the_machine_do(lab, tmp_path):
         tab.ask("setattr(toy.limit, 'value', 7)")
         assert (lab.folder / "kept.txt").exists()
 
-        page.evaluate(SLOW_LOADING)
+        tab.load_modules_slowly()
         tab.run(0, 2)
         expect(panel).to_contain_text("Kept as you left it")
         assert tab.ask("toy.limit.value") == 7
@@ -70,4 +65,5 @@ def test_a_panel_outlasts_what_its_reader_and_the_machine_do(lab, tmp_path):
         expect(message).to_be_in_viewport()
         page.wait_for_timeout(1000)
         expect(message).to_be_in_viewport()
-        tab.problems = [problem for problem in tab.problems if "LIMIT must" not in problem]
+        # The restart cancels Lab's own requests.
+        tab.problems = [each for each in tab.problems if "LIMIT must" not in each and "Canceled" not in each]

@@ -63,16 +63,28 @@ export function makeTooltip(host) {
   };
 }
 
+/** `view`, drawn only once its model has the kernel's state. */
+export function caughtUp(view) {
+  return {
+    async render(context) {
+      const { model } = context;
+      const real = await model.widget_manager?.get_model(model.get("_id"));
+      if (real?.comm_live) await real._handle_comm_msg({ content: { data: {} } }).catch(() => listenAgain(real));
+      await real?.state_change;
+      return view.render(context);
+    },
+  };
+}
+
 /**
- * If a module takes over 2 s to load, as on a busy machine, anywidget drops all of the kernel's messages
- * from then on. A model that does so is given ipywidgets' own handler, and asks for what it has missed.
+ * If a module takes over 2 s to load, as on a busy machine, anywidget refuses all of the kernel's messages
+ * from then on. Such a model is given ipywidgets' own handler, and asks for what it has missed.
  */
-export function initialize({ model }) {
-  model.widget_manager?.get_model(model.get("_id"))?.then((real) =>
-    real._handle_comm_msg({ content: { data: {} } }).catch(() => {
-      const ipywidgetsModel = Object.getPrototypeOf(real.constructor).prototype;
-      real.comm?.on_msg(ipywidgetsModel._handle_comm_msg.bind(real));
-      real.comm?.send({ method: "request_state" }, real.callbacks());
-    }),
-  );
+function listenAgain(model) {
+  const { _handle_comm_msg } = Object.getPrototypeOf(model.constructor).prototype;
+  model.comm.on_msg(_handle_comm_msg.bind(model));
+  return new Promise((done) => {
+    const status = ({ content }) => content.execution_state === "idle" && done();
+    model.comm.send({ method: "request_state" }, { iopub: { status } });
+  });
 }
