@@ -76,7 +76,7 @@ class PredictionViewer(PuzzlePanel):
         with self._opening():
             runs = {"run": run} if baseline is None else {"run": run, "baseline": baseline}
             self._names = _name_runs(runs, names)
-            self._read(runs, puzzles, options)
+            self._read(runs, puzzles, loader_options(() if puzzles is None else puzzles, options))
             self._on(controls, self._filter)
             self._on([self._browser, self.digits, self.colour_blind, self._with_demos], self._draw)
             self._filter()
@@ -125,7 +125,7 @@ class PredictionViewer(PuzzlePanel):
         else:
             self._tasks = evaluated(puzzles, options.get("held_out", ()))
         if unvoted and not isinstance(puzzles, PuzzleDataset):
-            options = loader_options(puzzles, options) | {"split": "test"}
+            options["split"] = "test"
             if not any(map(callable, unvoted.values())):
                 options["output_mode"] = "sequence"  # which takes a canvas of any size
             puzzles = PuzzleDataset(puzzles, **options)

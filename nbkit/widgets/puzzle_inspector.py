@@ -13,10 +13,11 @@ from matplotlib.figure import Figure
 from nbkit.analysis.puzzles.audit import BETWEEN, LEAK, REPEAT, Audit, audit, puzzle_kind
 from nbkit.analysis.puzzles.catalog import CHANGES, Catalog, Pick
 from nbkit.core.errors import DataError, counted
-from nbkit.core.files import SAMPLES, matching
+from nbkit.core.files import SAMPLES, StrPath, find_files
 from nbkit.plots import puzzles as plots
 from nbkit.plots.grids import Sheet, Style, plot_sheet
 from nbkit.plots.style import escape
+from nbkit.puzzles.arrays import array_folder
 from nbkit.puzzles.loader import PuzzleDataset, Sampler, default_pairs
 from nbkit.puzzles.split import PuzzlePaths, Split, holds_tests, listed
 from nbkit.widgets.browser import Browser, Saver, button, checkbox, counter, dropdown
@@ -97,13 +98,10 @@ class PuzzleInspector(PuzzlePanel):
         return plot_sheet(self._sheet(), self._style, self._describe())
 
     def _open(self, puzzles: PuzzleDataset | PuzzlePaths, options: dict[str, Any]) -> None:
-        self._options: dict[str, Any] | None = None
+        self._options: dict[str, Any] | None = loader_options(puzzles, options)
         if isinstance(puzzles, PuzzleDataset):
-            if options:
-                raise ValueError(f"a PuzzleDataset has its settings already; leave out {', '.join(options)}")
-            self._dataset, options = puzzles, {"output_mode": puzzles.output_mode}
+            self._dataset, self._options, options = puzzles, None, {"output_mode": puzzles.output_mode}
         else:
-            self._options = loader_options(puzzles, options)
             # These two modes take any kind and number of puzzles. `_sampler` puts the real ones back.
             lenient: dict[str, Any] = {"test_set_mode": True, "output_mode": "sequence"}
             self._dataset = PuzzleDataset(puzzles, **self._options | lenient)
@@ -301,7 +299,7 @@ class _AuditTab(w.VBox):
     def __init__(self, dataset: PuzzleDataset, against: PuzzlePaths) -> None:
         self._dataset, self._against = dataset, listed(against)
         for path in self._against:
-            if not isinstance(path, Mapping) and "puzzles" not in map(puzzle_kind, matching(path)):
+            if not isinstance(path, Mapping) and not _holds_puzzles(path):
                 raise DataError(
                     "there are no puzzles here. Give ARC JSON or arrays as `against`.", place=path
                 )
@@ -343,6 +341,11 @@ class _AuditTab(w.VBox):
     def _audit(self) -> Audit:
         dataset = self._dataset
         result = audit(dataset.dataset_paths, dataset.img_size, [*dataset.held_out, *self._against])
-        rows = [(each.kind, str(each)) for each in result.shared]
+        extents = {"task": "whole task", "pair": "in part"}
+        rows = [(f"{each.kind}, {extents[each.match.kind]}", str(each)) for each in result.shared]
         self.browser.show(pd.DataFrame(rows, columns=["kind", "text"]))
         return result
+
+
+def _holds_puzzles(path: StrPath) -> bool:
+    return bool(array_folder(path)) or "puzzles" in map(puzzle_kind, find_files(path))

@@ -1,5 +1,6 @@
 """The one view of a sheet of grids, and the panel that the inspector and the prediction viewer share."""
 
+import inspect
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,11 +10,13 @@ import ipywidgets as w
 import numpy as np
 import traitlets
 
+from nbkit.core.errors import near_match
 from nbkit.core.files import StrPath
 from nbkit.plots import grids
 from nbkit.plots.grids import Block, Sheet, Style, Tile
 from nbkit.plots.style import save_figure, sendable
 from nbkit.puzzles.arrays import array_folder
+from nbkit.puzzles.loader import PuzzleDataset
 from nbkit.puzzles.split import PuzzlePaths, listed
 from nbkit.widgets.browser import Browser, checkbox
 from nbkit.widgets.panel import Panel, View, module
@@ -75,8 +78,15 @@ class PuzzlePanel(Panel):
         return Style(self._kind, self.digits.value, self.colour_blind.value)
 
 
-def loader_options(puzzles: PuzzlePaths, options: Mapping[str, Any]) -> dict[str, Any]:
+def loader_options(puzzles: PuzzleDataset | PuzzlePaths, options: Mapping[str, Any]) -> dict[str, Any]:
     """A notebook's settings serve any data, so `augment` is passed on only where there is JSON."""
+    if isinstance(puzzles, PuzzleDataset):
+        if options:
+            raise ValueError(f"a PuzzleDataset has its settings already; leave out {', '.join(options)}")
+        return {}
+    known = inspect.signature(PuzzleDataset).parameters
+    for name in options.keys() - known.keys():
+        raise ValueError(f"PuzzleDataset has no argument {name!r}{near_match(name, known)}")
     has_json = options.get("held_out") or not all(map(array_folder, listed(puzzles)))
     return {name: value for name, value in options.items() if has_json or name != "augment"}
 

@@ -80,4 +80,4 @@ assert viewer.scores["baseline"].solved == 1 and list(viewer.votes.table().votes
 
 
 def test_a_misspelt_option_gives_one_message(tmp_path):
-    assert "keyword argument 'dropleaks'" in message_of("07", tmp_path, OPTIONS={"dropleaks": True})
+    assert "no argument 'dropleaks'" in message_of("07", tmp_path, OPTIONS={"dropleaks": True})

@@ -243,7 +243,7 @@ def test_the_audit_counts_then_pages_through_every_match():
     inspector.tabs.selected_index = 3
     audit, seen = inspector._audit, []
     assert "26 leaks, 1 repeat inside a set" in audit.summary.value
-    audit.browser.kind.value = "leak"
+    audit.browser.kind.value = "leak, whole task"
     for _ in range(audit.browser.page.max):
         seen += audit.sheet().blocks
         audit.view.steps += 1
@@ -256,7 +256,7 @@ def test_the_audit_counts_then_pages_through_every_match():
         assert np.array_equal(corresponding(left, right) - 2, np.where(colours, colours % 9 + 1, 0))
     audit.browser.search.value = "<b>17"
     assert [block["title"][:11] for block in audit.view._scene["blocks"]] == ["a leak: t17"]
-    audit.browser.search.value, audit.browser.kind.value = "", "repeat inside a set"
+    audit.browser.search.value, audit.browser.kind.value = "", "repeat inside a set, whole task"
     assert [block["title"] for block in audit.view._scene["blocks"]] == ["t0 and twin are the same task"]
 
 
@@ -292,3 +292,10 @@ def test_a_notebook_can_show_the_figure_of_a_task():
 def test_held_out_tasks_alone_keep_their_variants():
     inspector = PuzzleInspector([], held_out=PUZZLES / "evaluation", pairs="random", augment=5)
     assert inspector.variant.max == 5
+
+
+def test_a_set_to_compare_with_may_lie_in_subfolders(tmp_path):
+    shutil.copytree(PUZZLES / "evaluation", tmp_path / "corpus/concept")
+    inspector = PuzzleInspector(PUZZLES / "evaluation", against=tmp_path)
+    inspector.tabs.selected_index = 3
+    assert "22 leaks" in inspector._audit.summary.value
