@@ -47,7 +47,6 @@ ANSWER_FIELDS = (
 _BEFORE_QUESTION = (*SYSTEM_FIELDS, "history", "instruction", "context", "passage", "body")
 _AFTER_QUESTION = ("input", "choices", "options", "starter_code")
 _ALWAYS_TEXT = ("text", "content")  # a corpus of code has files that are lists of messages
-ROWS_SEARCHED = 20_000
 
 Field = str | Sequence[str] | None
 Location = tuple[str | int, ...]  # the keys and indexes that lead to a value
@@ -355,7 +354,3 @@ def _beside(record: Record, location: Location) -> dict[str, tuple[Location, Any
                     found[fold(key)] = (*location[:depth], key), value
         holder = holder[step]
     return found
-
-
-def passed_over(record: Record, content: Content, used: Collection[Location], **_: bool) -> list[str]:
-    return []

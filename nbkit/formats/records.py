@@ -6,7 +6,6 @@ read alone, and one parser finds the bad ones. A plain JSONL file is such lines 
 
 import base64
 import codecs
-import contextlib
 import datetime
 import decimal
 import functools
@@ -14,19 +13,17 @@ import io
 import itertools
 import json
 import os
-import pickle
 import re
-import tempfile
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbkit.core.errors import DataError, check_choice, counted, import_extra, some, warn
-from nbkit.core.files import MAX_NESTING, MAX_RECORD_BYTES, StrPath, reading, writing
+from nbkit.core.errors import DataError, check_choice, counted, some
+from nbkit.core.files import MAX_NESTING, MAX_RECORD_BYTES, StrPath, reading
 from nbkit.formats.columns import read_arrow, read_parquet
 from nbkit.formats.text import BLOCK_SIZE, TOO_DEEP, open_text, read_csv, read_json, unique_keys
 
@@ -72,7 +69,7 @@ class Block(NamedTuple):
     numbers: np.ndarray
     unit: str
     offset: int | None  # where `data` lies in the file; None if the file holds it in another form
-    first: int = 0  # how many rows come before
+    first: int  # how many rows come before
 
     def rows(self) -> list[bytes]:
         return [self.data[a:b] for a, b in zip(self.starts.tolist(), self.stops.tolist(), strict=True)]
@@ -136,8 +133,8 @@ class Records:
         """The rows unparsed, about a megabyte at a time. Saved states hold digests of a list's blocks."""
         self.count = 0
         for block in self._split_lines() if self.unit == "line" else self._join_lines():
-            first, self.count = self.count, self.count + len(block.numbers)
-            yield block._replace(first=first)
+            self.count += len(block.numbers)
+            yield block
 
     @functools.cached_property
     def _bounds(self) -> list[int]:
@@ -174,7 +171,8 @@ class Records:
             for odd in np.flatnonzero(~kept & (starts < stops)).tolist():  # only these may be blank
                 kept[odd] = bool(data[starts[odd] : stops[odd]].removeprefix(codecs.BOM_UTF8).strip())
             numbers = number + np.flatnonzero(kept)
-            yield Block(data, starts[kept], stops[kept], numbers, "line", offset if self.in_place else None)
+            place = offset if self.in_place else None
+            yield Block(data, starts[kept], stops[kept], numbers, "line", place, self.count)
             used = int(stops[-1]) + 1
             offset, number, rest = offset + used, number + len(stops), bytearray(data[used:])
 
@@ -183,7 +181,15 @@ class Records:
 
         def block() -> Block:
             stops = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
-            return Block(bytes(data), np.append(0, stops[:-1] + 1), stops, np.array(numbers), self.unit, None)
+            return Block(
+                bytes(data),
+                np.append(0, stops[:-1] + 1),
+                stops,
+                np.array(numbers),
+                self.unit,
+                None,
+                self.count,
+            )
 
         # A file's bad bytes are put back. A lone surrogate in memory gets JSON's own escape.
         errors = "surrogateescape" if self._format in ("csv", "json") else "backslashreplace"
@@ -231,7 +237,7 @@ def parse(line: bytes, unit: str) -> Record:
         record = {"messages": record}
     if not isinstance(record, dict):
         raise BadRow(f'not a JSON object but {text[:30]!r}. Write each row as {{"text": ...}}.')
-    if end > 2 * MAX_NESTING:
+    if end > 2 * MAX_NESTING and not {dict, list}.isdisjoint(map(type, record.values())):
         check_nesting(record)
     return record
 
@@ -438,83 +444,3 @@ def _saved_files(folder: Path) -> list[str]:
     if missing:
         raise DataError(f"it lists files that are missing: {some(missing)}. Copy them again.", place=path)
     return names
-
-
-def scan(path: StrPath) -> Iterator[Block]:
-    return Records(path).blocks()
-
-
-def scan_records(records: Iterable[object], name: str, unit: str) -> Iterator[Block]:
-    return (block._replace(unit=unit) for block in Records(list(records)).blocks())
-
-
-Chunks = Iterable[list[dict[str, Any]]]
-
-_ROW_GROUP_BYTES = 32 << 20
-
-
-def write_records(path: Path, chunks: Chunks) -> None:
-    """The format is told by the path's ending."""
-    write = {".jsonl": _write_jsonl, ".parquet": _write_parquet}.get(path.suffix.lower())
-    if write is None:
-        raise ValueError(f"path must end in .jsonl or .parquet, and {str(path)!r} does not")
-    if path.is_dir():
-        raise DataError("this is a folder. Give the path of a file.", place=path)
-    with writing(path) as file:
-        write(file, chunks, path)
-
-
-def _write_jsonl(file: BinaryIO, chunks: Chunks, path: Path) -> None:
-    made_text: set[str] = set()
-
-    def as_text(value: Any) -> str:
-        made_text.add(type(value).__name__)
-        return value.isoformat() if hasattr(value, "isoformat") else str(value)
-
-    encoder = json.JSONEncoder(ensure_ascii=False, default=as_text)
-    for rows in chunks:
-        lines = "".join(encoder.encode(row) + "\n" for row in rows)
-        file.write(lines.encode(errors="backslashreplace"))  # which is JSON's own escape for a lone surrogate
-    if made_text:
-        warn(f"{path}: JSON has no {some(sorted(made_text))}, so those values are text. Parquet keeps them.")
-
-
-def _write_parquet(file: BinaryIO, chunks: Chunks, path: Path) -> None:
-    """Two passes, because the last row may add a column, or give the first value of one."""
-    arrow = import_extra("pyarrow", "parquet", f"Writing {path}")
-    parquet = import_extra("pyarrow.parquet", "parquet", f"Writing {path}")
-    columns: dict[str, Any] = {}
-    with tempfile.TemporaryFile(dir=path.resolve().parent) as spool:
-        count = 0
-        for rows in chunks:
-            for name in dict.fromkeys(key for row in rows for key in row):
-                with _as_column(name, path):
-                    found = arrow.schema([(name, arrow.array([row.get(name) for row in rows]).type)])
-                    known = columns.get(name, found)
-                    columns[name] = arrow.unify_schemas([known, found], promote_options="permissive")
-            pickle.dump(rows, spool)
-            count += 1
-        spool.seek(0)
-        schema = arrow.unify_schemas(list(columns.values()))
-        with _as_column(None, path):
-            writer = parquet.ParquetWriter(file, schema)
-        with writer:
-            tables, size = [], 0
-            for number in range(1, count + 1):
-                with _as_column(None, path):
-                    tables.append(arrow.Table.from_pylist(pickle.load(spool), schema))
-                size += tables[-1].nbytes
-                if size >= _ROW_GROUP_BYTES or number == count:
-                    writer.write_table(arrow.concat_tables(tables))
-                    tables, size = [], 0
-
-
-@contextlib.contextmanager
-def _as_column(name: str | None, path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError, OverflowError, NotImplementedError) as error:  # pyarrow's are among these
-        field = "a field" if name is None else f"the field {name!r}"
-        raise DataError(
-            f"Parquet needs one type a column, and cannot hold {field} ({error}). Save as .jsonl.", place=path
-        ) from None

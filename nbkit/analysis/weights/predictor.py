@@ -396,14 +396,6 @@ def _with_weight(weights: np.ndarray, prior: np.ndarray, source: int, wanted: np
     return np.outer(wanted, own) + np.outer(1 - wanted, others / others.sum())
 
 
-def loss_model(predictor: Predictor) -> LossModel:
-    return predictor.model
-
-
-def weigh_targets(predictor: Predictor, targets: Targets) -> np.ndarray:
-    return predictor.importance(targets)
-
-
 def find_names(names: Iterable[str], known: Sequence[str]) -> list[int | None]:
     """Where each name is among `known`. Case matters only where it tells two apart.
 
