@@ -18,8 +18,7 @@ import traitlets
 from IPython.core.getipython import get_ipython
 from matplotlib.figure import Figure
 
-from nbkit.core.errors import Finding, gathered_warnings, warn
-from nbkit.core.files import Stamp, stamp
+from nbkit.core.errors import Finding, gathered_warnings
 from nbkit.plots.style import escape, to_png
 from nbkit.widgets.notebook import in_terms_of_settings, is_ours, wants_plain_messages
 
@@ -52,7 +51,6 @@ class Panel(w.VBox):
         self._section = self._whole  # where the latest action was, and its messages are
         self._turn = threading.RLock()  # the kernel may hear two controls on two threads at once
         self._leave_changes: Callable[[], None] = lambda: None
-        self._asked: tuple[Path, Stamp] | None = None
         style = w.HTML(f"<style>{_STYLES}</style>", layout={"display": "none"})
         super().__init__([style, self._standing, self._whole], layout={"max_width": "1100px"})
         self.add_class("nbkit")
@@ -150,19 +148,6 @@ class Panel(w.VBox):
             if section is not self._section:
                 self._section.messages.value = ""
             self._section, section.messages.value = section, html
-
-    def _write(self, typed: str, save: Callable[[Path], None], advice: str = "") -> str:
-        if not typed.strip():
-            raise ValueError("Give the file a name.")
-        path = Path(typed.strip()).expanduser().resolve()
-        if path.is_dir():
-            raise ValueError(f"{path} is a folder. Give a file's name.")
-        if path.exists() and self._asked != (path, stamp(path)):
-            self._asked = path, stamp(path)
-            warn(f"{path} exists. Click again to replace it.")
-            return ""
-        save(path)
-        return note(f"Saved {path}{advice}", "good")
 
     def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, Any]:
         """With a picture, for readers who have no kernel."""
@@ -288,8 +273,3 @@ def _linked(source: str) -> str:
         return "data:text/javascript;base64," + base64.b64encode(imported.encode()).decode()
 
     return _IMPORT.sub(url, source)
-
-
-def script(*names: str) -> str:
-    joined = "\n".join((_STATIC / f"{name}.js").read_text("utf-8") for name in ("common", *names))
-    return re.sub(r"(?m)^import .*", "", joined)
