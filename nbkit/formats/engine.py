@@ -6,6 +6,7 @@ once there is enough text to pay for loading it, and only while samples get the 
 
 import contextlib
 import itertools
+import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,11 +19,15 @@ import tokenizers
 from nbkit.core.errors import warn
 
 _LOADING_COST = 60  # for each token of the vocabulary, in characters that `tokenizers` encodes in that time
-_EXACT_CHARS, _FAST_CHARS = 1 << 18, 1 << 22  # at a time, as they need about 170 and 15 bytes for each
+_EXACT_CHARS, _FAST_CHARS = 1 << 18, 1 << 21  # at a time, as they need about 170 and 15 bytes for each
 _PIECE_CHARS = 1 << 16
 _WORD_END = re.compile(r"(?<=\w)(?=\W)")
 _FIRST_SAMPLES, _SAMPLE_EVERY, _SAMPLE_CHARS = 32, 1 << 20, 500
 _ONCE_A_SPACE = "\u180e"  # the regex library of fastokens still takes it for one
+_DIGITS_THEN_WORDS = (
+    '[{"type":"Digits","individual_digits":true},'
+    '{"type":"ByteLevel","add_prefix_space":false,"trim_offsets":true,"use_regex":true}]'
+)
 _IMPORTED_IN = os.getpid()
 
 T = TypeVar("T")
@@ -63,16 +68,17 @@ class Engine:
         sizes = list(map(len, texts))
         self._seen += sum(sizes)
         if max(sizes, default=0) < 2 * _PIECE_CHARS:
-            return self._encode(texts)
-        pieces = [list(self._pieces(text)) for text in texts]
-        ids, edges = self._encode(list(itertools.chain.from_iterable(pieces)))
-        return Encoded(ids, edges[np.cumsum([0, *map(len, pieces)])])
+            return Encoded.joined(list(map(self._encode, batched(texts, _FAST_CHARS))))
+        spans = [list(itertools.pairwise([0, *self._cuts(text), len(text)])) for text in texts]
+        pieces = (text[start:stop] for text, own in zip(texts, spans, strict=True) for start, stop in own)
+        ids, edges = Encoded.joined(list(map(self._encode, batched(pieces, _FAST_CHARS))))
+        return Encoded(ids, edges[np.cumsum([0, *map(len, spans)])])
 
-    def _encode(self, texts: Sequence[str]) -> Encoded:
-        if texts and max(self._seen, self.expected) >= self._payback and not _is_forked():
+    def _encode(self, texts: list[str]) -> Encoded:
+        if max(self._seen, self.expected) >= self._payback and not _is_forked():
             fast = self._fast
             if fast and self._agrees(fast, texts):
-                return Encoded.joined([self._quickly(fast, batch) for batch in batched(texts, _FAST_CHARS)])
+                return self._quickly(fast, texts)
         return Encoded.joined([self._exactly(batch) for batch in batched(texts, _EXACT_CHARS)])
 
     def _exactly(self, texts: list[str]) -> Encoded:
@@ -99,7 +105,7 @@ class Engine:
         import fastokens
 
         try:
-            return fastokens.Tokenizer.from_json_str(self._backend.to_str())
+            return fastokens.Tokenizer.from_json_str(_with_one_split(self._backend.to_str()))
         except Exception:  # it lacks a stage, or a stage is written in Python and cannot be serialised
             return None
 
@@ -121,22 +127,34 @@ class Engine:
             )
         return False
 
-    def _pieces(self, text: str) -> Iterator[str]:
-        """A long text, cut at the ends of words where that changes none of the ids around the cut."""
+    def _cuts(self, text: str) -> Iterator[int]:
+        """Where to cut a long text: at the ends of words, where that changes none of the ids around."""
 
         def is_clean(cut: int) -> bool:
             left, right = text[cut - 200 : cut], text[cut : cut + 200]
             ids, edges = self._exactly([left, right, left + right])
             return np.array_equal(ids[: edges[2]], ids[edges[2] :])
 
-        start = 0
         for least in range(_PIECE_CHARS, len(text) - _PIECE_CHARS, _PIECE_CHARS):
             ends = itertools.islice(_WORD_END.finditer(text, least, least + _PIECE_CHARS // 2), 16)
-            cut = next(filter(is_clean, (end.start() for end in ends)), None)
-            if cut:
-                yield text[start:cut]
-                start = cut
-        yield text[start:]
+            yield from itertools.islice(filter(is_clean, (end.start() for end in ends)), 1)
+
+
+def _with_one_split(definition: str) -> str:
+    """The same tokenizer, with any splits at digits and then at GPT-2's words made by a single pattern.
+
+    SmolLM's and StarCoder's have those two, which cost fastokens four times as much as one.
+    """
+    if _DIGITS_THEN_WORDS not in definition:
+        return definition
+    # The digits are listed, since the two libraries follow different versions of Unicode.
+    everything = "".join(map(chr, itertools.chain(range(0xD800), range(0xE000, 0x20000))))
+    runs = tokenizers.pre_tokenizers.Digits(False).pre_tokenize_str(everything)[1::2]
+    digits = "".join(f"{run[0]}-{run[-1]}" for run, _ in runs)
+    words = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+|[{digits}]| ?[^\s\p{{L}}{digits}]+|\s+(?![^\s{digits}])|\s+"
+    split = {"type": "Split", "pattern": {"Regex": words}, "behavior": "Isolated", "invert": False}
+    as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
+    return definition.replace(_DIGITS_THEN_WORDS, json.dumps([split, as_bytes]), 1)
 
 
 def with_offsets(backend: tokenizers.Tokenizer, texts: Iterable[str]) -> Iterator[tokenizers.Encoding]:

@@ -82,7 +82,7 @@ class Encoder:
 
     def _render_chat(self, chat: Chat) -> Rendered:
         text, specials = self.template.render(chat), Specials.PARSED
-        _check_nothing_dropped(chat, self.template)
+        _check_nothing_dropped(chat, text, self.template)
         plain = self.template.plain(chat)
         if not self._parses and (marker := self._markers.search(repr(plain[:2]))):
             chat = plain._replace(messages=self._broken(plain.messages), tools=self._broken(plain.tools))
@@ -204,8 +204,8 @@ class Encoder:
         return self._locators[specials]
 
 
-def _check_nothing_dropped(chat: Chat, template: Template) -> None:
-    """Refuse a chat whose tools, calls, results or last reasoning the template leaves out.
+def _check_nothing_dropped(chat: Chat, text: str, template: Template) -> None:
+    """Refuse a chat whose tools, calls, results, or last answer or its reasoning the template leaves out.
 
     Each of those is replaced by a stand-in, which must then turn up in the rendered text.
     """
@@ -244,7 +244,9 @@ def _check_nothing_dropped(chat: Chat, template: Template) -> None:
         head, _, answer = text_of(last_answer).rpartition("</think>")
         if head.replace("<think>", "").strip():
             last_answer["content"] = f"<think>\n{stand_in(_LAST_REASONING)}\n</think>{answer}"
-    text = template.render(chat._replace(messages=messages)) if wanted else ""
+        elif answer.strip() not in text and not last_answer.get("tool_calls"):  # it may only be rewritten
+            last_answer["content"] = stand_in("the last answer")
+    probe = template.render(chat._replace(messages=messages)) if wanted else ""
     for what, digits in wanted.items():
-        if digits not in text:
+        if digits not in probe:
             raise BadRow(f"{template.name} drops {what}. {_OTHER_TEMPLATE}")

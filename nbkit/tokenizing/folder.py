@@ -154,7 +154,7 @@ class Shelf:
                 return f"{words} have changed: {some(changed, 3)}"
         return None
 
-    def publish(self, new: Path, **results: Any) -> None:
+    def publish(self, new: Path, results: dict[str, Any]) -> None:
         """Move `new`/train and `new`/val into place. Until both are, a mark has readers refuse the source."""
         self._write_receipt()
         write_text(self._mark, "")

@@ -29,6 +29,7 @@ from nbkit.formats.records import (
     PACKED,
     RECORD_FILE,
     BadRow,
+    Record,
     Records,
     is_named_as_rows,
     parse,
@@ -117,15 +118,6 @@ class Input:
             return self._is_data
         return bool(RECORD_FILE.fullmatch(file.name))
 
-    def unread_fields(self) -> str | None:
-        """A sentence that lists the keys of the first row that no document holds."""
-        for file in itertools.islice(filter(self.holds_rows, self.files), 1):
-            with contextlib.suppress(BadRow):
-                records = Records(file, "skip")
-                for _, _, record in itertools.islice(records.read(), 1):
-                    return unread_notice(record, document_of(record, self.options.field, records.unit).used)
-        return None
-
     def _list(self, pattern: StrPath, output: Path) -> list[Path]:
         def keep(entry: Path) -> bool:
             if not (is_kept := is_visible(entry)):
@@ -189,6 +181,7 @@ class Reader:
         self._options = source.options
         self._is_alone = len(source.files) == 1
         self.rows = 0
+        self.unread: str | None = None  # a sentence on the keys of the first row that its document lacks
 
     def read(
         self, convert: Callable[[Document], Any] = lambda document: document
@@ -201,7 +194,14 @@ class Reader:
 
     def _read_rows(self, convert: Callable[[Document], Any]) -> Iterator[tuple[int, Any]]:
         records, field = Records(self._file, self._options.on_bad_line, self._span), self._options.field
-        for row, _, value in records.read(lambda record: convert(document_of(record, field, records.unit))):
+
+        def converted(record: Record) -> Any:
+            document = document_of(record, field, records.unit)
+            if self.unread is None:
+                self.unread = unread_notice(record, document.used) or ""
+            return convert(document)
+
+        for row, _, value in records.read(converted):
             yield row, value
         self.rows = records.count
         if records.skipped:

@@ -33,7 +33,7 @@ SPLITS = ("train", "val")
 PART_BYTES = 64 << 20  # of input, unless that would make more than _MOST_PARTS
 SHARD_TOKENS = 1 << 22  # the fewest, so that no shard is a scrap too short for a window
 _MOST_PARTS = 1024
-_BATCH_CHARS = 1 << 21
+_BATCH_CHARS = 2_000_000
 _FEW_TOKENS = 1000  # too few to miss in train
 _TABLE_ENDING = ".table"
 _DOCUMENT = np.dtype([("tokens", "<i8"), ("file", "<i8"), ("row", "<i8")])
@@ -60,6 +60,7 @@ class Summary:
     lowest: float = 1
     highest: float = 0
     documents: int = 0
+    unread: str | None = None
     has_chats: bool = False
     needs_index: bool = False  # EOS does not lie just at the documents' ends
     tokens: dict[str, int] = field(default_factory=lambda: dict.fromkeys(SPLITS, 0))
@@ -119,6 +120,7 @@ class Part:
             reader = Reader(self._source, self._source.files[file], summary.notes, span)
             for row, document in reader.read(self._encoder.render):
                 yield _Placed(document, file, row, split_hash(document.text))
+            summary.unread = summary.unread or reader.unread
             if span:
                 summary.rows.append((file, reader.rows))
 
@@ -177,10 +179,8 @@ def plan_parts(source: Input, encoder: Encoder, folder: Path) -> list[Part]:
     return [Part(source, encoder, own, folder / f"{number:05}") for number, own in stretches.items()]
 
 
-def assemble(
-    source: Input, parts: list[Part], dtype: np.dtype, folder: Path
-) -> tuple[dict[str, int], list[str]]:
-    """Make `folder`/train and `folder`/val of the parts. Returns the sizes, and the warnings for the user."""
+def assemble(source: Input, parts: list[Part], dtype: np.dtype, folder: Path) -> dict[str, Any]:
+    """Make `folder`/train and `folder`/val of the parts. Returns what the receipt is to say of them."""
     summaries, notes = [part.summary() for part in parts], Notes(source.notes)
     for summary in summaries:
         for kind, (count, first) in summary.notes.items():
@@ -209,7 +209,8 @@ def assemble(
             table = np.concatenate([_table(parts[n], split, earlier_rows[n]) for n in members])
             write_index(shard.with_suffix(".idx"), table["tokens"], dtype)
             write_origins(shard, names, table["file"], table["row"], table["tokens"])
-    return sizes, notes.lines() + _about_val(sizes, source.options.val_fraction)
+    warnings = notes.lines() + _about_val(sizes, source.options.val_fraction)
+    return {"sizes": sizes, "warnings": warnings, "unread": summaries[0].unread}
 
 
 def _fill_both_splits(parts: list[Part], summaries: list[Summary], val_fraction: float) -> list[Summary]:

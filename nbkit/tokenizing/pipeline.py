@@ -164,8 +164,7 @@ def _run(jobs: list[_Job], ranks: Ranks) -> None:
 
     def finish(job: _Job) -> None:
         new = job.shelf.work / "new"
-        sizes, warnings = assemble(job.source, job.parts, job.encoder.dtype, new)
-        job.shelf.publish(new, sizes=sizes, warnings=warnings, unread=job.source.unread_fields())
+        job.shelf.publish(new, assemble(job.source, job.parts, job.encoder.dtype, new))
 
     found = zip(jobs, ranks.share_out(look, jobs), strict=True)
     pending = [(job, numbers) for job, numbers in found if numbers is not None]

@@ -17,7 +17,7 @@ SMALL = str(SAMPLES / "tok/tokenizer/tokenizer.json")
 CODE = Path(sysconfig.get_path("stdlib"), "argparse.py").read_text("utf-8")
 PROSE = (SAMPLES / "prompts/plain.jsonl").read_text("utf-8")
 ODD = [" ", "  ", "\n", "\r\n", "\t", "\0", "\4", "\x85", "\xa0", "\u180e", "\u2028", "e\u0301", "ſ"]
-ODD += ["'s", "'LL", "1", "12345", "½", "٣", "日本語", "👩‍👩‍👧", "<|", "a", "The"]
+ODD += ["'s", "'LL", "1", "12345", "½", "\U00011de0", "٣", "日本語", "👩‍👩‍👧", "<|", "a", "The"]
 NEWER_SPLIT = (  # the kind of pattern that Qwen and Llama 3 have
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -78,20 +78,26 @@ def compare(theirs, spy, monkeypatch, is_accepted=True):
     assert bool(spy.calls) == is_accepted
 
 
+def splitting_at(pattern):
+    return [
+        pre_tokenizers.Split(Regex(pattern), "isolated"),
+        pre_tokenizers.ByteLevel(False, use_regex=False),
+    ]
+
+
 @pytest.mark.parametrize(
-    "pattern",
-    [None, NEWER_SPLIT, NEWER_SPLIT.replace("|\\p{N}|", "|\\p{N}{1,2}|")],
-    ids=["gpt-2", "qwen", "unknown"],
+    "stages",
+    [
+        pytest.param([pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(False)], id="smollm"),
+        pytest.param(splitting_at(NEWER_SPLIT), id="qwen"),
+        pytest.param(
+            splitting_at(NEWER_SPLIT.replace(r"|\p{N}|", r"|\p{N}{1,2}|")), id="unknown to fastokens"
+        ),
+    ],
 )
-def test_the_ids_are_those_of_tokenizers(spy, monkeypatch, pattern):
+def test_the_ids_are_those_of_tokenizers(spy, monkeypatch, stages):
     theirs = tokenizers.Tokenizer(tokenizers.models.BPE())
-    theirs.pre_tokenizer = pre_tokenizers.ByteLevel(False)
-    if pattern:
-        theirs.normalizer = normalizers.NFC()
-        split = pre_tokenizers.Split(Regex(pattern), "isolated")
-        theirs.pre_tokenizer = pre_tokenizers.Sequence(
-            [split, pre_tokenizers.ByteLevel(False, use_regex=False)]
-        )
+    theirs.normalizer, theirs.pre_tokenizer = normalizers.NFC(), pre_tokenizers.Sequence(stages)
     # It needs merges of odd characters, or a word that is split elsewhere would get the same ids.
     options = {"initial_alphabet": pre_tokenizers.ByteLevel.alphabet(), "show_progress": False}
     trainer = tokenizers.trainers.BpeTrainer(vocab_size=3000, special_tokens=["<s>"], **options)

@@ -307,6 +307,11 @@ USING_A_TOOL = [HELLO[0], turn("assistant", "") | {"tool_calls": [CALL, CALL]}, 
             ("in messages", "in messages if m.role != 'tool'"),
             "drops the tool's result in message 3",
         ),
+        (
+            [turn("system", "no"), HELLO[0], turn("assistant", "42")],
+            ("«{{ m.content", "«{{ m.content if messages[0].role != 'system'"),
+            "drops the last answer",
+        ),
         ({"messages": HELLO, "tools": [CALL]}, ("", ""), "never reads the chat's tools"),
     ],
 )
