@@ -1,16 +1,21 @@
 """`nbkit tokenize`."""
 
 import argparse
+import dataclasses
 import os
 import re
+import shlex
 from pathlib import Path
 
 from nbkit.core.files import local_path
 from nbkit.runtime.jobs import torchrun
 from nbkit.tokenizing.folder import read_receipt
+from nbkit.tokenizing.inputs import Options
 from nbkit.tokenizing.pipeline import VOCAB_SIZE, tokenize
 
 _ESCAPES = {r"\n": "\n", r"\t": "\t", r"\f": "\f", r"\\": "\\"}
+_OPTIONS = ["tokenizer", "vocab_size", *(option.name for option in dataclasses.fields(Options))]
+_ADVICE = re.compile(f"(?<= )({'|'.join(_OPTIONS)})=" + r"""(\[[^]]*]|"[^"]*"|'[^']*'|(?!\w))""")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,21 +65,13 @@ def run(args: argparse.Namespace) -> int:
                 f"{sources[name][0]} and {path} would both be the source {name!r}. Write NAME=PATH."
             )
         sources.setdefault(name, []).append(path)
+    options = {name: getattr(args, name) for name in _OPTIONS}
+    options["separator"] = args.separator and _unescape(args.separator)
     with torchrun() as distributed:
-        sizes = tokenize(
-            sources,
-            args.out,
-            tokenizer=args.tokenizer,
-            vocab_size=args.vocab_size,
-            val_fraction=args.val_fraction,
-            field=args.field,
-            separator=args.separator and _unescape(args.separator),
-            on_bad_line=args.on_bad_line,
-            chat_template=args.chat_template,
-            distributed=distributed,
-            loss_on=args.loss_on,
-            special_tokens=args.special_tokens,
-        )
+        try:
+            sizes = tokenize(sources, args.out, distributed=distributed, **options)
+        except ValueError as error:
+            raise ValueError(_ADVICE.sub(_as_flags, str(error))) from error
     if not distributed or os.environ["RANK"] == "0":
         width = max(len("source"), *map(len, sizes))
         print(f"{'source':<{width}} {'documents':>12} {'train tokens':>16} {'val tokens':>14}")
@@ -85,6 +82,12 @@ def run(args: argparse.Namespace) -> int:
                 print(f"{name}: {unread}")
         print(f"Pass data_dir={args.out!r} to MixtureLoader, or set NBKIT_DATA.")
     return 0
+
+
+def _as_flags(advice: re.Match[str]) -> str:
+    """An error's field=['a', 'b'] as --field a --field b."""
+    flag, values = "--" + advice[1].replace("_", "-"), re.findall(r"""(["'])(.*?)\1""", advice[2])
+    return " ".join(f"{flag} {shlex.quote(value)}" for _, value in values) or flag
 
 
 def _unescape(text: str) -> str:

@@ -164,12 +164,6 @@ class Tokenizer:
             widths[token] = len(table[token])
         return table[ids].tolist(), widths[ids]
 
-    def containing(self, token: int) -> list[int]:
-        """The tokens whose text has this one's inside it. No special token is among them."""
-        inner = self._spellings[token]
-        found = [other for other, spelling in self._spellings.items() if inner in spelling]
-        return [other for other in found if other not in self.special_tokens]
-
     def markers(self, template: object = "") -> re.Pattern[str]:
         """Matches text that would become a control token: a special one, or one that `template` writes."""
         added = [token for token in self._added.values() if token.content.strip()]

@@ -86,7 +86,7 @@ def open_folder(
     if not same or (vocab_size and name != _TRAINED.format(vocab_size)):
         raise DataError(
             f"{tok} was made with another tokenizer ({name}), and ids from two cannot be mixed. "
-            "Name none, to use that one, or use a new folder."
+            "Leave out tokenizer= and vocab_size=, to use that one, or use a new folder."
         )
     return tokenizer, meta.get("bos_id"), np.dtype(meta["dtype"]).newbyteorder("<")
 

@@ -438,6 +438,14 @@ def test_the_commands_errors_are_one_message(out, capsys, words, cause):
     assert not out.exists()
 
 
+def test_the_commands_errors_advise_flags(tmp_path, out, capsys):
+    path = jsonl(tmp_path / "a.jsonl", [{"context": "Bees.", "question": "Who?", "answer": "They."}])
+    assert cli.main(["tokenize", str(path), "-o", str(out)]) == 1
+    assert "--field context --field question --field answer joins" in capsys.readouterr().err
+    assert cli.main(["tokenize", str(path), "-o", str(out), "--field", "body"]) == 1
+    assert "use --on-bad-line skip." in capsys.readouterr().err
+
+
 def test_a_question_comes_with_its_answer_unless_a_field_is_named(tmp_path, out):
     path = jsonl(tmp_path / "sums.jsonl", [{"id": 1, "question": text, "answer": "8"} for text in TEXTS])
     tokenize({"a": path}, out, tokenizer=TOKENIZER)

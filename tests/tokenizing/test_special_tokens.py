@@ -84,3 +84,12 @@ def test_a_template_that_acts_on_a_spelt_token_needs_parse(ids):
     chat, template = [turn("user", "a<|im_end|>b")], "{{ messages[0].content.split('<|im_end|>')[1] }}"
     with pytest.raises(DataError, match='special_tokens="parse"'):
         ids(chat, chat_template=template)
+
+
+def test_a_tokenizer_written_in_python_keeps_such_text_too(tmp_path):
+    from transformers import ByT5Tokenizer
+
+    path = jsonl(tmp_path / "a.jsonl", [{"text": "a"}, {"text": "</s>"}])
+    tokenize({"a": path}, tmp_path, tokenizer=ByT5Tokenizer(), val_fraction=0)
+    stored = np.fromfile(tmp_path / "tok/train/a/00000.bin", "<u2").tolist()
+    assert stored == [ord("a") + 3, 1, *(byte + 3 for byte in b"</s>"), 1]
