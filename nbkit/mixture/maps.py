@@ -85,7 +85,7 @@ class MappedShards:
         if len(self._mapped[1]) > _MOST_MAPS:
             self.release()
         starts, maps = self._mapped  # the address of each shard's first token is 0 until it is mapped
-        for number in np.unique(shards[starts[shards] == 0]).tolist():
+        for number in sorted(set(shards[starts[shards] == 0].tolist())):
             with self.shards[number].open() as file:
                 content = maps.setdefault(number, map_file(file))  # another thread may have come first
             starts[number] = content.ctypes.data + self.shards[number].offset

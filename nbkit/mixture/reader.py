@@ -12,7 +12,7 @@ few batches at a time.
 import functools
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from nbkit.mixture.packing import BLOCK_ROWS, Layout, RecentPlans, piece_dtype, 
 from nbkit.runtime.device import Compact
 
 _READ_TOKENS = 1 << 20  # stays in the processor's cache
-_READ_PACKED_TOKENS = 1 << 18  # a seek waits for the read in progress, and planning may make that slow
+_READ_PIECES = 1 << 16  # a seek waits for the read in progress, and short documents make that slow
 
 
 class Places(NamedTuple):
@@ -113,11 +113,13 @@ class Reader:
         return Places(shards, random_below(key, 2 * rows + 1, self._sizes[shards] - self.T), rows)
 
     def pieces(self, places: Places, packed: bool = False, width: int | None = None) -> Pieces:
-        """What the rows at these places are made of. A window is `width` tokens, or what its shard has."""
+        """What the rows at these places are made of. With a `width`, a window may end with its shard."""
         shards, offsets, keys = places
-        lengths = np.minimum(self._sizes[shards] - offsets, width or self.T + 1)
+        lengths = (
+            np.minimum(self._sizes[shards] - offsets, width) if width else np.full(len(shards), self.T + 1)
+        )
         windows, has_chats = Pieces(np.arange(len(shards)), shards, offsets, lengths), self._has_chats[shards]
-        if not has_chats.any():
+        if not np.count_nonzero(has_chats):
             return self._documents(windows) if packed else windows
         windows = Pieces(*(column[~has_chats] for column in windows))
         parts = [self._documents(windows) if packed and windows.rows.size else windows]
@@ -136,12 +138,14 @@ class Reader:
         """A batch for every B places. `hides` puts -100 in `tgt`, as packing or any source's masks do."""
         _keep_freed_memory()
         hides = packed or bool(self._masked.any()) if hides is None else hides
-        size = max((_READ_PACKED_TOKENS if packed else _READ_TOKENS) // (B * self.T), 1) * B
-        steps = iter(steps)
-        for first in range(0, len(places.shards), size):
+        steps, most = iter(steps), max(_READ_TOKENS // (B * self.T), 1) * B
+        first, size = 0, B if packed else most
+        while first < len(places.shards):
             part = Places(*(column[first : first + size] for column in places))
-            rows = self._read(self.pieces(part, packed), len(part.shards), hides)
-            yield from collate(rows, steps, B, self._output)
+            pieces = self.pieces(part, packed)
+            yield from collate(self._read(pieces, len(part.shards), hides), steps, B, self._output)
+            first += size
+            size = min(max(size * _READ_PIECES // len(pieces.rows) // B, 1) * B, most)
 
     def fixed(self, source: int, n: int, B: int, seed: int) -> Iterator[Compact]:
         """Batches of one source, which depend on nothing else in the mixture."""
@@ -207,18 +211,13 @@ class Reader:
         # A block ends at each multiple of BLOCK_ROWS in its source's numbering, and at the end of its shard.
         aligned = numbers - (self._rows.earlier[shards] + numbers) % BLOCK_ROWS
         lows, highs = np.maximum(aligned, 0), np.minimum(aligned + BLOCK_ROWS, self._rows.counts[shards])
-        blocks = list(zip(shards.tolist(), (lows * T).tolist(), (highs * T).tolist(), strict=True))
-        plans = {block: self._plans[self.owners[block[0]]].get(block) for block in dict.fromkeys(blocks)}
-        missing = [block for block, plan in plans.items() if plan is None]
-        if missing:  # so that a cold disk reads them all at once, and while the first are being planned
-            unread, starts, stops = np.array(missing).T
-            self._maps.request(unread, starts, stops - starts + 1)
+        _, firsts, blocks = np.unique(
+            lows * len(self.shards) + shards, return_index=True, return_inverse=True
+        )
+        plans = self._block_plans(shards[firsts], lows[firsts] * T, highs[firsts] * T)
         begins, lengths, counts = array(piece_dtype(T).char), array(piece_dtype(T).char), []
-        for block, row in zip(blocks, (numbers - lows).tolist(), strict=True):
+        for block, row in zip(blocks.tolist(), (numbers - lows).tolist(), strict=True):
             plan = plans[block]
-            if plan is None:
-                plan = plans[block] = plan_block(self._edges(*block), (block[2] - block[1]) // T, T)
-                self._plans[self.owners[block[0]]].add(block, plan)
             first, stop = plan.firsts[row], plan.firsts[row + 1]
             begins += plan.begins[first:stop]
             lengths += plan.lengths[first:stop]
@@ -227,6 +226,21 @@ class Reader:
         sizes[np.cumsum(counts) - 1] += 1  # a row's last target is what truly follows its last piece
         return Pieces(windows.rows[rows], shards[rows], lows[rows] * T + begins, sizes)
 
+    def _block_plans(self, shards: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> list[Any]:
+        blocks = list(zip(shards.tolist(), starts.tolist(), stops.tolist(), strict=True))
+        recent = [self._plans[source] for source in self.owners[shards].tolist()]
+        plans = list(map(RecentPlans.get, recent, blocks))
+        if missing := [number for number, plan in enumerate(plans) if plan is None]:
+            # A cold disk then reads them all at once, and while the first are being planned.
+            self._maps.request(shards[missing], starts[missing], (stops - starts + 1)[missing])
+        for number in missing:
+            shard, start, stop = blocks[number]
+            plan = plans[number] = plan_block(
+                self._edges(shard, start, stop), (stop - start) // self.T, self.T
+            )
+            recent[number].add(blocks[number], plan)
+        return plans
+
     def _edges(self, shard: int, start: int, stop: int) -> np.ndarray:
         """The documents' edges from `start` to `stop`, both included, and counted from `start`."""
         return self.layouts[self.owners[shard]].source.edges(self.shards[shard], start, stop) - start
@@ -234,7 +248,7 @@ class Reader:
     def _read(self, pieces: Pieces, count: int, hides: bool) -> Rows:
         rows, shards, offsets, lengths = pieces
         width = self.T + 1
-        if rows.size == count and lengths.min() == width:  # whole windows
+        if not hides or (rows.size == count and lengths.min() == width):  # whole windows
             tokens, columns = self._maps.gather(shards, offsets, width), np.zeros(count, np.int64)
         else:
             before = lengths.cumsum() - lengths

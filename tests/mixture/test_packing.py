@@ -295,6 +295,23 @@ def test_gsm8k(real_data, from_hub):
     assert share_cut([len(each) + 1 for each in ids], 2048)["documents"] <= 0.01
 
 
+def test_batches_of_many_pieces_are_read_one_at_a_time(corpus, monkeypatch):
+    """A seek waits for the read in progress."""
+    reads = []
+    collate = reader.collate
+    monkeypatch.setattr(reader, "collate", lambda *given: reads.append(0) or collate(*given))
+
+    def stream():
+        reads.clear()
+        loader = packed(corpus, WEIGHTS, 32, 8)
+        return [digest(loader.next()) for _ in range(31)]
+
+    together = stream()
+    assert len(reads) < 10
+    monkeypatch.setattr(reader, "_READ_PIECES", 8)
+    assert stream() == together and len(reads) == 31
+
+
 def test_a_shard_that_shrank_is_named(tmp_path):
     loader = packed(formats.write_corpus(tmp_path, {"a": [500]}), {"a": 1}, 8, 4)
     path = tmp_path / "tok/train/a/0.bin"
