@@ -4,19 +4,21 @@ import itertools
 import os
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from nbkit.analysis.tokens.check import find_loops
+from nbkit.analysis.tokens.faults import find_loops
 from nbkit.core.errors import DataError, near_match, some
 from nbkit.core.files import StrPath, is_held_out, local_path
 from nbkit.core.names import fold
 from nbkit.core.quantities import parse_number
 from nbkit.formats.records import Records
 from nbkit.formats.text import read_json
-from nbkit.mixture.loader import MixtureLoader
+
+if TYPE_CHECKING:
+    from nbkit.mixture.loader import MixtureLoader
 
 # The trainer's own count comes first: a tracker's "Step" often counts the calls to log.
 _STEP_NAMES = ("global_step", "step", "_step", "steps", "iteration", "iter", "iter_num")
@@ -37,7 +39,8 @@ def read_losses(losses: Any, column: str | None = None) -> pd.Series:
     logged = table[table[name].notna() & (table[name] != "")]
     if logged.empty:
         raise DataError(f"{name!r} has no values. Give the loss's name as `column`.", place=where)
-    numbers, values = (_numbers(logged[each], f"{where}, column {each!r}") for each in (steps[0], name))
+    numbers = _numbers(logged[steps[0]], f"{where}, column {steps[0]!r}", are_whole=True)
+    values = _numbers(logged[name], f"{where}, column {name!r}", are_whole=False)
     if not np.isfinite(numbers).all() or (numbers < 0).any() or (numbers % 1).any():
         raise DataError(f"{steps[0]!r} must give a whole step for every loss. Mend it.", place=where)
     curve = pd.Series(np.where(np.isfinite(values), values, np.inf), numbers.astype(np.int64), name=name)
@@ -53,21 +56,22 @@ def first_step_of(steps: pd.Index) -> int:
 def find_spikes(losses: pd.Series) -> list[int]:
     """The steps at which the loss leaves its level, upwards or downwards, by six times its noise.
 
-    The level is the median of the ten points before, and the noise comes from the median change between
-    neighbours. A loss is meant to fall, so a dip must lie below the ten points after it too. Looping text
-    makes dips, since it is easy to predict. Of several such points in a row only the first is given.
+    The noise is the median change between neighbours. A jump is measured from the median of the ten points
+    before it or, where the loss is falling, of those around it. A dip, which looping text makes since it is
+    easy to predict, must lie below the points on both sides. Of several in a row only the first is given.
     """
     finite = losses[np.isfinite(losses)]
     before = finite.rolling(_LEVEL_POINTS, min_periods=1).median().shift(1)
     after = finite[::-1].rolling(_LEVEL_POINTS, min_periods=1).median().shift(1)[::-1]
+    around = finite.rolling(_LEVEL_POINTS + 1, center=True).median()
     noise = finite.diff().abs().rolling(_NOISE_POINTS, center=True, min_periods=1).median()
     margin = _SPIKE_DEVIATIONS * np.maximum(noise, before.abs() / 1000)  # a rounded loss seems to have none
-    is_off = (finite > before + margin) | (finite < np.minimum(before, after) - margin)
+    is_off = (finite > np.fmin(before, around) + margin) | (finite < np.minimum(before, after) - margin)
     is_off = is_off.reindex(losses.index, fill_value=True)
     return losses.index[is_off & ~is_off.shift(1, fill_value=False)].tolist()
 
 
-def parts_of_batches(loader: MixtureLoader, batches: range) -> pd.DataFrame:
+def parts_of_batches(loader: "MixtureLoader", batches: range) -> pd.DataFrame:
     """A line for what each row holds of each document, over all ranks.
 
     It has the `batch` and `row`; `source`, `file`, `offset` and `tokens`; the `loops` in it, as (start, stop)
@@ -104,10 +108,17 @@ def _read_file(given: StrPath) -> pd.DataFrame:
     path = local_path(given)
     if path.is_dir():  # a checkpoint of transformers' Trainer
         path /= "trainer_state.json"
-    if path.suffix.lower() != ".json":
-        return _as_table([row.value for row in Records(path).read()])
-    content = read_json(path)
-    return _as_table(content.get("log_history", content) if isinstance(content, dict) else content)
+    if path.suffix.lower() == ".json":
+        content = read_json(path)
+        rows = content.get("log_history", content) if isinstance(content, dict) else content
+    else:
+        try:
+            rows = [row.value for row in Records(path).read()]
+        except DataError as error:  # there is no such switch here
+            raise DataError(error.problem.partition(" To leave out")[0], place=error.place) from None
+    if not rows:
+        raise DataError("no loss has been logged in it. Check the path.", place=path)
+    return _as_table(rows)
 
 
 def _as_table(losses: Any) -> pd.DataFrame:
@@ -150,11 +161,13 @@ def _loss_column(names: list[str], chosen: str | None, where: str) -> str:
     return found[0]
 
 
-def _numbers(cells: pd.Series, where: str) -> np.ndarray:
+def _numbers(cells: pd.Series, where: str, are_whole: bool) -> np.ndarray:
+    """As a spreadsheet may have saved them: a comma marks a step's thousands, and a loss's decimals."""
+
     def number(cell: Any) -> float:
         try:
             return float(cell)
         except (TypeError, ValueError):
-            return parse_number(cell, where, decimal=",")  # as a spreadsheet may have saved it
+            return parse_number(cell, where, decimal="," if "," in str(cell) and not are_whole else ".")
 
     return np.array([number(cell) for cell in cells], float)

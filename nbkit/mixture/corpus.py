@@ -421,7 +421,3 @@ def _no_sources(data_dir: Path, split: str) -> DataError:
         "`nbkit tokenize` writes them, or give sources as paths.",
         place=data_dir / "tok" / split,
     )
-
-
-# BRIDGE: these go once their users have moved.
-get_source, open_for_mixture = Corpus.source, Corpus.for_mixture

@@ -10,7 +10,8 @@ import gzip
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -40,6 +41,7 @@ from nbkit.runtime.jobs import Ranks
 REMOVED = "removed.jsonl"
 _COLUMNS = ["kind", "source", "file", "offset", "tokens", "origin", "row", "detail"]
 _CHUNK_TOKENS = 1 << 20
+_LISTED_ROWS = 10_000  # are made into JSON at a time
 
 
 def clean(
@@ -69,7 +71,7 @@ def clean(
     corpus = _open(data, settings)
     splits = [each for each in (corpus, corpus.validation()) if each]
     table, home, ranks = as_places(places), local_path(out).resolve(), Ranks(distributed)
-    touched = list(corpus.by_shard(table))
+    touched = sorted(corpus.by_shard(table), key=lambda job: job[1].path)
     with _drafting(home, corpus, ranks) as draft:
         targets = _lay_out(splits, draft / "tok")
         rewritten = {path for _, shard, *_ in touched for path in _files_of(shard)}
@@ -86,9 +88,9 @@ def clean(
 
         with Progress("Cleaning", " tokens", sum(job[1].tokens for job in ranks.own(touched))) as progress:
             lists = ranks.share_out(rewrite, touched)
-        removed = pd.concat(lists or [pd.DataFrame(columns=_COLUMNS)]).sort_values(["file", "offset"])
+        removed = pd.concat(lists or [pd.DataFrame(columns=_COLUMNS)], ignore_index=True)
         ranks.share_out(lambda _: _describe(draft, splits, targets, removed), [None])
-    return removed.reset_index(drop=True)
+    return removed
 
 
 def check_unused(out: Path) -> None:
@@ -157,18 +159,20 @@ def _lay_out(splits: list[Corpus], tok: Path) -> dict[str, list[Path]]:
             check_finished(entry)
             paths |= {tok / file.relative_to(old): str(file) for file in walk(entry) if file.is_file()}
     inside = set(paths.values())
-    opened = {shard.path for each in splits for source in each.sources.values() for shard in source.shards}
+    opened = Counter(shard.path for source in _sources_of(splits) for shard in source.shards)
+    if twice := [path for path, count in opened.items() if count > 1]:
+        problem = "two sources read it, so what went from one would go from both. Leave one of them out."
+        raise DataError(problem, place=twice[0])
     for corpus in splits:
         for name, source in corpus.sources.items():
-            if (is_path(name) or name not in corpus.paths) and inside >= {
-                each.path for each in source.shards
-            }:
+            is_inside = inside.issuperset(shard.path for shard in source.shards)
+            if is_inside and (is_path(name) or name not in corpus.paths):
                 continue
-            root = os.path.commonpath([os.path.dirname(shard.path) for shard in source.shards])
-            folder = tok / corpus.split / (os.path.basename(root).lstrip(".") if is_path(name) else name)
+            folder = tok / corpus.split / (_name_for(name) if is_path(name) else name)
             while is_path(name) and any(home.is_relative_to(folder) for home in paths):
                 folder = folder.with_name(f"{folder.name}_")
             paths = {home: path for home, path in paths.items() if not home.is_relative_to(folder)}
+            root = os.path.commonpath([os.path.dirname(shard.path) for shard in source.shards])
             for file in _files_around(source, opened):
                 is_odd = file in opened and not file.lower().endswith(ENDINGS)  # it would not be found again
                 paths[folder / (os.path.relpath(file, root) + ".bin" * is_odd)] = file
@@ -178,7 +182,17 @@ def _lay_out(splits: list[Corpus], tok: Path) -> dict[str, list[Path]]:
     return targets
 
 
-def _files_around(source: Source, opened: set[str]) -> Iterator[str]:
+def _sources_of(splits: list[Corpus]) -> list[Source]:
+    return [source for corpus in splits for source in corpus.sources.values()]
+
+
+def _name_for(pattern: str) -> str:
+    """`web` for corpus/web, corpus/web.bin and corpus/web/{split}/*.bin."""
+    fixed = [part for part in Path(os.path.abspath(pattern)).parts if set(part).isdisjoint("*?{")]
+    return Path(fixed[-1]).stem.lstrip(".") or "shards"
+
+
+def _files_around(source: Source, opened: Container[str]) -> Iterator[str]:
     """A source's own, and such as val.bin and val.idx beside them, which stay held out by their names."""
     own = [path for shard in source.shards for path in _files_of(shard)]
     yield from filter(os.path.exists, own)
@@ -335,14 +349,18 @@ def _list_removed(places: pd.DataFrame, source: Source, shard: Shard, spans: np.
         "offset": starts,
         "tokens": spans[firsts, 1] - starts,
     }
-    removed |= {"origin": origins, "row": pd.array(rows, "Int64"), "kind": "chosen", "detail": ""}
+    removed |= {"origin": origins, "row": rows, "kind": "chosen", "detail": ""}
     for column in {"kind", "detail"}.intersection(places):
-        given = places[column].astype(object).fillna("").astype(str).to_numpy(object)
+        codes, distinct = pd.factorize(places[column])
+        given = np.array([*map(str, distinct), ""], object)[codes]  # a missing reason has the code -1
         reasons, others = given[firsts], given != given[firsts][numbers]
         for number, reason in dict.fromkeys(zip(numbers[others].tolist(), given[others], strict=True)):
             reasons[number] = "; ".join(filter(None, [reasons[number], reason]))
         removed[column] = reasons
-    return pd.DataFrame(removed, columns=_COLUMNS)
+    # As objects, the rows share one copy of each path and reason.
+    types = {"offset": "int64", "tokens": "int64", "row": "Int64"}
+    index = range(len(starts))
+    return pd.DataFrame({name: pd.Series(removed[name], index, types.get(name, object)) for name in _COLUMNS})
 
 
 def _describe(
@@ -354,7 +372,7 @@ def _describe(
     if corpus.settings["dtype"] is not None:
         meta["dtype"] = token_dtype(corpus.settings["dtype"]).name
     write_text(draft / "tok/meta.json", json.dumps(meta, indent=2) + "\n")
-    for source in (source for each in splits for source in each.sources.values()):
+    for source in _sources_of(splits):
         homes = [home for shard in source.shards for home in targets[shard.path]]
         filled = {home.parent for home in homes if home.exists()}
         for folder in filled:
@@ -364,5 +382,5 @@ def _describe(
             if [file.name for file in folder.glob("*")] == [SOURCE_META]:
                 shutil.rmtree(folder)
     with writing(draft / REMOVED) as file:
-        for first in range(0, len(removed), 100_000):
-            file.write(removed[first : first + 100_000].to_json(orient="records", lines=True).encode())
+        for first in range(0, len(removed), _LISTED_ROWS):
+            file.write(removed[first : first + _LISTED_ROWS].to_json(orient="records", lines=True).encode())

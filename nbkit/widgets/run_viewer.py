@@ -18,7 +18,7 @@ from nbkit.widgets.chart import Chart
 from nbkit.widgets.panel import Panel, note, row
 from nbkit.widgets.review import Review
 
-_PER_PAGE = 4
+_PER_PAGE = 3
 _SHOWN_TOKENS, _LEAD_TOKENS = 400, 24  # of a part, and of what comes before its first loop
 _SEARCHED_TOKENS = 4 << 20  # of the steps that one point of the curve covers
 _MOST_LISTED = 200  # spikes

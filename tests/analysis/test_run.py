@@ -69,12 +69,18 @@ def test_a_loss_that_blew_up_is_a_spike(tmp_path):
         ("step,loss\n0.5,2\n", "a whole step"),
         ("step,loss\n1,high\n", "column 'loss': 'high'"),
         ("step,loss\n1,\n", "has no values"),
+        ("step,loss\n", "no loss has been logged"),
     ],
 )
 def test_a_table_that_leaves_a_doubt_is_refused(tmp_path, text, problem):
     (tmp_path / "a.csv").write_text(text)
     with pytest.raises(DataError, match=rf"a\.csv.*{problem}"):
         read_losses(tmp_path / "a.csv")
+
+
+def test_a_comma_is_a_steps_thousands_and_a_losses_decimals(tmp_path):
+    (tmp_path / "a.csv").write_text('step,loss\n"1,000","2,125"\n')
+    assert read_losses(tmp_path / "a.csv").to_dict() == {1000: 2.125}
 
 
 def test_a_column_can_be_chosen():

@@ -173,6 +173,8 @@ def test_what_would_lose_data_is_refused_and_leaves_nothing(tmp_path):
     ]:
         with pytest.raises(ValueError, match=problem):
             clean(data, places, out)
+    with pytest.raises(DataError, match="two sources read it"):
+        clean(data, good, tmp_path / "out", paths={"again": first_shard(data)})
     assert contents(tmp_path) == before and os.listdir(tmp_path) == ["data"]
     (tmp_path / ".out.partial").mkdir()
     with FileLock(tmp_path / ".out.partial/lock"), pytest.raises(DataError, match="another process"):
