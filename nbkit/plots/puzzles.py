@@ -128,7 +128,7 @@ def match_block(shared: Shared, set_names: Sequence[str]) -> Block:
         tiles += [Tile(_NO_GRID, share=share)] * (2 * _MOST_SHARED - len(tiles))  # a line a match
         rows.append(Row(tiles, f"{name} in {set_names[side]}"))
     cut = f" ({_MOST_SHARED} of {len(match.pairs)} pairs drawn)" if len(match.pairs) > _MOST_SHARED else ""
-    return Block(f"{shared}{cut}", rows)
+    return Block(shared.text + cut, rows)
 
 
 def prediction_sheet(

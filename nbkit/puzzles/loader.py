@@ -129,14 +129,12 @@ class PuzzleDataset(Loader["Sampler"]):
                     f"evaluate the {split} split. To train, use global_batch_size."
                 )
             test_set_mode = True
-        if rank == num_replicas == "auto" and (
-            holds_tests(split) if test_set_mode is None else test_set_mode
-        ):
+        evaluating = holds_tests(split) if test_set_mode is None else test_set_mode
+        if evaluating and rank == num_replicas == "auto":
             rank, num_replicas = 0, 1
 
-        collections = open_collections(
-            self.dataset_paths, self.held_out, augment, img_size, shift, drop_leaks
-        )
+        paths = self.dataset_paths
+        collections = open_collections(paths, self.held_out, augment, img_size, shift, drop_leaks)
         self._split = Split(collections, split, demos, drop_leaks)
         self.metadata = self._split.metadata
         if output_mode == "v3":
@@ -155,6 +153,7 @@ class PuzzleDataset(Loader["Sampler"]):
         """What makes the batches. Through it and its `split`, the widgets see what the loader does."""
         return self._stream
 
+    # As they turned out, once a loaded state and the data have had their say.
     seed = property(lambda self: self._stream.seed)
     pairs = property(lambda self: self._stream.pairs)
     test_set_mode = property(lambda self: self._stream.evaluating)
@@ -206,9 +205,7 @@ class PuzzleDataset(Loader["Sampler"]):
             problem = f"this has {split.length} cells a grid, which img_size={self.img_size} does not fit."
             raise DataError(f"{problem} Pass img_size={math.isqrt(split.length)}.", place=place)
         if not PAD_CLASS < self.num_colors <= 256:
-            raise ValueError(
-                f"num_colors must be 11 to 256: ten colours and padding. It is {self.num_colors}."
-            )
+            raise ValueError(f"num_colors must be 11 (ten colours and padding) to 256, not {self.num_colors}")
 
 
 def create_dataloader(
@@ -363,10 +360,8 @@ class Sampler(Stream):
         saved, now = dict(state["fingerprint"]), self.fingerprint()
         if not saved.get("test_set_mode"):
             saved.setdefault("pairs", "last")  # which early states leave unsaid
-        if (
-            any(saved.get(key) != now.get(key) for key in (_DIGEST, _UNDRAWN))
-            and saved.get("split") == now["split"]
-        ):
+        is_other_data = any(saved.get(key) != now.get(key) for key in (_DIGEST, _UNDRAWN))
+        if is_other_data and saved.get("split") == now["split"]:
             advice = ["Give the data that it had then, or start without the state."]
             if self.split.leaks:
                 leaks = some(self.split.leaks)

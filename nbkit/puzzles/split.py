@@ -221,9 +221,8 @@ class JsonTasks:
         self.held_out = merge(item for part in named + [held for _, held in divided] for item in part.items())
         training = [item for part, _ in divided for item in part.items() if not self._absorb(*item)]
         if copies := sum(len(part) for part, _ in divided) - len(training):
-            warn(
-                f"{counted(copies, 'training task is', 'training tasks are')} held out too, and kept only so."
-            )
+            tasks_are = counted(copies, "training task is", "training tasks are")
+            warn(f"{tasks_are} held out too. Only the held-out copy is kept.")
         self.tasks = dict(sorted(merge([*self.held_out.items(), *training]).items()))
         self._removed = self._without_leaks(HeldOutTests(self.held_out.items()))[1] if renumber else {}
         for name in self._removed.keys() - self.held_out.keys():
@@ -231,9 +230,7 @@ class JsonTasks:
         if not self.tasks:
             raise DataError("There are no tasks here. Give a path, or what load_tasks returns.")
         self.augmentations, self.side, self.shift = Augmentations(self.tasks, augment), side, shift
-        self.tested = {
-            name: task for name, task in self.tasks.items() if name in (self.held_out or self.tasks)
-        }
+        self.tested = dict(sorted(self.held_out.items())) or self.tasks
 
     def metadata(self, split: str) -> dict[str, Any]:
         check_choice("split", split, self.splits)
@@ -331,11 +328,9 @@ class Split:
     ) -> None:
         self.collections, self.name, self.demos, self.drop_leaks = collections, name, demos, drop_leaks
         found = [collection.metadata(name) for collection in collections]
-        shapes = {
-            c.where: (each["seq_len"], each["vocab_size"]) for c, each in zip(collections, found, strict=True)
-        }
-        if len(set(shapes.values())) > 1:
-            described = some(f"{where} {shape}" for where, shape in shapes.items())
+        shapes = [(each["seq_len"], each["vocab_size"]) for each in found]
+        if len(set(shapes)) > 1:
+            described = some(f"{each.where} {shape}" for each, shape in zip(collections, shapes, strict=True))
             raise DataError(f"These differ in (seq_len, vocab_size): {described}. Load them apart.")
         self.length, self.kind = found[0]["seq_len"], kind_of(found[0])
 
@@ -356,9 +351,8 @@ class Split:
         if self.leaks:
             warn(describe_leaks(self.leaks))
         # Counted here, because HRM's total_puzzles is absent and that of Sudoku and mazes is wrong.
-        self.metadata = (
-            found[0] | totals([each.arrays for each in self.sets]) | {"num_puzzle_identifiers": ids}
-        )
+        counts = totals([each.arrays for each in self.sets])
+        self.metadata = found[0] | counts | {"num_puzzle_identifiers": ids}
 
     @property
     def ignored_label(self) -> int:

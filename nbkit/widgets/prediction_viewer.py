@@ -27,7 +27,7 @@ from nbkit.plots.style import escape
 from nbkit.puzzles.grids import BLACK
 from nbkit.puzzles.loader import PuzzleDataset
 from nbkit.puzzles.split import PuzzlePaths
-from nbkit.widgets.browser import Browser, Saver, checkbox, dropdown
+from nbkit.widgets.browser import Browser, checkbox, dropdown
 from nbkit.widgets.panel import note, row, table
 from nbkit.widgets.sheet_view import PuzzlePanel, SheetView, loader_options, short_names
 
@@ -87,8 +87,8 @@ class PredictionViewer(PuzzlePanel):
                 row(self._heading, self._with_demos, self.digits, self.colour_blind),
                 self._view,
                 self._demos,
-                Saver(self, "Save figure", "prediction.png", self.save),
-                Saver(self, "Write submission", "submission.json", self.write_submission),
+                self._saver("Save figure", "prediction.png", self.save),
+                self._saver("Write submission", "submission.json", self.write_submission),
             )
 
     @property

@@ -20,7 +20,7 @@ from nbkit.plots.style import escape
 from nbkit.puzzles.arrays import array_folder
 from nbkit.puzzles.loader import PuzzleDataset, Sampler, default_pairs
 from nbkit.puzzles.split import PuzzlePaths, Split, holds_tests, listed
-from nbkit.widgets.browser import Browser, Saver, button, checkbox, counter, dropdown
+from nbkit.widgets.browser import Browser, button, checkbox, counter, dropdown
 from nbkit.widgets.chart import Chart
 from nbkit.widgets.panel import findings_html, note, row, tabs
 from nbkit.widgets.sheet_view import PuzzlePanel, SheetView, loader_options, short_names
@@ -158,7 +158,7 @@ class PuzzleInspector(PuzzlePanel):
             [self._audit],
         ]
         body = (cards, selection, task_options, jump, sheet, self._plot, self._audit)
-        saver = Saver(self, "Save figure", "puzzle.png", self.save)
+        saver = self._saver("Save figure", "puzzle.png", self.save)
         self._show(self.tabs, row(top, filters, self._browser), *body, saver)
 
     def _load_split(self) -> None:
@@ -342,7 +342,7 @@ class _AuditTab(w.VBox):
         dataset = self._dataset
         result = audit(dataset.dataset_paths, dataset.img_size, [*dataset.held_out, *self._against])
         extents = {"task": "whole task", "pair": "in part"}
-        rows = [(f"{each.kind}, {extents[each.match.kind]}", str(each)) for each in result.shared]
+        rows = [(f"{each.kind}, {extents[each.match.kind]}", each.text) for each in result.shared]
         self.browser.show(pd.DataFrame(rows, columns=["kind", "text"]))
         return result
 

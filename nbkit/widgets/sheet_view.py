@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from nbkit.plots.style import save_figure, sendable
 from nbkit.puzzles.arrays import array_folder
 from nbkit.puzzles.loader import PuzzleDataset
 from nbkit.puzzles.split import PuzzlePaths, listed
-from nbkit.widgets.browser import Browser, checkbox
+from nbkit.widgets.browser import Browser, Saver, checkbox
 from nbkit.widgets.panel import Panel, View, module
 
 _PIXELS = {"margin": grids.MARGIN, "gap": grids.GAP, "letter": grids.LETTER}
@@ -72,6 +72,10 @@ class PuzzlePanel(Panel):
     def save(self, path: StrPath) -> None:
         """Write what is on show to `path`, as a PNG, SVG or PDF by its ending."""
         save_figure(self.figure(), path)
+
+    def _saver(self, description: str, name: str, save: Callable[[Path], None]) -> Saver:
+        """With its messages beside the button, which is often at the foot of the window."""
+        return Saver(self, description, name, save).add_class("nbkit-one-line")
 
     @property
     def _style(self) -> Style:

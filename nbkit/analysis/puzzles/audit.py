@@ -44,18 +44,12 @@ class TaskSet(NamedTuple):
 
 
 class Shared(NamedTuple):
-    """Two tasks with something in common. In a leak, the left gives away a test of the right."""
+    """Two tasks with something in common."""
 
     kind: str  # LEAK, BETWEEN or REPEAT
     match: Match
     sets: tuple[str, str]  # where the left and the right are
-
-    def __str__(self) -> str:
-        left, right, kind, pairs = self.match
-        shared = "are the same task" if kind == "task" else f"share {counted(len(pairs), 'pair')}"
-        if self.kind == LEAK:
-            return f"a leak: {left} gives away a test of {right}" + (f". They {shared}" if pairs else "")
-        return f"{left} and {right} {shared}"
+    text: str
 
 
 class Audit(NamedTuple):
@@ -94,20 +88,15 @@ def puzzle_kind(path: StrPath) -> Literal["puzzles", "submission"] | None:
         except DataError:
             return None
         return "puzzles" if _ARC_TEXT.search(start) else "submission" if _ATTEMPT_TEXT.search(start) else None
-    if (
-        splits_of(path)
-        or any(path.glob("*__inputs.npy"))
-        or any(path.glob("*/*__inputs.npy"))
-        or halves(path)
-    ):
+    has_arrays = splits_of(path) or any(path.glob("*__inputs.npy")) or any(path.glob("*/*__inputs.npy"))
+    if has_arrays or halves(path):
         return "puzzles"
     entries = sorted(filter(is_visible, path.iterdir()))
     files = [entry for entry in entries if entry.is_file() and RECORD_FILE.fullmatch(entry.name)]
     kinds = {file: puzzle_kind(file) for file in files[:_MOST_LISTED]}
-    # Among JSONL files, one that is not of puzzles is prompts; among JSON files, it is a broken task.
-    if "puzzles" in kinds.values() and all(
-        kind or file.suffix.lower() == ".json" for file, kind in kinds.items()
-    ):
+    # Beside tasks, any other JSON file is a broken task, but any other file of rows is prompts.
+    has_prompts = any(not kind and file.suffix.lower() != ".json" for file, kind in kinds.items())
+    if "puzzles" in kinds.values() and not has_prompts:
         return "puzzles"
     # ARC Prize's folder has a list for each task. Whole submissions side by side are separate runs.
     if any(kind and start_of(file).lstrip().startswith("[") for file, kind in kinds.items()):
@@ -119,14 +108,10 @@ def puzzle_kind(path: StrPath) -> Literal["puzzles", "submission"] | None:
 
 def check_puzzles(paths: PuzzlePaths) -> list[Finding]:
     findings, sets, shared = audit(paths)
-    by_sets: dict[tuple[str, ...], list[Shared]] = {
-        (a.where, b.where): [] for a, b in itertools.combinations(sets, 2)
-    }
-    for each in shared:
-        backwards = each.sets[::-1] in by_sets
-        by_sets.setdefault(each.sets[::-1] if backwards else each.sets, []).append(each)
-    for names, found in by_sets.items():
-        findings += _list_shared(" and ".join(dict.fromkeys(names)), found)
+    for a, b in itertools.combinations_with_replacement(sets, 2):
+        found = [each for each in shared if each.sets == (a.where, b.where)]
+        if a is not b or found:
+            findings += _list_shared(a.where if a is b else f"{a.where} and {b.where}", found)
     # A loader passes over the builds that lie beside ARC's halves, but they are there to be checked.
     roots = [local_path(path) for path in listed(paths) if not isinstance(path, Mapping) and halves(path)]
     for build in (folder for root in roots for folder in sorted(root.iterdir()) if splits_of(folder)):
@@ -140,12 +125,7 @@ def check_submission(path: StrPath, puzzles: Sequence[StrPath] = ()) -> list[Fin
     try:
         with gathered_warnings():  # the puzzles have a check of their own
             names = {name for name, _ in read_attempts(path)}
-            arc = [
-                each
-                for each in puzzles
-                if not (folder := array_folder(each)) or ArrayFolder(folder).kind == "arc"
-            ]
-            answering = [each for each in arc if len(arc) == 1 or names & evaluated(each).keys()]
+            answering = [each for each in puzzles if _has_tests_of(each, names)]
             tasks = evaluated(answering or puzzles) if puzzles else None
         with gathered_warnings() as doubts:
             attempts = read_attempts(path, tasks)
@@ -198,32 +178,44 @@ def audit(paths: PuzzlePaths, max_size: int = SIDE, against: PuzzlePaths = ()) -
     return Audit(findings, sets, sorted(shared, key=lambda each: (LEAK, BETWEEN, REPEAT).index(each.kind)))
 
 
-def _compare(a: TaskSet, b: TaskSet) -> list[Shared]:
-    kind, sets = REPEAT if a is b else BETWEEN, (a.where, b.where)
+def _has_tests_of(puzzles: StrPath, names: set[str]) -> bool:
+    try:
+        return not names.isdisjoint(evaluated(puzzles))
+    except DataError:  # such as Sudoku
+        return False
+
+
+def _compare(a: TaskSet, b: TaskSet) -> Iterator[Shared]:
+    leaks = {names[::-1]: text for names, text in _leaks(b, a).items()} | _leaks(a, b)
     found = {match[:2]: match for match in matches(a.tasks, None if a is b else b.tasks)}
-    leaks = []
-    for training, tested in [(a, b)] if a is b else [(a, b), (b, a)]:
-        tests = HeldOutTests(tested.tasks.items() if tested.is_held_out else ())
-        for name, task in training.tasks.items() if tests else ():
-            owners = tests.given_away(task.train if training.is_held_out else answered(task)).values()
-            for owner in dict.fromkeys(owners):
-                is_forward = name <= owner if a is b else training is a
-                match = found.pop((name, owner) if is_forward else (owner, name), Match("", "", "pair", []))
-                pairs = match.pairs if is_forward else [(y, x) for x, y in match.pairs]
-                leaks.append(
-                    Shared(LEAK, Match(name, owner, match.kind, pairs), (training.where, tested.where))
-                )
-    return leaks + [Shared(kind, match, sets) for match in found.values()]
+    for left, right in leaks:
+        if a is not b or left < right:  # a test with no answer leaks although no pair is shared
+            found.setdefault((left, right), Match(left, right, "pair", []))
+    for (left, right), match in found.items():
+        shared = "are the same task" if match.kind == "task" else f"share {counted(len(match.pairs), 'pair')}"
+        kind, text = REPEAT if a is b else BETWEEN, f"{left} and {right} {shared}"
+        if leak := leaks.get((left, right)):
+            kind, text = LEAK, f"{leak}. They {shared}" if match.pairs else leak
+        yield Shared(kind, match, (a.where, b.where), text)
+
+
+def _leaks(training: TaskSet, tested: TaskSet) -> dict[tuple[str, str], str]:
+    tests = HeldOutTests(tested.tasks.items() if tested.is_held_out else ())
+    return {
+        (name, owner): f"a leak: {name} gives away a test of {owner}"
+        for name, task in training.tasks.items()
+        for owner in tests.given_away(task.train if training.is_held_out else answered(task)).values()
+    }
 
 
 def _list_shared(where: str, shared: list[Shared]) -> Iterator[Finding]:
     if not shared:
         yield Finding("info", where, "no task or pair is shared")
-    both = [m.left for kind, m, _ in shared if kind == BETWEEN and m.left == m.right and m.kind == "task"]
+    both = [m.left for kind, m, *_ in shared if kind == BETWEEN and m.left == m.right and m.kind == "task"]
     if both:
         yield Finding("warning", where, f"both have {counted(len(both), 'task')}: {some(both)}")
     others = [each for each in shared if each.match.left not in both or each.match.left != each.match.right]
-    yield from (Finding("warning", where, str(each)) for each in others[:_MOST_LISTED])
+    yield from (Finding("warning", where, each.text) for each in others[:_MOST_LISTED])
     if more := len(others[_MOST_LISTED:]):
         yield Finding("warning", where, f"and {more:,} more, which nbkit.overlap lists")
 
@@ -239,13 +231,11 @@ def _check_tasks(where: str, tasks: Tasks) -> Iterator[Finding]:
     demos = sum(len(task.train) for task in tasks.values())
     tests = [pair for task in tasks.values() for pair in task.test]
     counts = ", ".join([counted(len(tasks), "task"), counted(demos, "demo"), counted(len(tests), "test")])
-    yield Finding(
-        "info", where, f"ARC: {counts} ({sum(pair.output is not None for pair in tests):,} with answers)"
-    )
+    known = sum(pair.output is not None for pair in tests)
+    yield Finding("info", where, f"ARC: {counts} ({known:,} with answers)")
     if easy := [name for name, task in tasks.items() if contents(task.test) & contents(task.train)]:
-        yield Finding(
-            "warning", where, f"in {counted(len(easy), 'task')} a test pair is also a demo: {some(easy)}"
-        )
+        text = f"in {counted(len(easy), 'task')} a test pair is also a demo: {some(easy)}"
+        yield Finding("warning", where, text)
 
 
 def _divide_arrays(folder: ArrayFolder) -> tuple[Tasks, Tasks]:
@@ -346,11 +336,3 @@ def _span(coloured: np.ndarray, axis: int) -> np.ndarray:
     """From the first line with colour to the last."""
     lines = np.asarray(coloured.any(axis))
     return lines.shape[-1] - lines[..., ::-1].argmax(-1) - lines.argmax(-1)
-
-
-def looks_like_puzzles(path: StrPath) -> bool:
-    return puzzle_kind(path) == "puzzles"
-
-
-def looks_like_submission(path: StrPath) -> bool:
-    return puzzle_kind(path) == "submission"

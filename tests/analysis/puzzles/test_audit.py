@@ -149,3 +149,15 @@ def test_a_folder_of_splits_is_one_set_of_puzzles_and_a_mixed_folder_is_not(tmp_
         plain.write_json(tmp_path / name, task)
     plain.write_json(tmp_path / "mixed/prompts.jsonl", {"prompt": "Hello"})
     assert [puzzle_kind(tmp_path / name) for name in ("arc", "mixed", "")] == ["puzzles", None, None]
+
+
+def test_a_leak_is_found_in_either_order_and_with_no_answer(tmp_path):
+    held, leaky = (plain.random_task(np.random.default_rng(seed), most=20) for seed in (5, 6))
+    leaky["train"] += held["test"]
+    held["test"] = [{"input": held["test"][0]["input"]}]
+    split = plain.write_json(
+        tmp_path / "set.json", {"train": {"x": [held["train"][0]]}, "eval": {"held": held}}
+    )
+    other = plain.write_json(tmp_path / "leaky.json", leaky)
+    for paths in ([split, other], [other, split]):
+        assert texts(paths, "warning").count("a leak: leaky gives away a test of held") == 1
