@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import os
 import re
-import shlex
 from pathlib import Path
 
 from nbkit.core.files import local_path
@@ -15,7 +14,6 @@ from nbkit.tokenizing.pipeline import VOCAB_SIZE, tokenize
 
 _ESCAPES = {r"\n": "\n", r"\t": "\t", r"\f": "\f", r"\\": "\\"}
 _OPTIONS = ["tokenizer", "vocab_size", *(option.name for option in dataclasses.fields(Options))]
-_ADVICE = re.compile(f"(?<= )({'|'.join(_OPTIONS)})=" + r"""(\[[^]]*]|"[^"]*"|'[^']*'|(?!\w))""")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,10 +66,7 @@ def run(args: argparse.Namespace) -> int:
     options = {name: getattr(args, name) for name in _OPTIONS}
     options["separator"] = args.separator and _unescape(args.separator)
     with torchrun() as distributed:
-        try:
-            sizes = tokenize(sources, args.out, distributed=distributed, **options)
-        except ValueError as error:
-            raise ValueError(_ADVICE.sub(_as_flags, str(error))) from error
+        sizes = tokenize(sources, args.out, distributed=distributed, **options)
     if not distributed or os.environ["RANK"] == "0":
         width = max(len("source"), *map(len, sizes))
         print(f"{'source':<{width}} {'documents':>12} {'train tokens':>16} {'val tokens':>14}")
@@ -82,12 +77,6 @@ def run(args: argparse.Namespace) -> int:
                 print(f"{name}: {unread}")
         print(f"Pass data_dir={args.out!r} to MixtureLoader, or set NBKIT_DATA.")
     return 0
-
-
-def _as_flags(advice: re.Match[str]) -> str:
-    """An error's field=['a', 'b'] as --field a --field b."""
-    flag, values = "--" + advice[1].replace("_", "-"), re.findall(r"""(["'])(.*?)\1""", advice[2])
-    return " ".join(f"{flag} {shlex.quote(value)}" for _, value in values) or flag
 
 
 def _unescape(text: str) -> str:

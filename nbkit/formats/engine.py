@@ -2,6 +2,9 @@
 
 fastokens is some 30 times as fast, but is slow to load and refuses some vocabularies. So it takes over only
 once there is enough text to pay for loading it, and only while samples get the same ids from both.
+
+Both run a batch on a pool of threads, for which a process that was forked later would wait for ever. Such a
+process gives `tokenizers` one text at a time.
 """
 
 import contextlib
@@ -10,7 +13,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -75,18 +78,18 @@ class Engine:
         return Encoded(ids, edges[np.cumsum([0, *map(len, spans)])])
 
     def _encode(self, texts: list[str]) -> Encoded:
-        if max(self._seen, self.expected) >= self._payback and not _is_forked():
+        if max(self._seen, self.expected) >= self._payback and _first_user() == os.getpid():
             fast = self._fast
             if fast and self._agrees(fast, texts):
                 return self._quickly(fast, texts)
         return Encoded.joined([self._exactly(batch) for batch in batched(texts, _EXACT_CHARS)])
 
     def _exactly(self, texts: list[str]) -> Encoded:
-        if _is_forked():
-            return Encoded.of([self._backend.encode(text, add_special_tokens=False).ids for text in texts])
-        return Encoded.of(
-            [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
-        )
+        if os.getpid() == _IMPORTED_IN:
+            encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        else:
+            encodings = [self._backend.encode(text, add_special_tokens=False) for text in texts]
+        return Encoded.of([each.ids for each in encodings])
 
     def _quickly(self, fast: Any, texts: list[str]) -> Encoded:
         """By fastokens, but for the few texts that it cannot encode, which are found by halving."""
@@ -157,12 +160,6 @@ def _with_one_split(definition: str) -> str:
     return definition.replace(_DIGITS_THEN_WORDS, json.dumps([split, as_bytes]), 1)
 
 
-def with_offsets(backend: tokenizers.Tokenizer, texts: Iterable[str]) -> Iterator[tokenizers.Encoding]:
-    """Each text's encoding by `tokenizers`, which alone can say where a token lies."""
-    for batch in batched(texts, _EXACT_CHARS):
-        yield from map(backend.encode, batch) if _is_forked() else backend.encode_batch(batch)
-
-
 def batched(items: Iterable[T], most: int, size: Callable[[Any], int] = len) -> Iterator[list[T]]:
     """Lists of the items, each closed once its sizes come to `most`."""
     batch, total = [], 0
@@ -176,6 +173,7 @@ def batched(items: Iterable[T], most: int, size: Callable[[Any], int] = len) -> 
         yield batch
 
 
-def _is_forked() -> bool:
-    """A batch runs on a pool of threads, and after a fork would wait for ever for the parent's."""
-    return os.getpid() != _IMPORTED_IN
+@cache
+def _first_user() -> int:
+    """The process that has fastokens' threads."""
+    return os.getpid()

@@ -20,14 +20,10 @@ from nbkit.core.files import MAX_SETTINGS_BYTES, write_text
 from nbkit.formats.engine import Encoded, Engine
 from nbkit.formats.text import read_json, read_text
 
+_KINDS = "a hub name, a folder, a tokenizer.json, or an object from transformers or tokenizers"
 _ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
 _GENERIC_CLASS = "PreTrainedTokenizerFast"
 _PLAIN_SETTINGS = {*_ROLES, "tokenizer_class", "chat_template"}
-_SENTENCEPIECE_NEEDS = {
-    "transformers": "transformers",
-    "sentencepiece": "sentencepiece",
-    "protobuf": "google.protobuf",
-}
 END_OF_TEXT = "<|endoftext|>"
 _USUAL_EOS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 _STAGES = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
@@ -35,8 +31,8 @@ _PROBE = "A probe: 12345 + naïve_Words\n\n\t  don't 日本語 🙂"
 
 # Byte-level vocabularies spell each byte as one visible character: itself, or the next from U+0100 on.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTES = {chr(byte): byte for byte in _VISIBLE}
-_BYTES |= {chr(256 + n): byte for n, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))}
+_INVISIBLE = sorted(set(range(256)) - set(_VISIBLE))
+_BYTES = {chr(byte): byte for byte in _VISIBLE} | {chr(256 + n): byte for n, byte in enumerate(_INVISIBLE)}
 
 
 class Tokenizer:
@@ -69,10 +65,7 @@ class Tokenizer:
             self._splits_special = bool(backend) and source.split_special_tokens
             self._config = source.special_tokens_map | {"chat_template": source.chat_template}
         else:
-            raise ValueError(
-                "tokenizer must be a transformers or tokenizers object, a hub name, a folder or a "
-                f"tokenizer.json, not {type(source).__name__}"
-            )
+            raise ValueError(f"tokenizer must be {_KINDS}, not {type(source).__name__}")
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_engines": {}}
@@ -108,9 +101,8 @@ class Tokenizer:
         """Say how much text is to come, so that a large job has the fast engine from its first batch."""
         self._expected = chars
 
-    def encode(self, texts: Sequence[str], *, add_special_tokens: bool = False) -> list[list[int]]:
-        lists = self.encode_flat(texts).lists()
-        return [[*self.frame[0], *ids, *self.frame[1]] for ids in lists] if add_special_tokens else lists
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return self.encode_flat(texts).lists()
 
     def encode_flat(self, texts: Sequence[str], *, as_text: bool = False) -> Encoded:
         """With `as_text`, text that spells a special token gets ordinary ids. No BOS or EOS is added."""
@@ -156,13 +148,12 @@ class Tokenizer:
         is_known = int(token) in self._spellings
         return self._bytes(int(token)).decode(errors="backslashreplace") if is_known else f"<id {token}>"
 
-    def spell(self, ids: np.ndarray) -> tuple[list[bytes], np.ndarray]:
-        """The bytes that each token stands for, and how many they are."""
-        table, widths = self._byte_table
-        for token in np.unique(ids[widths[ids] < 0]).tolist():
+    def spell(self, ids: np.ndarray) -> list[bytes]:
+        """The bytes that each token stands for."""
+        table = np.empty(self.vocab_size, object)
+        for token in np.flatnonzero(np.bincount(ids)).tolist():
             table[token] = self._bytes(token)
-            widths[token] = len(table[token])
-        return table[ids].tolist(), widths[ids]
+        return table[ids].tolist()
 
     def markers(self, template: object = "") -> re.Pattern[str]:
         """Matches text that would become a control token: a special one, or one that `template` writes."""
@@ -201,11 +192,6 @@ class Tokenizer:
         return {token: added.content for token, added in self._added.items() if added.special}
 
     @cached_property
-    def greedy_tokens(self) -> list[int]:
-        """Those that swallow the whitespace beside them."""
-        return [token for token, added in self._added.items() if added.lstrip or added.rstrip]
-
-    @cached_property
     def fingerprint(self) -> str:
         """Changes with the vocabulary and the way text is split. Saved states hold it: keep the recipe."""
         recipe = [sorted(self._spellings.items()), self.encode([_PROBE])]
@@ -228,24 +214,16 @@ class Tokenizer:
 
     @cached_property
     def _byte_level(self) -> bool:
-        return self._backend is not None and "ByteLevel" in repr(
-            (self._backend.decoder, self._backend.pre_tokenizer)
-        )
+        stages = self._backend and (self._backend.decoder, self._backend.pre_tokenizer)
+        return "ByteLevel" in repr(stages)
 
     @cached_property
     def named_tokens(self) -> dict[str, str]:
-        named = {role: self._config[role] for role in _ROLES if self._config.get(role)}
-        named = {
-            role: token["content"] if isinstance(token, dict) else token for role, token in named.items()
-        }
+        given = {role: self._config[role] for role in _ROLES if self._config.get(role)}
+        named = {role: each["content"] if isinstance(each, dict) else each for role, each in given.items()}
         # A bare tokenizer.json does not say which of its special tokens ends a text.
         usual = [token for token in _USUAL_EOS if token in self.special_tokens.values()]
         return {"eos_token": usual[0]} | named if usual else named
-
-    @cached_property
-    def _byte_table(self) -> tuple[np.ndarray, np.ndarray]:
-        """Filled as tokens turn up, since a small job meets few of them."""
-        return np.empty(self.vocab_size, object), np.full(self.vocab_size, -1)
 
     def _bytes(self, token: int) -> bytes:
         spelling = self._spellings[token]
@@ -286,9 +264,7 @@ def _load(name: str) -> tuple[Any, dict[str, Any]]:
     """A tokenizer object, and its tokenizer_config.json if it is a bare one."""
     path = Path(name).expanduser()
     if not path.exists() and (name.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)):
-        raise DataError(
-            "there is no such tokenizer. Give a hub name, a folder or a tokenizer.json.", place=name
-        )
+        raise DataError(f"there is no such tokenizer. Give {_KINDS}.", place=name)
     if path.is_file() and path.suffix == ".model":  # sentencepiece's, which needs the settings beside it
         path = path.parent
     file = path if path.is_file() else path / "tokenizer.json"
@@ -298,7 +274,7 @@ def _load(name: str) -> tuple[Any, dict[str, Any]]:
     plain = config.get("tokenizer_class") == _GENERIC_CLASS and config.keys() <= _PLAIN_SETTINGS
     bare_file_will_do = path.is_file() or (plain and file.is_file())
     try:
-        if not bare_file_will_do and _is_installed("transformers"):
+        if not bare_file_will_do and importlib.util.find_spec("transformers"):
             from transformers import AutoTokenizer
 
             where = path if path.exists() else name
@@ -310,27 +286,12 @@ def _load(name: str) -> tuple[Any, dict[str, Any]]:
     except DataError:
         raise
     except Exception as error:  # both libraries raise all kinds, a bare Exception included
-        raise DataError(_why_not_loaded(path, file, str(error)), place=name) from error
-
-
-def _why_not_loaded(path: Path, file: Path, error: str) -> str:
-    is_sentencepiece = any(path.glob("*.model")) if path.is_dir() else "sentencepiece" in error.lower()
-    missing = [package for package, module in _SENTENCEPIECE_NEEDS.items() if not _is_installed(module)]
-    if is_sentencepiece and missing and not file.is_file():
-        command = f"pip install {' '.join(missing)}"
-        return f"has a sentencepiece model and no tokenizer.json. To read it, run `{command}`."
-    first_line = error.partition("\n")[0]
-    return (
-        f"cannot be loaded as a tokenizer ({first_line}). "
-        "Give a hub name that can be reached, a folder from save_pretrained, or a tokenizer.json."
-    )
-
-
-def _is_installed(module: str) -> bool:
-    try:
-        return importlib.util.find_spec(module) is not None
-    except ModuleNotFoundError:  # the package above it
-        return False
+        first_line = str(error).partition("\n")[0]
+        raise DataError(
+            f"cannot be loaded as a tokenizer ({first_line}). Give {_KINDS}. "
+            "A lone sentencepiece model needs `pip install sentencepiece protobuf transformers`.",
+            place=name,
+        ) from error
 
 
 def _read_config(folder: Path) -> dict[str, Any]:

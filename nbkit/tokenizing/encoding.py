@@ -10,13 +10,14 @@ tokenizer is told to drop once it has looked for special tokens.
 import enum
 import itertools
 import json
+from bisect import bisect_left, bisect_right
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 import tokenizers
 
 from nbkit.formats.chat import Chat, is_trained, text_of
-from nbkit.formats.engine import Encoded, with_offsets
+from nbkit.formats.engine import Encoded
 from nbkit.formats.fields import Document
 from nbkit.formats.records import BadRow
 from nbkit.formats.template import Template
@@ -95,21 +96,15 @@ class Encoder:
         if self._masked:
             return Rendered(text, specials, True, self._finder.spans(chat, text))
         if not all(is_trained(message) for message in chat.messages if message["role"] == "assistant"):
-            raise BadRow(
-                'an answer has weight 0, and only a mask can leave it out. Pass loss_on="assistant".'
-            )
+            raise BadRow('an answer has weight 0, which only a mask can obey. Pass loss_on="assistant".')
         return Rendered(text, specials, True, [])
 
     def _broken(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._markers.sub(lambda marker: _BREAK.join(marker[0]), value)
         if isinstance(value, dict):
             return {self._broken(key): self._broken(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return list(map(self._broken, value))
-        return (
-            self._markers.sub(lambda marker: _BREAK.join(marker[0]), value)
-            if isinstance(value, str)
-            else value
-        )
+        return list(map(self._broken, value)) if isinstance(value, list) else value
 
     def encode(self, batch: list[Rendered]) -> Encoded:
         """The slow step, nearly all of which lets other threads run."""
@@ -117,7 +112,7 @@ class Encoder:
         for specials, run in itertools.groupby(batch, lambda document: document.specials):
             texts = [document.text for document in run]
             if specials is Specials.PARSED_UNLESS_BROKEN:
-                parts.append(Encoded.of([each.ids for each in with_offsets(self._locator(specials), texts)]))
+                parts.append(Encoded.of([self._locator(specials).encode(text).ids for text in texts]))
             else:
                 parts.append(self.tokenizer.encode_flat(texts, as_text=specials is Specials.TEXT))
         return Encoded.joined(parts)
@@ -129,10 +124,9 @@ class Encoder:
         def lacks(document: Rendered) -> tuple[bool, bool]:
             is_parsed = document.specials is not Specials.TEXT
             # A chat opens as its template has it, since that is what the model will see at inference.
-            is_open = (
-                self._bos_id is None or document.is_chat or (is_parsed and document.text.startswith(bos))
-            )
-            return not is_open, not (is_parsed and document.text.rstrip().endswith(eos))
+            is_open = document.is_chat or (is_parsed and document.text.startswith(bos))
+            is_closed = is_parsed and document.text.rstrip().endswith(eos)
+            return self._bos_id is not None and not is_open, not is_closed
 
         added = np.array(list(map(lacks, batch)))
         places = np.column_stack([encoded.edges[:-1], encoded.edges[1:]])[added]
@@ -144,48 +138,31 @@ class Encoder:
         return Tokens(ids, np.diff(encoded.edges) + added.sum(1), mask)
 
     def _mask(self, batch: list[Rendered], encoded: Encoded) -> np.ndarray:
-        """Whether each token has any character of an answer.
-
-        Most tokenizers spell a text byte for byte, so the tokens' widths say where they lie. Only the other
-        texts are encoded again by `tokenizers`, for its offsets.
-        """
-        ids, edges = encoded.ids, encoded.edges.tolist()
-        spellings, widths = self.tokenizer.spell(ids)
-        offsets = np.append(0, widths.cumsum())
-        mask, spans, others = np.zeros(len(ids), bool), [], []
-        for document, (first, last) in zip(batch, itertools.pairwise(edges), strict=True):
-            text, data = document.text, document.text.encode()
-            if b"".join(spellings[first:last]) != data:
-                others.append((document, mask[first:last]))
-                continue
-            base = int(offsets[first])
-            for edge in itertools.chain.from_iterable(document.answers):
-                spans.append(base + (edge if len(data) == len(text) else len(text[:edge].encode())))
-        starts, stops = np.array(spans, np.int64).reshape(-1, 2).T
-        firsts, lasts = offsets.searchsorted(starts, "right") - 1, offsets.searchsorted(stops)
-        for first, last in np.column_stack([firsts, lasts])[starts < stops].tolist():
-            mask[first:last] = True
-        for specials, run in itertools.groupby(others, lambda other: other[0].specials):
-            documents, flags = zip(*run, strict=True)
-            encodings = with_offsets(self._locator(specials), [document.text for document in documents])
-            for document, own, encoding in zip(documents, flags, encodings, strict=True):
-                own[:] = self._overlapping(document, encoding)
+        """Whether each token has any character of an answer."""
+        spellings, mask = self.tokenizer.spell(encoded.ids), np.zeros(len(encoded.ids), bool)
+        for document, (first, last) in zip(batch, itertools.pairwise(encoded.edges.tolist()), strict=True):
+            text, own = document.text, spellings[first:last]
+            if b"".join(own) == text.encode():  # as with most tokenizers, so the widths say where tokens lie
+                stops = list(itertools.accumulate(map(len, own)))
+                starts = [0, *stops[:-1]]
+                answers = [(len(text[:a].encode()), len(text[:b].encode())) for a, b in document.answers]
+            else:
+                starts, stops = self._offsets(document)
+                answers = document.answers
+            for start, stop in answers:
+                mask[first + bisect_right(stops, start) : first + bisect_left(starts, stop)] = True
         return mask
 
-    def _overlapping(self, document: Rendered, encoding: tokenizers.Encoding) -> np.ndarray:
-        starts, stops = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
-        for place in np.flatnonzero(np.isin(encoding.ids, self.tokenizer.greedy_tokens)).tolist():
-            spelt = document.text[
-                starts[place] : stops[place]
-            ]  # less the whitespace that the token swallowed
-            starts[place], stops[place] = (
-                stops[place] - len(spelt.lstrip()),
-                starts[place] + len(spelt.rstrip()),
-            )
-        mask = np.zeros(len(starts), bool)
-        for start, stop in document.answers:
-            mask |= np.maximum(starts, start) < np.minimum(stops, stop)
-        return mask
+    def _offsets(self, document: Rendered) -> tuple[list[int], list[int]]:
+        """The characters at which each token starts and stops, which `tokenizers` is slow to give."""
+        encoding, starts, stops = self._locator(document.specials).encode(document.text), [], []
+        for token, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True):
+            if token in self.tokenizer.special_tokens:  # less any whitespace that it swallowed
+                spelt = document.text[start:stop]
+                start, stop = stop - len(spelt.lstrip()), start + len(spelt.rstrip())
+            starts.append(start)
+            stops.append(stop)
+        return starts, stops
 
     def _locator(self, specials: Specials) -> tokenizers.Tokenizer:
         """A tokenizer that gives the right ids for such texts, and where each of them lies."""
@@ -217,13 +194,11 @@ def _check_nothing_dropped(chat: Chat, text: str, template: Template) -> None:
         return wanted.setdefault(what, f"5927403816592740{len(wanted):06}")
 
     def replaced(call: Any, what: str) -> Any:
-        if isinstance(call, dict) and "function" in call:
+        if not isinstance(call, dict):
+            return stand_in(what)
+        if "function" in call:
             return call | {"function": replaced(call["function"], what)}
-        return (
-            call | {"arguments": json.dumps({"x": stand_in(what)})}
-            if isinstance(call, dict)
-            else stand_in(what)
-        )
+        return call | {"arguments": json.dumps({"x": stand_in(what)})}
 
     messages = [dict(message) for message in chat.messages]
     last_answer = None

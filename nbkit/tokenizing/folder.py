@@ -141,16 +141,15 @@ class Shelf:
             return "the last run was interrupted"
         if receipt["format"] == 1:
             return self._change_since_format_1(receipt)
+        # A file that the user has put beside the shards does no harm.
+        written = {name: size for name, size in self._written().items() if name in receipt["written"]}
         for key, now, words in (
             ("settings", self._settings, "its settings"),
             ("read", self._read, "the files that it is made from"),
-            ("written", self._written(), "its own files"),
+            ("written", written, "its own files"),
         ):
-            then = receipt.get(key, {})
-            changed = [name for name in then | now if then.get(name, ()) != now.get(name, ())]
-            if key == "written":  # a file that the user has put beside the shards does no harm
-                changed = [name for name in changed if name in then]
-            if changed:
+            then = receipt[key]
+            if changed := [name for name in then | now if then.get(name, ()) != now.get(name, ())]:
                 return f"{words} have changed: {some(changed, 3)}"
         return None
 
@@ -189,20 +188,19 @@ class Shelf:
         options, template = self._source.options, self._template
         stamps = [(str(file.absolute()), *stamp(file)[:2]) for file in self._source.files]
         fields = tuple(options.field) if isinstance(options.field, list) else (options.field,)
-        text = (
-            f"(1, {stamps!r}, Reader(fields={fields!r}, separator={options.separator!r}, "
-            f"skips_bad_rows={options.on_bad_line == 'skip'}), "
-            f"{(template.tokenizer.fingerprint, template.source, options.val_fraction)!r})"
-        ) + (" with masks of format 1" if options.masked else "")
+        skips = options.on_bad_line == "skip"
+        reader = f"Reader(fields={fields!r}, separator={options.separator!r}, skips_bad_rows={skips})"
+        settings = (template.tokenizer.fingerprint, template.source, options.val_fraction)
+        text = f"(1, {stamps!r}, {reader}, {settings!r})"
+        if options.masked:
+            text += " with masks of format 1"
         if receipt.get("key") != f"{derive_key(text):016x}" or options.special_tokens == "text":
             return "its settings or the files that it is made from have changed"
-        written, endings = self._written(), (".bin", MASK_ENDING) if options.masked else ".bin"
-        shards = [Path(name) for name in written if name.endswith(".bin")]
-        sides = [
-            side.as_posix() in written
-            for shard in shards
-            for side in (shard.with_suffix(".idx"), shard.with_name(SOURCE_META))
-        ]
-        is_whole = receipt.get("shards") == [size for name, size in written.items() if name.endswith(endings)]
+        written = self._written()
+        endings = (".bin", MASK_ENDING) if options.masked else ".bin"  # a user may have added masks
+        sizes = [size for name, size in written.items() if name.endswith(endings)]
+        shards = [self._tok / name for name in written if name.endswith(".bin")]
+        sides = [side for each in shards for side in (each.with_suffix(".idx"), each.parent / SOURCE_META)]
         # The first release wrote no side files, and the second wrote them all.
-        return None if is_whole and any(sides) == all(sides) else "its own files have changed"
+        is_whole = receipt.get("shards") == sizes and len({side.exists() for side in sides}) == 1
+        return None if is_whole else "its own files have changed"

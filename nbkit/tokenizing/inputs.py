@@ -1,9 +1,7 @@
 """What a source is made from: its options, its files, and the documents in each of them."""
 
-import collections
 import contextlib
 import itertools
-import mimetypes
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -43,8 +41,7 @@ LARGE_FILE_CHARS = 4 << 20
 _JSON_FILE = re.compile(rf".*\.json{PACKED}", re.IGNORECASE)
 _PROSE_FILE = re.compile(rf".*\.(txt|text|md|raw|tokens){PACKED}", re.IGNORECASE)
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.md|\.txt)?", re.IGNORECASE)
-_FILE_TYPES = mimetypes.MimeTypes()  # Python's own table, which is the same on every machine
-_BAD_ROWS, _EMPTY = "Rows skipped as bad", "Files skipped as empty"
+_SURELY_TEXT = {".txt", ".md", ".json", ".jsonl", ".csv"}
 
 
 @dataclass
@@ -125,9 +122,8 @@ class Input:
             return is_kept
 
         files = find_files(pattern, keep)
-        ours = {
-            folder for folder in {file.parent for file in files} if folder.resolve().is_relative_to(output)
-        }
+        folders = {file.parent for file in files}
+        ours = {folder for folder in folders if folder.resolve().is_relative_to(output)}
         files = [file for file in files if file.parent not in ours]
         if not files:
             raise DataError("no file is there. Give a file, a folder or a glob.", place=pattern)
@@ -139,16 +135,7 @@ class Input:
             files = without_side_files(files) or files  # a cache that is named alone is meant
         contents = _contents(files)
         named = held_out_among(contents)
-        if not named:
-            return files
-        # Code has tests and books have titles, and neither is a split.
-        prose = {file for file in contents if _PROSE_FILE.fullmatch(file.name)}
-        if 2 * (len(prose) + sum(map(is_named_as_rows, contents))) <= len(contents):
-            prose = set()
-        elif not any("train" in f"{file.parent.name}/{file.name}".lower() for file in prose):
-            prose = {
-                file for file in prose if _is_just_a_split(file.name) or _is_just_a_split(file.parent.name)
-            }
+        prose = _prose_splits(contents) if named else set()
         held_out = dict.fromkeys(file for file in named if file in prose or self.holds_rows(file))
         if held_out:
             kind = "Files left out as named for evaluation, which are read only if given by their own path"
@@ -183,9 +170,7 @@ class Reader:
         self.rows = 0
         self.unread: str | None = None  # a sentence on the keys of the first row that its document lacks
 
-    def read(
-        self, convert: Callable[[Document], Any] = lambda document: document
-    ) -> Iterator[tuple[int, Any]]:
+    def read(self, convert: Callable[[Document], Any]) -> Iterator[tuple[int, Any]]:
         if self._source.holds_rows(self._file):
             return self._read_rows(convert)
         if _JSON_FILE.fullmatch(self._file.name):
@@ -205,42 +190,28 @@ class Reader:
             yield row, value
         self.rows = records.count
         if records.skipped:
-            self._notes.add(_BAD_ROWS, records.first_skipped, records.skipped)
-        if not records.count and not self._span:
-            self._notes.add(_EMPTY, self._file)
+            self._notes.add("Rows skipped as bad", records.first_skipped, records.skipped)
 
     def _read_text(self, convert: Callable[[Document], Any]) -> Iterator[tuple[int, Any]]:
-        skips, blocks = self._options.on_bad_line == "skip", read_blocks(self._file)
         try:
-            head = "".join(itertools.islice(blocks, LARGE_FILE_CHARS // BLOCK_SIZE))
-            if skips and len(head) >= LARGE_FILE_CHARS:  # so that it is skipped whole or not at all
-                collections.deque(read_blocks(self._file), maxlen=0)
+            yield from enumerate(convert(Document(text)) for text in self._texts() if text.strip())
         except DataError as error:
-            self._pass_over(error)
-            return
-        for row, text in enumerate(filter(str.strip, self._cut(head, blocks))):
-            self.rows += 1
-            try:
-                yield row, convert(Document(text))
-            except BadRow as fault:
-                if not skips:
-                    raise fault.at(str(self._file)) from None
-                self._notes.add(_BAD_ROWS, f"{self._file}: {fault}")
-        if not self.rows:
-            self._notes.add(_EMPTY, self._file)
+            place = error.place or self._file
+            if self._is_alone:
+                raise
+            if _is_binary(self._file):
+                self._notes.add("Files skipped as binary", self._file)
+            elif self._options.on_bad_line == "skip":
+                self._notes.add(
+                    "Files skipped from where they could not be used", f"{place}: {error.problem}"
+                )
+            else:
+                advice = 'To leave out such files, use on_bad_line="skip".'
+                raise DataError(f"{error.problem} {advice}", place=place) from None
 
-    def _pass_over(self, error: DataError) -> None:
-        if self._is_alone:
-            raise error
-        if _is_binary(self._file):
-            self._notes.add("Files skipped as binary", self._file)
-        elif self._options.on_bad_line == "skip":
-            self._notes.add("Files skipped as unreadable or not UTF-8", error)
-        else:
-            advice = 'To leave out such files, use on_bad_line="skip".'
-            raise DataError(f"{error.problem} {advice}", place=error.place) from None
-
-    def _cut(self, head: str, rest: Iterator[str]) -> Iterable[str]:
+    def _texts(self) -> Iterable[str]:
+        rest = read_blocks(self._file)
+        head = "".join(itertools.islice(rest, LARGE_FILE_CHARS // BLOCK_SIZE))
         blocks = itertools.chain([head], rest)
         if self._options.separator:
             return _between(self._options.separator, blocks, self._file)
@@ -288,18 +259,25 @@ def _passage_end(text: str, least: int, most: int) -> int:
 
 
 def _is_binary(file: Path) -> bool:
-    """As git tells it, by a zero byte near the start, unless its name says that it is text or packed text."""
-    kind, packing = _FILE_TYPES.guess_type(file.name)
-    if kind.startswith("text/") if kind else packing or file.suffix in (".zst", ".zstd"):
-        return False
+    """As git tells it, by a zero byte near the start. Packed text has those too, but says so by name."""
     with contextlib.suppress(DataError), reading(file) as stored:
-        return kind == "application/pdf" or b"\0" in stored.read(8000)
+        return b"\0" in stored.read(8000) and _SURELY_TEXT.isdisjoint(map(str.lower, file.suffixes))
     return False
 
 
-def _is_just_a_split(name: str) -> bool:
-    stem = name.partition(".")[0].rstrip("0123456789_-")
-    return stem.isalpha() and is_held_out(stem)
+def _prose_splits(files: list[Path]) -> set[Path]:
+    """The text files whose names may stand for splits. Code has tests and books have titles, which do not."""
+    prose = {file for file in files if _PROSE_FILE.fullmatch(file.name)}
+    if 2 * (len(prose) + sum(map(is_named_as_rows, files))) <= len(files):
+        return set()
+    if any("train" in f"{file.parent.name}/{file.name}".lower() for file in prose):
+        return prose
+
+    def is_just_a_split(name: str) -> bool:
+        stem = name.partition(".")[0].rstrip("0123456789_-")
+        return stem.isalpha() and is_held_out(stem)
+
+    return {file for file in prose if is_just_a_split(file.name) or is_just_a_split(file.parent.name)}
 
 
 def _contents(files: list[Path]) -> list[Path]:

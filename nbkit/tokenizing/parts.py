@@ -146,7 +146,8 @@ class Part:
         self, batch: list[_Placed], tokens: Tokens, summary: Summary
     ) -> Iterator[tuple[str, list[np.ndarray]]]:
         """What each split gets of a batch: ids, a table of its documents, and any mask."""
-        (ids, lengths, mask), table = tokens, np.empty(len(batch), _DOCUMENT)
+        ids, lengths, mask = tokens
+        table = np.empty(len(batch), _DOCUMENT)
         documents, table["file"], table["row"], hashes = zip(*batch, strict=True)
         table["tokens"] = lengths
         summary.documents += len(batch)

@@ -201,7 +201,8 @@ def _check_template_used(jobs: list[_Job]) -> None:
 
 def _texts(source: Input, files: list[Path]) -> Iterator[tuple[Path, str | Chat]]:
     for file in files:
-        yield from ((file, document.content) for _, document in Reader(source, file, Notes()).read())
+        for _, content in Reader(source, file, Notes()).read(lambda document: document.content):
+            yield file, content
 
 
 def _train(inputs: list[Input], vocab_size: int) -> Tokenizer:

@@ -36,9 +36,8 @@ def write_parts(parts: Sequence[Part], title: str) -> None:
 def _own_cores() -> int:
     """RAYON_NUM_THREADS, which the engines obey too, or else this rank's share of the machine."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return int(os.environ.get("RAYON_NUM_THREADS") or 0) or cores // int(
-        os.environ.get("LOCAL_WORLD_SIZE", 1)
-    )
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return int(os.environ.get("RAYON_NUM_THREADS") or 0) or cores // ranks
 
 
 def _in_workers(parts: Sequence[Part], count: int, threads: int, advance: Callable[[int], object]) -> None:
@@ -64,13 +63,13 @@ def _in_workers(parts: Sequence[Part], count: int, threads: int, advance: Callab
                 "on, with a lower RAYON_NUM_THREADS in the environment for fewer workers."
             ) from None
 
-    settings = {"PYTHONPATH": os.pathsep.join(sys.path)}
-    settings |= dict.fromkeys(["RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS"], str(threads))
+    limits = dict.fromkeys(["RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS"], str(threads))
+    environment = os.environ | limits | {"PYTHONPATH": os.pathsep.join(sys.path)}
     command, pipe = [sys.executable, "-m", __name__], subprocess.PIPE
     with ThreadPoolExecutor(count) as pool, ExitStack() as stack:
         jobs = []
         for _ in range(count):
-            worker = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=os.environ | settings)
+            worker = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment)
             stack.callback(_end, worker)
             jobs.append(pool.submit(serve, worker))
         for job in wait(jobs, return_when=FIRST_EXCEPTION).done:

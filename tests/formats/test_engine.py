@@ -117,9 +117,8 @@ def test_the_ids_are_those_of_tokenizers(spy, monkeypatch, stages):
 )
 def test_the_ids_are_those_of_tokenizers_on_real_vocabularies(spy, monkeypatch, from_hub, name):
     theirs = from_hub(tokenizers.Tokenizer, name)
-    assert Tokenizer(theirs).encode(["a b", ""], add_special_tokens=True) == [
-        theirs.encode(text).ids for text in ("a b", "")
-    ]
+    before, after = Tokenizer(theirs).frame
+    assert [*before, *ids_of(theirs, ["b c"])[0], *after] == theirs.encode("b c").ids
     compare(theirs, spy, monkeypatch, is_accepted="t5" not in name)
 
 

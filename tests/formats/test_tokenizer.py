@@ -56,7 +56,7 @@ def test_pieces_of_a_sentencepiece_vocabulary():
 def test_a_tokenizer_written_in_python_works_and_saves(tmp_path):
     tokenizer = Tokenizer(ByT5Tokenizer())
     tokenizer.save(tmp_path)
-    assert tokenizer.encode(["hi"], add_special_tokens=True) == [ByT5Tokenizer().encode("hi")]
+    assert tokenizer.encode(["hi"])[0] + tokenizer.frame[1] == ByT5Tokenizer().encode("hi")
     assert (tokenizer.decode([107, 108]), tokenizer.eos_id) == ("hi", 1)
     assert Tokenizer(tmp_path).fingerprint == tokenizer.fingerprint
 
