@@ -120,7 +120,7 @@ def collate(rows: Rows, steps: Iterable[int], B: int, output: str) -> Iterator[C
     """A batch for every B rows, each with the next of `steps`. This overwrites `rows.starts`."""
     tokens, starts, trained, source = rows
     count = len(tokens)
-    masks = ~starts[:count, -1] if trained is None else trained[:, 1:] > starts[:count, 1:]
+    masks = ~starts[:count, -1] if trained is None else trained[:, 1:] & ~starts[:count, 1:]
     runs, first_runs = _document_runs(starts, count)
     signed = tokens.view(f"i{tokens.itemsize}")  # since some devices' unsigned kernels are partial
     parts = zip(range(0, count, B), itertools.pairwise(first_runs[::B].tolist()), steps, strict=False)

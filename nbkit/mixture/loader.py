@@ -23,7 +23,7 @@ from nbkit.mixture.batch import OUTPUTS
 from nbkit.mixture.corpus import Corpus
 from nbkit.mixture.packing import Layout, keeps_chats_whole
 from nbkit.mixture.reader import Places, Reader
-from nbkit.mixture.sampler import Sampler, Schedule, labels_in, lay_out
+from nbkit.mixture.sampler import Schedule, draw, labels_in, lay_out
 from nbkit.mixture.source import Source
 from nbkit.mixture.spec import CHOICES, Mixture, MixtureLike, Phase, load_mixture
 from nbkit.mixture.state import (
@@ -126,10 +126,11 @@ class MixtureLoader(Loader["MixtureStream"]):
         self.steps = None if steps is None else check_int("steps", steps, least=0)
         self.allow_changes = allow_changes
         self._split, self._mixture = split, load_mixture(mixture)
-        arguments: dict[str, Any] = {"T": T, "B": B, "global_batch": None, "seed": seed, "sampling": sampling}
-        arguments |= {"packing": packing, "overlong": overlong, "strict": strict, "data_dir": data_dir}
+        of_rows = {"T": T, "B": B, "global_batch": None, "packing": packing, "overlong": overlong}
+        of_order = {"seed": seed, "sampling": sampling, "strict": strict}
+        of_data = {"data_dir": data_dir, "eos_id": eos_id, "dtype": dtype, "delimiter": delimiter}
         super().__init__(
-            arguments | {"eos_id": eos_id, "dtype": dtype, "delimiter": delimiter},
+            {**of_rows, **of_order, **of_data},
             self._mixture.settings,
             rank=rank,
             world_size=world_size,
@@ -219,10 +220,10 @@ class MixtureLoader(Loader["MixtureStream"]):
         import pandas as pd  # a training job imports this module, and must not pay for pandas
 
         stream, reader = self._stream, self._stream.reader
-        rows, shards, offsets, lengths = reader.pieces(
-            stream.places(self._only(step), all_ranks), stream.packed
-        )
-        lengths[np.diff(rows, append=-1) != 0] -= np.bincount(rows, lengths) > self.T  # the last is no input
+        places = stream.places(self._only(step), all_ranks)
+        rows, shards, offsets, lengths = reader.pieces(places, stream.packed)
+        [lasts] = np.diff(rows, append=-1).nonzero()
+        lengths[lasts[np.bincount(rows, lengths) > self.T]] -= 1  # a full row's last token is no input
         sources = [reader.layouts[owner].source.name for owner in reader.owners[shards]]
         files = [reader.shards[shard].path for shard in shards]
         columns = {"row": rows, "source": sources, "file": files, "offset": offsets, "tokens": lengths}
@@ -237,12 +238,13 @@ class MixtureLoader(Loader["MixtureStream"]):
         `seed` chooses their rows. The weights, the rank and the loader's own seed do not move them.
         """
         self._check_open()
-        reader, n, seed = self._stream.reader, check_int("n", n, least=0), check_int("seed", seed, least=0)
-        return {
-            layout.source.name: [compact.expand() for compact in reader.fixed(source, n, self.B, seed)]
-            for source, layout in enumerate(reader.layouts)
-            if layout.rows
-        }
+        n, seed = check_int("n", n, least=0), check_int("seed", seed, least=0)
+        batches = {}
+        for number, layout in self._stream.reader.numbered.items():
+            if layout.rows:
+                alone = Reader({number: layout}, self.T, self.output)
+                batches[layout.source.name] = [each.expand() for each in alone.fixed(n, self.B, seed)]
+        return batches
 
     def eval_batches(self) -> "EvalBatches":
         """A full pass over every source, shared out over the ranks. The stream does not move.
@@ -351,10 +353,14 @@ class MixtureStream(Stream):
         self._layouts: dict[str, Layout] = {}  # of every source that was opened, by label
         self._paths: dict[str, Any] = {}
         self._mixture, labels = self._open(mixture)
-        # Saved states hold these keys, as worded.
-        fingerprint: dict[str, Any] = {"T": self.T, "B * world_size": self.B * world_size, "seed": self._seed}
-        fingerprint |= {"sampling": settings["sampling"], "eos_id": self.corpus.eos_id}
-        fingerprint |= {"packing": "documents"} if self.packed else {}
+        fingerprint = {  # saved states hold these keys, as worded
+            "T": self.T,
+            "B * world_size": self.B * world_size,
+            "seed": self._seed,
+            "sampling": settings["sampling"],
+            "eos_id": self.corpus.eos_id,
+            **({"packing": "documents"} if self.packed else {}),
+        }
         plan = lay_out(self._mixture, self._labels(), self.T)
         self.saved = Saved(fingerprint, [], plan, Schedule(settings["sampling"] == "exact"), Origin())
         self.saved.schedule.add(plan)
@@ -381,7 +387,7 @@ class MixtureStream(Stream):
         global_batch = self.B * self._world_size
         own = np.arange(global_batch) if all_ranks else self._rank * self.B + np.arange(self.B)
         firsts = self.saved.row_of(steps.start) + steps.step * global_batch * np.arange(len(steps))
-        sources, counts = self._sampler.draw((firsts[:, None] + own).ravel())
+        sources, counts = draw(self.saved.schedule, (firsts[:, None] + own).ravel(), self._places, self._seed)
         if self.saved.schedule.exact:
             return self.reader.shuffled(sources, counts, self._keys, self.packed)
         return self.reader.random(sources, counts, derive_key(self._seed, "window"))
@@ -435,9 +441,8 @@ class MixtureStream(Stream):
             name: self._layouts.get(each.label) or self._lay_out(each) for name, each in sources.items()
         }
         # A full pass reads a source that is shorter than a row, so in a held-out split that is not missing.
-        for_a_pass = (
-            set(sources) - mixture.optional if corpus.split != "train" and strict is not False else ()
-        )
+        is_held_out = corpus.split != "train" and strict is not False
+        for_a_pass = sources.keys() - mixture.optional if is_held_out else ()
         usable = [name for name, layout in layouts.items() if layout.rows or name in for_a_pass]
         too_short = f"with fewer than T + 1 = {self.T + 1} tokens"
         where = corpus.data_dir / "tok" / corpus.split if corpus.data_dir else "the paths given"
@@ -454,7 +459,7 @@ class MixtureStream(Stream):
         if corpus.split == "train" and (short := [shard.path for layout in new for shard in layout.short]):
             shards = counted(len(short), "shard")
             warn(f"Skipped {shards} {too_short}, which only eval_batches reads: {some(short)}")
-        if notes := [note for layout in new if layout.chats and (note := layout.chats.notice(layout.source))]:
+        if notes := [note for layout in new if layout.chats and (note := layout.chats.notice())]:
             warn(f"Some chats are not trained on whole. {some(notes)}.")
         self._layouts |= {layout.source.label: layout for layout in new}
         return mixture, [
@@ -503,15 +508,14 @@ class MixtureStream(Stream):
         if not renew:
             return
         self.saved = self.saved._replace(sources=list(records.values()))
-        layouts, labels, keys = {}, [], []
+        layouts, keys = {}, []
         for number, each in enumerate(records.values()):
             layout = self._layouts.get(each.label)
             if layout and not (each.retired and layout.rows):  # a full pass reads one that has no rows
                 layouts[number] = layout
-                labels.append(each.label)
                 keys.append(derive_key(self._seed, "windows", each.order))
         self.reader, self._keys = Reader(layouts, self.T, self._output), np.array(keys, np.uint64)
-        self._sampler = Sampler(labels, self.saved.schedule, self._seed)
+        self._places = {layout.source.label: place for place, layout in enumerate(layouts.values())}
 
 
 def _shape(settings: Settings, world_size: int) -> tuple[int, int]:

@@ -15,7 +15,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nbkit.core.errors import DataError, counted
-from nbkit.core.files import stamp
 from nbkit.core.order import permute, random_bits, ranges
 from nbkit.mixture.shards import Shard
 from nbkit.mixture.source import Source
@@ -29,6 +28,7 @@ _LEAST_PATTERNS = 512  # so that rounding chats up to their lot's length pads un
 _MOST_LOTS = 1 << 15
 _MASK_CHUNK = 1 << 20
 
+# Loaders on one open Corpus share their chats, so the tuner need not plan them at every move.
 _chats_in_use: "weakref.WeakValueDictionary[Hashable, Chats]" = weakref.WeakValueDictionary()
 
 
@@ -43,14 +43,11 @@ class Layout:
         self.shards = [shard for shard in source.shards if shard.tokens]
         self.chats: Chats | None = None
         if whole_chats and source.masked:
-            files = [
-                path for shard in self.shards for path in (shard.path, shard.mask_path, shard.index_path)
-            ]
-            stamps = tuple((path, stamp(path)) for path in files if path)
-            key = (stamps, source.delimiter, source.eos_id, T, overlong == "truncate")
-            self.chats = _chats_in_use.get(key) or Chats(source, self.shards, T, overlong == "truncate")
+            truncate = overlong == "truncate"
+            key = (id(source), T, truncate)  # the chats keep their source, and so its id, alive
+            self.chats = _chats_in_use.get(key) or Chats(source, self.shards, T, truncate)
             _chats_in_use[key] = self.chats
-            self.chats.check(source, overlong)
+            self.chats.check(overlong)
         self.rows = int(self.rows_by_shard(T).sum())
         self.short = [] if self.chats else [shard for shard in self.shards if shard.tokens <= T]
 
@@ -63,7 +60,7 @@ class Layout:
 
     def tokens_by_shard(self) -> np.ndarray:
         """In those that hold a window."""
-        return np.array([shard.tokens * (shard.tokens > self.T) for shard in self.shards])
+        return np.array([shard.tokens if shard.tokens > self.T else 0 for shard in self.shards])
 
 
 class Epoch(NamedTuple):
@@ -103,7 +100,7 @@ class Chats:
     """
 
     def __init__(self, source: Source, shards: list[Shard], T: int, truncate: bool) -> None:
-        self.T, self.truncate = T, truncate
+        self.source, self.T, self.truncate = source, T, truncate
         self.total = self.overlong = self.untrained = 0  # chats
         self.longest = self.trained = 0  # tokens
         self._shard_starts = np.cumsum([0, *(shard.tokens for shard in shards[:-1])])
@@ -147,14 +144,14 @@ class Chats:
         shards = self._shard_starts.searchsorted(starts, side="right") - 1
         return which, shards, starts - self._shard_starts[shards], lengths.astype(np.int64)
 
-    def notice(self, source: Source) -> str | None:
+    def notice(self) -> str | None:
         """What was left out or cut short, if anything."""
         fate = "are cut short" if self.truncate else "are left out"
         notes = [f"{self.overlong:,} longer than T={self.T} {fate}"] if self.overlong else []
         notes += [f"{self.untrained:,} with no target are left out"] if self.untrained else []
-        return f"Of {self.total:,} in {source.name!r}, {' and '.join(notes)}" if notes else None
+        return f"Of {self.total:,} in {self.source.name!r}, {' and '.join(notes)}" if notes else None
 
-    def check(self, source: Source, overlong: str | None) -> None:
+    def check(self, overlong: str | None) -> None:
         """Refuse to leave out more than was agreed to."""
         most = {None: self.total // 10, "error": 0}.get(overlong, self.total)
         windows = 'packing="windows" cuts rows anywhere, and goes on with a run that was begun so.'
@@ -163,15 +160,15 @@ class Chats:
                 f"{self.overlong:,} of its {counted(self.total, 'chat')} are longer than T={self.T}, and "
                 f'the longest has {self.longest:,} tokens. Raise T, or pass overlong="drop" to leave them '
                 f'out or overlong="truncate" to keep the start of those that answer in time. {windows}',
-                place=f"source {source.name!r}",
+                place=f"source {self.source.name!r}",
             )
-        is_split = overlong is None and source.delimiter != "index" and self.untrained > most
+        is_split = overlong is None and self.source.delimiter != "index" and self.untrained > most
         if is_split or not self.rows:
             raise DataError(
                 f"{self.untrained:,} of its {counted(self.total, 'chat')} have no token that is trained on. "
                 "Check the masks. If every turn ends in EOS, the shards need an index of where chats end: "
                 f'tokenise them again. overlong="drop" leaves these out. {windows}',
-                place=f"source {source.name!r}",
+                place=f"source {self.source.name!r}",
             )
 
 

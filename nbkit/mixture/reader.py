@@ -52,12 +52,14 @@ class _Ruler:
         self.counts = np.concatenate(counts)  # by shard
         self.sizes = np.array([each.sum() for each in counts])  # by source
         self.earlier = np.concatenate([each.cumsum() - each for each in counts])  # by shard, in its source
-        self._shard_ends, self._source_starts = self.counts.cumsum(), self.sizes.cumsum() - self.sizes
+        self._shard_starts = self.counts.cumsum() - self.counts
+        self._source_starts = self.sizes.cumsum() - self.sizes
 
-    def find(self, sources: np.ndarray, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The shard of each, and its number there."""
-        shards = self._shard_ends.searchsorted(self._source_starts[sources] + numbers, side="right")
-        return shards, numbers - self.earlier[shards]
+    def find(self, sources: np.ndarray | int, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The shard of each, and its number there. Past a source's end, the numbers run on into the next."""
+        overall = self._source_starts[sources] + numbers
+        shards = self._shard_starts.searchsorted(overall, side="right") - 1
+        return shards, overall - self._shard_starts[shards]
 
 
 class Reader:
@@ -67,7 +69,7 @@ class Reader:
     """
 
     def __init__(self, layouts: Mapping[int, Layout], T: int, output: str) -> None:
-        self.layouts, self.T, self._output = list(layouts.values()), T, output
+        self.numbered, self.layouts, self.T, self._output = layouts, list(layouts.values()), T, output
         self.shards = [shard for layout in self.layouts for shard in layout.shards]
         self.owners = np.arange(len(layouts)).repeat([len(layout.shards) for layout in self.layouts])
         self._numbers = np.array(list(layouts), np.int64)[self.owners]
@@ -115,9 +117,8 @@ class Reader:
     def pieces(self, places: Places, packed: bool = False, width: int | None = None) -> Pieces:
         """What the rows at these places are made of. With a `width`, a window may end with its shard."""
         shards, offsets, keys = places
-        lengths = (
-            np.minimum(self._sizes[shards] - offsets, width) if width else np.full(len(shards), self.T + 1)
-        )
+        full = np.full(len(shards), self.T + 1)
+        lengths = np.minimum(self._sizes[shards] - offsets, width) if width else full
         windows, has_chats = Pieces(np.arange(len(shards)), shards, offsets, lengths), self._has_chats[shards]
         if not np.count_nonzero(has_chats):
             return self._documents(windows) if packed else windows
@@ -133,11 +134,11 @@ class Reader:
         return Pieces(*merged[:, merged[0].argsort(kind="stable")])
 
     def batches(
-        self, places: Places, steps: Iterable[int], B: int, packed: bool = False, hides: bool | None = None
+        self, places: Places, steps: Iterable[int], B: int, packed: bool = False
     ) -> Iterator[Compact]:
-        """A batch for every B places. `hides` puts -100 in `tgt`, as packing or any source's masks do."""
+        """A batch for every B places."""
         _keep_freed_memory()
-        hides = packed or bool(self._masked.any()) if hides is None else hides
+        hides = packed or bool(self._masked.any())
         steps, most = iter(steps), max(_READ_TOKENS // (B * self.T), 1) * B
         first, size = 0, B if packed else most
         while first < len(places.shards):
@@ -147,15 +148,13 @@ class Reader:
             first += size
             size = min(max(size * _READ_PIECES // len(pieces.rows) // B, 1) * B, most)
 
-    def fixed(self, source: int, n: int, B: int, seed: int) -> Iterator[Compact]:
-        """Batches of one source, which depend on nothing else in the mixture."""
-        layout, rows = self.layouts[source], np.arange(n * B)
-        sources, key = np.full(n * B, source), derive_key(seed, "fixed", layout.source.label)
-        if layout.chats is None:
-            places = self.random(sources, rows, key)
-        else:
-            places = self.shuffled(sources, rows, np.full(len(self.layouts), key, np.uint64), False)
-        return self.batches(places, range(n), B, hides=layout.source.masked)
+    def fixed(self, n: int, B: int, seed: int) -> Iterator[Compact]:
+        """Batches that depend only on the seed, for a reader of one source."""
+        [layout], rows = self.layouts, np.arange(n * B)
+        sources, key = np.zeros_like(rows), derive_key(seed, "fixed", layout.source.label)
+        if layout.chats:
+            return self.batches(self.shuffled(sources, rows, np.array([key], np.uint64), False), range(n), B)
+        return self.batches(self.random(sources, rows, key), range(n), B)
 
     def steps_in_pass(self, B: int, world_size: int) -> int:
         return -(-int(self._pass.sizes.sum()) // (B * world_size))
@@ -166,16 +165,14 @@ class Reader:
         The rows are spread evenly over all ranks' batches, so that none is empty if that can be helped.
         """
         _keep_freed_memory()
-        ends, steps = self._pass.sizes.cumsum(), range(self.steps_in_pass(B, world_size))
-        each, spare = divmod(int(ends[-1]), max(len(steps), 1) * world_size)
+        steps = range(self.steps_in_pass(B, world_size))
+        each, spare = divmod(int(self._pass.sizes.sum()), max(len(steps), 1) * world_size)
         size = max(_READ_TOKENS // (B * self.T), 1)
         for part in (steps[first : first + size] for first in steps[::size]):
             batches = np.array(part) * world_size + rank
             batch, slot = (np.arange(B) < each + (batches[:, None] < spare)).nonzero()
             numbers = (batches * each + np.minimum(batches, spare))[batch] + slot
-            sources = ends.searchsorted(numbers, side="right")
-            found = self._pass.find(sources, numbers - (ends - self._pass.sizes)[sources])
-            places = self._places(*found, np.zeros(numbers.size, np.uint64), self._stride)
+            places = self._places(*self._pass.find(0, numbers), np.zeros_like(numbers), self._stride)
             pieces = self.pieces(places, width=self._stride + 1)
             pieces = pieces._replace(rows=(batch * B + slot)[pieces.rows])
             yield from collate(self._read(pieces, len(part) * B, hides=True), part, B, self._output)
@@ -211,9 +208,8 @@ class Reader:
         # A block ends at each multiple of BLOCK_ROWS in its source's numbering, and at the end of its shard.
         aligned = numbers - (self._rows.earlier[shards] + numbers) % BLOCK_ROWS
         lows, highs = np.maximum(aligned, 0), np.minimum(aligned + BLOCK_ROWS, self._rows.counts[shards])
-        _, firsts, blocks = np.unique(
-            lows * len(self.shards) + shards, return_index=True, return_inverse=True
-        )
+        names = lows * len(self.shards) + shards  # one number for each block
+        _, firsts, blocks = np.unique(names, return_index=True, return_inverse=True)
         plans = self._block_plans(shards[firsts], lows[firsts] * T, highs[firsts] * T)
         begins, lengths, counts = array(piece_dtype(T).char), array(piece_dtype(T).char), []
         for block, row in zip(blocks.tolist(), (numbers - lows).tolist(), strict=True):
@@ -235,10 +231,9 @@ class Reader:
             self._maps.request(shards[missing], starts[missing], (stops - starts + 1)[missing])
         for number in missing:
             shard, start, stop = blocks[number]
-            plan = plans[number] = plan_block(
-                self._edges(shard, start, stop), (stop - start) // self.T, self.T
-            )
+            plan = plan_block(self._edges(shard, start, stop), (stop - start) // self.T, self.T)
             recent[number].add(blocks[number], plan)
+            plans[number] = plan
         return plans
 
     def _edges(self, shard: int, start: int, stop: int) -> np.ndarray:
@@ -246,16 +241,15 @@ class Reader:
         return self.layouts[self.owners[shard]].source.edges(self.shards[shard], start, stop) - start
 
     def _read(self, pieces: Pieces, count: int, hides: bool) -> Rows:
+        """`hides` has -100 put in `tgt`. Without it, the rows must be plain windows."""
         rows, shards, offsets, lengths = pieces
         width = self.T + 1
         if not hides or (rows.size == count and lengths.min() == width):  # whole windows
             tokens, columns = self._maps.gather(shards, offsets, width), np.zeros(count, np.int64)
         else:
             before = lengths.cumsum() - lengths
-            tokens, columns = (
-                np.zeros((count, width), self._maps.dtype),
-                before - before[rows.searchsorted(rows)],
-            )
+            columns = before - before[rows.searchsorted(rows)]
+            tokens = np.zeros((count, width), self._maps.dtype)
             if rows.size:
                 self._maps.scatter(shards, offsets, lengths, tokens.ravel(), rows * width + columns)
         starts = self._starts(tokens, pieces, columns)
@@ -272,11 +266,8 @@ class Reader:
         starts[rows, columns] = True
         [masked] = self._masked[shards].nonzero()
         if masked.size:
-            stretches, out = (
-                (shards[masked], offsets[masked], lengths[masked]),
-                trained.view(np.uint8).ravel(),
-            )
-            self._mask_maps.scatter(*stretches, out, (rows * width + columns)[masked])
+            out, firsts = trained.view(np.uint8).ravel(), rows * width + columns
+            self._mask_maps.scatter(shards[masked], offsets[masked], lengths[masked], out, firsts[masked])
         return Rows(tokens, starts, trained, source)
 
     def _starts(self, tokens: np.ndarray, pieces: Pieces, columns: np.ndarray) -> np.ndarray:
@@ -292,7 +283,9 @@ class Reader:
         starts[eos_first] = tokens[eos_first] == eos_id
         starts[rows[(self._indexed | self._has_chats)[shards]]] = False
         indexed = np.stack([rows, columns[lasts], shards, offsets, lengths], axis=1)
-        for row, column, shard, offset, length in indexed[(self._indexed > self._has_chats)[shards]].tolist():
+        for row, column, shard, offset, length in indexed[
+            (self._indexed & ~self._has_chats)[shards]
+        ].tolist():
             starts[row, column + self._edges(shard, offset, offset + length - 1)] = True
         return starts
 

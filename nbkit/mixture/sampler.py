@@ -321,69 +321,37 @@ def _shares(weights: Mapping[str, float], ramp: Ramp | None) -> Shares:
 
 
 def _listed(values: Mapping[str, float], labels: Sequence[str]) -> list[float]:
-    return [values.get(label, 0.0) for label in labels]
+    return [values.get(label, 0) for label in labels]
 
 
-class _Tables(NamedTuple):
-    """A span as arrays over the sampler's sources."""
+def draw(schedule: Schedule, rows: np.ndarray, places: Mapping[str, int], seed: int) -> np.ndarray:
+    """For ascending global rows, [2, n]: each one's source, and how many earlier rows went there.
 
-    span: Span
-    edges: np.ndarray  # the weights, summed up to 1
-    old_edges: np.ndarray | None  # those that its ramp starts from
-    drawn: np.ndarray
-    tree: Tree | RampTree | None  # for exact sampling
+    `places` numbers the sources. Random sampling keeps no count, and gives the row's own number.
+    """
+    drawn = []
+    while rows.size:
+        span, end = schedule.at(int(rows[0]))
+        own, rows = np.split(rows, [rows.searchsorted(end)])
+        labels = sorted(span.shares.labels)
+        if schedule.exact:
+            sources, earlier = span.tree(labels).walk(own - span.row)
+            earlier += np.array(_listed(span.before.drawn, labels), np.int64)[sources]
+        else:
+            sources, earlier = _hashed(span.shares, labels, own, seed), own
+        drawn.append((np.array([places[label] for label in labels])[sources], earlier))
+    return np.concatenate(drawn, axis=1)
 
 
-class Sampler:
-    """Draws from the sources that `labels` names, and follows the schedule as that changes."""
+def _hashed(shares: Shares, labels: Sequence[str], rows: np.ndarray, seed: int) -> np.ndarray:
+    """In a ramp, a second hash says whether a row goes by the old weights or the new."""
 
-    def __init__(self, labels: Sequence[str], schedule: Schedule, seed: int) -> None:
-        self._labels, self._places = (
-            sorted(labels),
-            np.array(sorted(range(len(labels)), key=labels.__getitem__)),
-        )
-        self._schedule, self._seed = schedule, seed
-        self._latest: _Tables | None = None
+    def uniform(use: str) -> np.ndarray:
+        return (random_bits(derive_key(seed, use), rows) >> 11).view(np.int64) * 2.0**-53
 
-    def draw(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's source, as a place in `labels`, and how many earlier rows went there.
+    def by(weights: Mapping[str, float]) -> np.ndarray:
+        edges = np.cumsum(_listed(weights, labels))
+        return np.searchsorted(edges / edges[-1], uniform("source"), side="right")
 
-        `rows` must ascend. Random sampling keeps no count, and gives the row's own number.
-        """
-        drawn = []
-        while rows.size:
-            span, end = self._schedule.at(int(rows[0]))
-            inside = rows.searchsorted(end)
-            drawn.append(self._draw(self._tables(span), rows[:inside]))
-            rows = rows[inside:]
-        sources, counts = zip(*drawn, strict=True)
-        return self._places[np.concatenate(sources)], np.concatenate(counts)
-
-    def _tables(self, span: Span) -> _Tables:
-        tables = self._latest
-        if tables is None or tables.span is not span:
-            weights, ramp = span.shares
-            old_edges = self._edges(ramp.weights) if ramp else None
-            drawn = np.array([span.before.drawn.get(label, 0) for label in self._labels])
-            tree = span.tree(self._labels) if self._schedule.exact else None
-            tables = self._latest = _Tables(span, self._edges(weights), old_edges, drawn, tree)
-        return tables
-
-    def _edges(self, weights: Mapping[str, float]) -> np.ndarray:
-        edges = np.cumsum(_listed(weights, self._labels))
-        return edges / edges[-1]
-
-    def _draw(self, tables: _Tables, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        if tables.tree:
-            sources, earlier = tables.tree.walk(rows - tables.span.row)
-            return sources, tables.drawn[sources] + earlier
-        uniform = self._uniform("source", rows)
-        sources = np.searchsorted(tables.edges, uniform, side="right")
-        ramp = tables.span.shares.ramp
-        if ramp and tables.old_edges is not None:
-            by_old = self._uniform("ramp", rows) >= ramp.part(rows)
-            sources[by_old] = np.searchsorted(tables.old_edges, uniform[by_old], side="right")
-        return sources, rows
-
-    def _uniform(self, use: str, rows: np.ndarray) -> np.ndarray:
-        return (random_bits(derive_key(self._seed, use), rows) >> 11).view(np.int64) * 2.0**-53
+    weights, ramp = shares
+    return np.where(uniform("ramp") < ramp.part(rows), by(weights), by(ramp.weights)) if ramp else by(weights)

@@ -147,7 +147,7 @@ class Mixture(NamedTuple):
             if not kept:
                 found = some(sorted({*available, *hints}.difference(missing)), 20) or "nothing"
                 raise DataError(
-                    f"No source of the mixture{_which(phase, self.phases)} has usable tokens in {where}: "
+                    f"No source of the mixture's phase {phase.name!r} has usable tokens in {where}: "
                     f"{listed(missing)}. Found there: {found}. Check the folder, the split and the names."
                 )
             phases.append(phase._replace(weights=normalise(kept)))
@@ -227,10 +227,6 @@ def _seen_from(folder: Path, path: str) -> str:
     return relative if "/" in relative or relative == "." else f"./{relative}"
 
 
-def _which(phase: Phase, phases: list[Phase]) -> str:
-    return f"'s phase {phase.name!r}" if len(phases) > 1 else ""
-
-
 def _parse(content: Any, where: str, in_mid_run: bool = False, folder: Path | None = None) -> Mixture:
     """`folder` holds the file, if the content came from one."""
     if not isinstance(content, Mapping):
@@ -276,9 +272,7 @@ def _settings(written: Any, where: str) -> dict[str, Any]:
             continue
         try:
             if key in _LEAST:
-                is_whole = re.fullmatch(
-                    r"(\d+)(\.0*)?", str(value).strip()
-                )  # a float would round a long seed
+                is_whole = re.fullmatch(r"(\d+)(\.0*)?", str(value).strip())  # a float would round a seed
                 settings[key] = check_int(key, int(is_whole[1]) if is_whole else value, _LEAST[key])
             elif key in CHOICES:
                 settings[key] = check_choice(key, fold(value), CHOICES[key])
@@ -331,8 +325,6 @@ def _phase(entry: Any, number: int, is_last: bool, where: str) -> tuple[Phase, b
         name, weights = name or fold(weights), MIXTURES[fold(weights)]
     if not isinstance(weights, Mapping):
         raise DataError(f"`weights` must map sources to weights, or be one of {some(MIXTURES)}.", place=where)
-    if not isinstance(name, str | int | float | None):
-        raise DataError("`name` must be text.", place=where)
     tokens, ramp = _count(tokens, f"{where}, tokens"), _count(fields.get("ramp"), f"{where}, ramp") or None
     if not tokens and not is_last:
         raise DataError("every phase but the last needs `tokens`, its length, such as 300B.", place=where)
@@ -366,13 +358,8 @@ def _weights(written: Mapping[Any, Any], where: str) -> dict[str, float]:
             place=where,
         )
     weights = {name: parse_number(value, f"{where}, weight of {name!r}") for name, value in named.items()}
-    for name, weight in weights.items():
-        if weight < 0:
-            raise DataError(
-                f"the weight of {name!r} is negative ({weight}). Use 0 to leave it out.", place=where
-            )
+    if negative := [repr(name) for name, weight in weights.items() if weight < 0]:
+        raise DataError(f"the weight of {some(negative)} is negative. Use 0 to leave it out.", place=where)
     if not any(weights.values()):
-        raise DataError(
-            "there are no weights, or all are zero. Give some source a weight above 0.", place=where
-        )
+        raise DataError("there are no weights, or all are zero. Give some source more.", place=where)
     return normalise(weights)

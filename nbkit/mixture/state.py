@@ -1,12 +1,11 @@
 """What a mixture loader's state holds beside its position, and how a run goes on from one that differs."""
 
-import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from nbkit.core.errors import DataError, check_choice, check_int, counted, some, warn
+from nbkit.core.errors import DataError, check_choice, counted, some, warn
 from nbkit.mixture.packing import Layout
 from nbkit.mixture.sampler import (
     Plan,
@@ -110,11 +109,10 @@ def write_state(saved: Saved, step: int) -> dict[str, Any]:
 def read_state(state: Mapping[str, Any]) -> Saved:
     try:
         saved = _read_format_1(state) if state["format"] == 1 else _read_format_2(state)
-        for source in saved.sources:
-            _check_source(source)
-        check_int("T", saved.settings["T"])
-        check_int("the global batch", saved.settings["B * world_size"])
-        saved.schedule.at(saved.row_of(state["position"]))
+        span, _ = saved.schedule.at(saved.row_of(state["position"]))
+        delimiters = {source.label: source.delimiter for source in saved.sources}
+        for label in span.shares.labels:
+            check_choice("delimiter", delimiters[label], CHOICES["delimiter"])
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise DataError("This state's sources or schedule are damaged. Use an earlier one.") from error
     return saved
@@ -123,15 +121,13 @@ def read_state(state: Mapping[str, Any]) -> Saved:
 def _read_format_2(state: Mapping[str, Any]) -> Saved:
     settings = dict(state["fingerprint"])
     sources = [SavedSource(**source) for source in state["sources"]]
-    labels = {source.label for source in sources}
-    schedule = Schedule(settings["sampling"] == "exact", _read_tally(state["schedule"]["tally"]))
+    schedule = Schedule(settings["sampling"] == "exact", Tally(**state["schedule"]["tally"]))
     for phase in state["schedule"]["phases"]:
-        schedule.add(dict([_read_phase(phase, labels)]), phase["afresh"])
+        schedule.add(dict([_read_phase(phase)]), phase["afresh"])
     if schedule.tally(state["row"]).drawn != state["tally"]["drawn"]:
         raise ValueError("the schedule does not lead to the tally")
-    plan = dict(_read_phase(phase, labels) for phase in state["mixture"])
-    origin = {key: check_int(key, count, least=0) for key, count in state.get("origin", {}).items()}
-    return Saved(settings, sources, plan, schedule, Origin(**origin))
+    plan = dict(_read_phase(phase) for phase in state["mixture"])
+    return Saved(settings, sources, plan, schedule, Origin(**state.get("origin", {})))
 
 
 def _read_format_1(state: Mapping[str, Any]) -> Saved:
@@ -140,23 +136,19 @@ def _read_format_1(state: Mapping[str, Any]) -> Saved:
     phases: dict[int, dict[str, float]] = {}
     for match in filter(None, map(_WEIGHT_IN_FORMAT_1.fullmatch, list(fingerprint))):
         phases.setdefault(int(match[2]), {})[match[1]] = fingerprint.pop(match[0])
-    plan = dict(
-        _read_phase({"row": fingerprint.pop(f"the first row of phase {n}"), "weights": each}, labels.values())
-        for n, each in sorted(phases.items())
-    )
+    plan = {fingerprint.pop(f"the first row of phase {n}"): Shares(phases[n]) for n in sorted(phases)}
     schedule = Schedule(fingerprint["sampling"] == "exact")
     schedule.add(plan, afresh=True)
     paths: dict[str, str] = {}
     for call in state["set_weights"]:
         mixture = load_mixture(dict(call["mixture"]))
-        row = check_int("step", call["step"], least=0) * fingerprint["B * world_size"]
+        row = call["step"] * fingerprint["B * world_size"]
         schedule.add(lay_out(mixture, labels, fingerprint["T"], row), afresh=True)
         paths = mixture.paths | paths
     sources = []
     for name, label in labels.items():
-        [(tokens, shards, digest, delimiter)] = _SOURCE_IN_FORMAT_1.findall(
-            fingerprint.pop(f"source {label}")
-        )
+        described = fingerprint.pop(f"source {label}")
+        [(tokens, shards, digest, delimiter)] = _SOURCE_IN_FORMAT_1.findall(described)
         sources.append(SavedSource(name, paths.get(name), label, int(tokens), int(shards), digest, delimiter))
     return Saved(fingerprint, sources, plan, schedule, Origin())
 
@@ -168,40 +160,13 @@ def _write_phase(row: int, shares: Shares) -> dict[str, Any]:
     return phase
 
 
-def _read_phase(written: Mapping[str, Any], labels: Collection[str]) -> tuple[int, Shares]:
-    row, ramp = check_int("row", written["row"], least=0), written.get("ramp")
-    if ramp is not None:
-        start = check_int("start", ramp["start"], least=0)
-        check_int("row", row, least=start)
-        stop = check_int("stop", ramp["stop"], least=start + 1)
-        ramp = Ramp(start, stop, _read_weights(ramp["weights"], labels))
-    return row, Shares(_read_weights(written["weights"], labels), ramp)
-
-
-def _read_weights(weights: Mapping[str, float], labels: Collection[str]) -> dict[str, float]:
-    if not weights or not all(label in labels and 0 < weight <= 1 for label, weight in weights.items()):
-        raise ValueError(f"the weights are {weights}")
-    return dict(weights)
-
-
-def _check_source(source: SavedSource) -> None:
-    check_int("tokens", source.tokens)
-    check_int("shards", source.shards)
-    check_int("restarts", source.restarts, least=0)
-    check_choice("delimiter", source.delimiter, CHOICES["delimiter"])
-    if not all(isinstance(text, str) for text in (source.name, source.label, *(source.path or ()))):
-        raise TypeError(f"a name in {source} is not text")
+def _read_phase(written: Mapping[str, Any]) -> tuple[int, Shares]:
+    ramp = written.get("ramp")
+    return written["row"], Shares(dict(written["weights"]), Ramp(**ramp) if ramp else None)
 
 
 def _write_tally(tally: Tally) -> dict[str, Any]:
     return {"drawn": dict(tally.drawn), "owed": dict(tally.owed)}
-
-
-def _read_tally(written: Mapping[str, Any]) -> Tally:
-    drawn = {label: check_int("drawn", count, least=0) for label, count in written["drawn"].items()}
-    if not all(map(math.isfinite, written["owed"].values())):
-        raise ValueError("what is owed is not finite")
-    return Tally(drawn, dict(written["owed"]))
 
 
 def list_changes(then: Saved, now: Saved, allowed: bool) -> list[str]:
@@ -266,7 +231,10 @@ def resume_with_changes(then: Saved, now: Saved, step: int, same_mixture: bool, 
 def _rows_differ(old: SavedSource, new: SavedSource, settings: Mapping[str, Any]) -> bool:
     """Windows depend on the tokens alone, documents on their edges too, and chats also on their masks."""
     fields = ["digest", "chats", "truncated"]
-    fields += ["delimiter", "mask_digest"] if new.chats else ["delimiter"] if "packing" in settings else []
+    if new.chats or "packing" in settings:
+        fields.append("delimiter")
+    if new.chats:
+        fields.append("mask_digest")
     return any(getattr(old, field) != getattr(new, field) for field in fields)
 
 
@@ -282,9 +250,7 @@ def _fingerprint(saved: Saved) -> dict[str, Any]:
             entries[f"the loss mask of {source.label}"] = f"one with digest {source.mask_digest}"
         if source.chats:
             overlong = "truncate" if source.truncated else "drop"
-            entries[f"the packing of {source.label}"] = (
-                f'{source.chats:,} whole chats (overlong="{overlong}")'
-            )
+            entries[f"the packing of {source.label}"] = f"{source.chats:,} whole chats, {overlong=}"
     for number, (row, (weights, ramp)) in enumerate(saved.plan.items(), 1):
         entries[f"the first row of phase {number}"] = row
         entries |= {f"the weight of {label} in phase {number}": weight for label, weight in weights.items()}

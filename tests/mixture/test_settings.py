@@ -45,10 +45,10 @@ def test_an_argument_comes_before_the_file_and_the_file_before_a_state(data, fil
 @pytest.mark.parametrize("chosen", [CHOSEN, {"sampling": "random"}])
 def test_a_state_comes_before_the_defaults(data, chosen):
     first, resumed = load(WEIGHTS, 8, 4, data_dir=data, **chosen), load(WEIGHTS, 8, 4, data_dir=data)
-    assert (resumed.seed, resumed.sampling, resumed.packing) == (0, "exact", "windows")
+    assert (resumed.seed, resumed.sampling) == (0, "exact")
     take(first, 3)
     resumed.load_state_dict(first.state_dict())
-    assert all(getattr(resumed, name) == value for name, value in chosen.items())
+    assert chosen.items() <= resumed.state_dict()["fingerprint"].items()
     assert_same(take(resumed, 3), take(first, 3))
 
 

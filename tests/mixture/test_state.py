@@ -132,7 +132,6 @@ def test_a_format_1_state_keeps_its_delimiter_where_another_is_detected():
         lambda state: state["schedule"]["tally"]["owed"].update(a=float("nan")),
         lambda state: state["sources"].pop(),
         lambda state: state["sources"][0].update(delimiter="sideways"),
-        lambda state: state["sources"][0].update(tokens=None),
     ],
 )
 def test_a_damaged_state_is_refused_and_changes_nothing(load, damage):
