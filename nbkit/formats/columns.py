@@ -1,4 +1,4 @@
-"""The rows of Parquet and Arrow files as dicts, a few at a time. In a bad row's place comes its error."""
+"""The rows of Parquet and Arrow files as dicts, a few at a time."""
 
 import contextlib
 import json
@@ -13,7 +13,7 @@ _MOST_ROWS = 1024  # that are Python objects at one time
 _MOST_PACKING = 1000  # real text packs some four times
 
 
-def read_parquet(path: StrPath) -> Iterator[dict[str, Any] | DataError]:
+def read_parquet(path: StrPath) -> Iterator[dict[str, Any]]:
     parquet = import_extra("pyarrow.parquet", "parquet", f"Reading {path}")
     with reading(path) as file, _read_as("Parquet", path):
         table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
@@ -21,13 +21,11 @@ def read_parquet(path: StrPath) -> Iterator[dict[str, Any] | DataError]:
             group = table.metadata.row_group(number)
             columns = [group.column(column) for column in range(group.num_columns)]
             packed = sum(column.total_compressed_size for column in columns)
-            size = (
-                1 + group.total_byte_size + 8 * sum(column.num_values - group.num_rows for column in columns)
-            )
+            in_lists = sum(column.num_values - group.num_rows for column in columns)
+            size = 1 + group.total_byte_size + 8 * in_lists
             # No row's size is recorded, so one huge row among small ones shows only in how well they pack.
-            if size > MAX_RECORD_BYTES and size > min(
-                MAX_RECORD_BYTES * group.num_rows, _MOST_PACKING * packed
-            ):
+            most = min(MAX_RECORD_BYTES * group.num_rows, _MOST_PACKING * packed)
+            if size > max(most, MAX_RECORD_BYTES):
                 raise DataError(
                     f"{packed:,} bytes unpack to {size >> 20:,} MiB, so a row may be past the limit of "
                     f"{MAX_RECORD_BYTES >> 20} MiB. Split long rows, or write smaller row groups.",
@@ -39,7 +37,7 @@ def read_parquet(path: StrPath) -> Iterator[dict[str, Any] | DataError]:
                 yield from _rows(batch)
 
 
-def read_arrow(path: StrPath) -> Iterator[dict[str, Any] | DataError]:
+def read_arrow(path: StrPath) -> Iterator[dict[str, Any]]:
     """Of a stream, as `datasets` writes, or of a file, which Feather is too."""
     arrow = import_extra("pyarrow", "parquet", f"Reading {path}")
     # Mapped, because one batch may be the whole file.
@@ -67,41 +65,19 @@ def _read_as(kind: str, path: StrPath) -> Iterator[None]:
         raise DataError(f"not readable as {kind} ({error}). Write or copy it again.", place=path) from None
 
 
-def _rows(batch: Any) -> Iterator[dict[str, Any] | DataError]:
-    json_columns = [column for column in batch.schema if _holds_json(column)]
+def _rows(batch: Any) -> Iterator[dict[str, Any]]:
+    json_columns = [column for column in batch.schema if "arrow.json" in f"{column.type} {column.metadata}"]
     for record in batch.to_pylist():
-        try:
-            values = {column.name: _decoded(record[column.name], column) for column in json_columns}
-        except (ValueError, RecursionError) as error:
-            yield DataError(f"a JSON-typed column is not valid JSON ({error}). Mend it.")
-        else:
-            yield record | values
-
-
-def _is_json(column: Any) -> bool:
-    # A pyarrow that does not know the type leaves its name in the metadata.
-    in_metadata = (column.metadata or {}).get(b"ARROW:extension:name", b"").decode()
-    return getattr(column.type, "extension_name", in_metadata) == "arrow.json"
-
-
-def _children(column: Any) -> list[Any]:
-    """A struct's fields, or the one field of a list's items."""
-    return [column.type.field(number) for number in range(column.type.num_fields)]
-
-
-def _holds_json(column: Any) -> bool:
-    return _is_json(column) or any(map(_holds_json, _children(column)))
+        yield record | {column.name: _decoded(record[column.name], column) for column in json_columns}
 
 
 def _decoded(value: Any, column: Any) -> Any:
     """The value, with the text of each JSON-typed part read."""
-    if isinstance(value, str) and _is_json(column):
-        return json.loads(value)
-    children = _children(column)
+    if isinstance(value, str):  # a pyarrow that does not know the type leaves its name in the metadata
+        return json.loads(value) if "arrow.json" in f"{column.type} {column.metadata}" else value
+    children = [column.type.field(number) for number in range(column.type.num_fields)]
     if isinstance(value, dict) and children:
         return {child.name: _decoded(value[child.name], child) for child in children}
     if isinstance(value, tuple):  # a map's key and value
-        return [_decoded(part, child) for part, child in zip(value, children, strict=True)]
-    if isinstance(value, list) and children:
-        return [_decoded(item, children[0]) for item in value]
-    return value
+        return list(map(_decoded, value, children))
+    return [_decoded(item, children[0]) for item in value] if isinstance(value, list) and children else value

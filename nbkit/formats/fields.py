@@ -33,17 +33,8 @@ OPTION_FIELDS = ("chat_template_kwargs", "template_options")
 _CHATS = ("messages", "conversations")
 _QUESTIONS = ("prompt", "question", "problem", "instruction")
 _CONTINUATIONS = ("completion", "canonical_solution")  # these follow their prompt with nothing between
-ANSWER_FIELDS = (
-    *_CONTINUATIONS,
-    "response",
-    "output",
-    "chosen",
-    "solution",
-    "generated_solution",
-    "answer",
-    "answers",
-    "target",
-)
+_WORKED_ANSWERS = ("response", "output", "chosen", "solution", "generated_solution")
+ANSWER_FIELDS = (*_CONTINUATIONS, *_WORKED_ANSWERS, "answer", "answers", "target")
 _BEFORE_QUESTION = (*SYSTEM_FIELDS, "history", "instruction", "context", "passage", "body")
 _AFTER_QUESTION = ("input", "choices", "options", "starter_code")
 _ALWAYS_TEXT = ("text", "content")  # a corpus of code has files that are lists of messages
@@ -300,33 +291,37 @@ def _first_known(record: Record, columnar: bool) -> tuple[Location, Any]:
             f"its fields are {some(map(repr, record), 20) or 'none'}, and the text is looked for in "
             f"{', '.join(FIELDS)}. Name the one that holds it, or several to join, with field=."
         )
-    first, *_ = (
-        (_filled(record, FIELDS) or present) if columnar else present
-    )  # a table's rows have every column
-    key = key_of(record, fold(first)) or first
+    if columnar:  # a table has every column in every row
+        present = _filled(record, FIELDS) or present
+    key = key_of(record, fold(present[0])) or present[0]
     return (key,), record[key]
 
 
 def _with_setup(chat: Chat, record: Record, location: Location, columnar: bool, used: list[Location]) -> Chat:
-    """Add the system text, the tools and the template options that lie beside the messages at `location`."""
-    beside = _beside(record, location)
-    if not beside:
-        return chat
+    """Add the system text, tools and template options that lie on the way to the messages at `location`."""
+    holders: list[tuple[Location, Any]] = [((), record)]
+    for step in location[:-1]:
+        path, holder = holders[0]
+        holders.insert(0, ((*path, step), decoded(holder[step])))
 
-    def first_of(names: Sequence[str]) -> tuple[Location, Any]:
-        return next((beside[name] for name in names if name in beside), ((), None))
+    def nearest(names: tuple[str, ...]) -> tuple[Location, Any]:
+        for path, holder in holders:
+            for key in _filled(holder, names) if isinstance(holder, dict) else ():
+                if key != location[len(path)]:
+                    return (*path, key), holder[key]
+        return (), None
 
-    where, system = first_of(SYSTEM_FIELDS)
+    where, system = nearest(SYSTEM_FIELDS)
     if isinstance(system, str) and chat.messages[0]["role"] not in SYSTEM_ROLES:
         chat.messages.insert(0, {"role": "system", "content": check_unicode(system)})
         used.append(where)
 
-    where, tools = first_of(["tools"])
+    where, tools = nearest(("tools",))
     if tools:
         chat = chat._replace(tools=read_tools(tools, name_of(where), columnar) or None)
         used.append(where)
 
-    where, stored = first_of(OPTION_FIELDS)
+    where, stored = nearest(OPTION_FIELDS)
     if stored:
         options = decoded(without_filler(stored, columnar))
         if not isinstance(options, dict):
@@ -335,22 +330,3 @@ def _with_setup(chat: Chat, record: Record, location: Location, columnar: bool, 
         chat = chat._replace(options=options, prefill=prefill)
         used.append(where)
     return chat
-
-
-def _beside(record: Record, location: Location) -> dict[str, tuple[Location, Any]]:
-    """The filled setup fields of each object on the way to `location`, by folded name. The nearest wins."""
-    found: dict[str, tuple[Location, Any]] = {}
-    holder: Any = record
-    for depth, step in enumerate(location):
-        holder = decoded(holder)
-        if isinstance(holder, dict):
-            for key, value in holder.items():
-                if (
-                    fold(key) in (*SYSTEM_FIELDS, *OPTION_FIELDS, "tools")
-                    and value
-                    and value != "null"
-                    and key != step
-                ):
-                    found[fold(key)] = (*location[:depth], key), value
-        holder = holder[step]
-    return found

@@ -37,6 +37,7 @@ _PARQUET_MAGIC, _ARROW_MAGIC = b"PAR1", (b"ARROW1", b"\xff\xff\xff\xff")
 _SPANS_LINES = re.compile(r'\s*+(?!\[[^\n]*\][ \t\r]*\n\s*\S)(\[\s*[{[\]"]|\{[ \t\r]*\n[ \t]+")')
 _STARTS_AS_JSON = re.compile(r'[\s\[]*\{\s*"')
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
+_UNITS = {"plain": "line", "lines": "line", "json": "item", "list": "record"}
 _TOO_LARGE = f"larger than the limit of {MAX_RECORD_BYTES >> 20} MiB for one row. Split it."
 
 Record = dict[str, Any]
@@ -49,9 +50,8 @@ class BadRow(DataError):
     can_skip = True
 
     def at(self, place: str, switch: str = 'on_bad_line="skip"') -> DataError:
-        return DataError(
-            f"{self} To leave out such rows, use {switch}." if self.can_skip else self, place=place
-        )
+        advice = f" To leave out such rows, use {switch}." if self.can_skip else ""
+        return DataError(f"{self}{advice}", place=place)
 
 
 class Row(NamedTuple):
@@ -91,16 +91,9 @@ class Records:
         self._skips = check_choice("on_bad_line", on_bad_line, ("error", "skip")) == "skip"
         self.count = self.skipped = 0  # of the rows so far
         self.first_skipped = ""
-        if isinstance(source, str | os.PathLike):
-            self.name, self._format = str(source), _format_of(source)
-        else:
-            self.name, self._format = (
-                ("<list>", "list") if isinstance(source, list) else ("<Dataset>", "dataset")
-            )
-        self.in_place = self._format == "plain"
-        self.unit = {"plain": "line", "lines": "line", "json": "item", "list": "record"}.get(
-            self._format, "row"
-        )
+        self._format = _format_of(source)
+        self.name = {"list": "<list>", "dataset": "<Dataset>"}.get(self._format) or str(source)
+        self.unit, self.in_place = _UNITS.get(self._format, "row"), self._format == "plain"
         if span and not self.in_place:
             raise ValueError(f"span needs a plain JSONL file, and {self.name} is not one")
 
@@ -127,14 +120,39 @@ class Records:
         self.first_skipped = self.first_skipped or f"{self.place(number)}: {fault}"
 
     def place(self, number: int) -> str:
-        return f"{self.name}, {self.unit} {number + self._lines_before_span}"
+        return f"{self.name}, {self.unit} {number + (self._lines_before_span if self._span else 0)}"
 
     def blocks(self) -> Iterator[Block]:
         """The rows unparsed, about a megabyte at a time. Saved states hold digests of a list's blocks."""
-        self.count = 0
-        for block in self._split_lines() if self.unit == "line" else self._join_lines():
-            self.count += len(block.numbers)
-            yield block
+        offset = self._bounds[0] if self.in_place else 0
+        self.count, number, rest = 0, 1, b""
+        for piece in itertools.chain(self._pieces(), [b""]):
+            data = rest + piece if piece else rest + b"\n"  # the last line may lack its end
+            stops = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
+            starts = np.append(0, stops + 1)
+            if too_large := np.flatnonzero(np.append(stops, len(data)) - starts > MAX_RECORD_BYTES).tolist():
+                raise DataError(_TOO_LARGE, place=self.place(number + too_large[0]))
+            used, starts = int(starts[-1]), starts[:-1]
+            kept = np.frombuffer(data, np.uint8)[starts] == ord("{")
+            for odd in np.flatnonzero(~kept & (starts < stops)).tolist():  # only these may be blank
+                kept[odd] = bool(data[starts[odd] : stops[odd]].removeprefix(codecs.BOM_UTF8).strip())
+            if kept.any():
+                numbers, first = number + np.flatnonzero(kept), self.count
+                self.count += len(numbers)
+                at = offset if self.in_place else None
+                yield Block(data, starts[kept], stops[kept], numbers, self.unit, at, first)
+            offset, number, rest = offset + used, number + len(stops), data[used:]
+
+    def _pieces(self) -> Iterator[bytes]:
+        """The source as JSONL, in which a row's line is its number."""
+        if self.unit == "line":
+            return _stored(self._source, *self._bounds) if self.in_place else _as_utf8(self._source)
+        if self._format in ("csv", "json"):  # a file's bad bytes are put back
+            read_lines = _csv_lines if self._format == "csv" else _json_items
+            return _joined(read_lines(self._source), "surrogateescape")
+        read: Any = {"parquet": read_parquet, "arrow": read_arrow, "dataset": _dataset_rows, "list": iter}
+        # A lone surrogate gets JSON's own escape.
+        return _joined(map(_encode, read[self._format](self._source)), "backslashreplace")
 
     @functools.cached_property
     def _bounds(self) -> list[int]:
@@ -143,77 +161,13 @@ class Records:
         with reading(self._source) as file:
             for cut in self._span or (0, os.fstat(file.fileno()).st_size):
                 file.seek(max(cut - 1, 0))
-                bounds.append(cut and cut - 1 + len(file.readline(MAX_RECORD_BYTES + 1)))
+                bounds.append(cut - 1 + len(file.readline(MAX_RECORD_BYTES + 1)) if cut else 0)
         return bounds
 
     @functools.cached_property
     def _lines_before_span(self) -> int:
         """Counted only when a place is named, since it means reading all that comes before."""
-        return (
-            sum(piece.count(b"\n") for piece in _stored(self._source, 0, self._bounds[0]))
-            if self._span
-            else 0
-        )
-
-    def _split_lines(self) -> Iterator[Block]:
-        pieces = _stored(self._source, *self._bounds) if self.in_place else _as_utf8(self._source)
-        offset, number, rest = self._bounds[0] if self.in_place else 0, 1, bytearray()
-        for piece in itertools.chain(pieces, [b"\n"]):
-            stops = np.flatnonzero(np.frombuffer(piece, np.uint8) == ord("\n")) + len(rest)
-            if (stops[0] if stops.size else len(rest) + len(piece)) > MAX_RECORD_BYTES:
-                raise DataError(_TOO_LARGE, place=self.place(number))
-            if not stops.size:
-                rest += piece
-                continue
-            data = bytes(rest) + piece
-            starts = np.append(0, stops[:-1] + 1)
-            kept = np.frombuffer(data, np.uint8)[starts] == ord("{")
-            for odd in np.flatnonzero(~kept & (starts < stops)).tolist():  # only these may be blank
-                kept[odd] = bool(data[starts[odd] : stops[odd]].removeprefix(codecs.BOM_UTF8).strip())
-            numbers = number + np.flatnonzero(kept)
-            place = offset if self.in_place else None
-            yield Block(data, starts[kept], stops[kept], numbers, "line", place, self.count)
-            used = int(stops[-1]) + 1
-            offset, number, rest = offset + used, number + len(stops), bytearray(data[used:])
-
-    def _join_lines(self) -> Iterator[Block]:
-        data, numbers = bytearray(), list[int]()
-
-        def block() -> Block:
-            stops = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
-            return Block(
-                bytes(data),
-                np.append(0, stops[:-1] + 1),
-                stops,
-                np.array(numbers),
-                self.unit,
-                None,
-                self.count,
-            )
-
-        # A file's bad bytes are put back. A lone surrogate in memory gets JSON's own escape.
-        errors = "surrogateescape" if self._format in ("csv", "json") else "backslashreplace"
-        for number, text in self._lines():
-            line = text.encode(errors=errors)
-            if len(line) > MAX_RECORD_BYTES:
-                raise DataError(_TOO_LARGE, place=self.place(number))
-            data += line + b"\n"
-            numbers.append(number)
-            if len(data) >= BLOCK_SIZE:
-                yield block()
-                data, numbers = bytearray(), []
-        if numbers:
-            yield block()
-
-    def _lines(self) -> Iterator[tuple[int, str]]:
-        """Each row's number and its JSON, where it is not stored as a line."""
-        if self._format == "csv":
-            return _csv_lines(self._source)
-        if self._format == "json":
-            return enumerate(_json_items(self._source), 1)
-        readers = {"parquet": read_parquet, "arrow": read_arrow, "dataset": _dataset_rows}
-        records = self._source if self._format == "list" else readers[self._format](self._source)
-        return enumerate(map(_encode, records), 1)
+        return sum(piece.count(b"\n") for piece in _stored(self._source, 0, self._bounds[0]))
 
 
 def parse(line: bytes, unit: str) -> Record:
@@ -225,14 +179,13 @@ def parse(line: bytes, unit: str) -> Record:
             raise json.JSONDecodeError("Extra data", text, end)
     except UnicodeDecodeError as error:
         raise BadRow(f"byte {error.start + 1} is not UTF-8. Save the file as UTF-8.") from None
-    except json.JSONDecodeError as error:
-        raise BadRow(f"not valid JSON ({error.msg}: column {error.colno}). Mend it.") from None
     except RecursionError:
         raise BadRow(TOO_DEEP) from None
     except DataError as error:
         raise BadRow(error.problem) from None
-    except ValueError as error:  # an integer of thousands of digits
-        raise BadRow(f"not usable JSON ({error}).") from None
+    except ValueError as error:
+        cause = str(error).replace("line 1 ", "")
+        raise BadRow(f"not valid JSON ({cause}). Mend it.") from None
     if isinstance(record, list) and record and all(isinstance(item, dict) for item in record):
         record = {"messages": record}
     if not isinstance(record, dict):
@@ -246,18 +199,16 @@ def check_nesting(value: Any) -> None:
     """Refuse a value that is deep enough to overflow the stack of whatever walks it later."""
     level = [value]
     for _ in range(MAX_NESTING):
-        level = [
-            item
-            for holder in level
-            for item in (holder.values() if type(holder) is dict else holder)
-            if type(item) in (dict, list)
-        ]
+        holders = (holder.values() if type(holder) is dict else holder for holder in level)
+        level = [item for items in holders for item in items if type(item) in (dict, list)]
         if not level:
             return
     raise BadRow(TOO_DEEP)
 
 
-def _format_of(path: StrPath) -> str:
+def _format_of(path: Any) -> str:
+    if not isinstance(path, str | os.PathLike):
+        return "list" if isinstance(path, list) else "dataset"
     with reading(path) as file:
         magic = file.read(8)
     if magic.startswith(_PARQUET_MAGIC):
@@ -286,6 +237,16 @@ def _as_utf8(path: StrPath) -> Iterator[bytes]:
     with open_text(path) as text:
         while piece := text.read(BLOCK_SIZE):
             yield piece.encode(errors="surrogateescape")
+
+
+def _joined(lines: Iterator[str], errors: str) -> Iterator[bytes]:
+    data = bytearray()
+    for line in lines:
+        data += line.encode(errors=errors) + b"\n"
+        if len(data) >= BLOCK_SIZE:
+            yield bytes(data)
+            data.clear()
+    yield bytes(data)
 
 
 def _json_items(path: StrPath) -> Iterator[str]:
@@ -321,8 +282,8 @@ def _json_items(path: StrPath) -> Iterator[str]:
             at = end
 
 
-def _csv_lines(path: StrPath) -> Iterator[tuple[int, str]]:
-    """Each row under the header's names. Every cell stays text."""
+def _csv_lines(path: StrPath) -> Iterator[str]:
+    """Each row under the header's names, after a blank line for each that holds no data. Cells stay text."""
     rows = read_csv(path)
     header = next(rows, None)
     if header is None:
@@ -331,23 +292,20 @@ def _csv_lines(path: StrPath) -> Iterator[tuple[int, str]]:
     twice = [name for name, count in Counter(names).items() if name and count > 1]
     if twice:
         raise DataError(f"more than one column is named {some(map(repr, twice))}. Keep one.", place=path)
+    last = 0
     for number, cells in rows:
         if len(cells) < width or any(map(str.strip, cells[len(names) :])):
             remedy = "Put quotes around a cell that holds the separator or a line break."
-            yield (
-                number,
-                _faulty(cells, f"{counted(len(cells), 'cell')}, where the header has {width}. {remedy}"),
-            )
+            line = _faulty(cells, f"{counted(len(cells), 'cell')}, where the header has {width}. {remedy}")
         elif [cell.strip("\ufeff ") for cell in cells] == names:
-            yield number, _faulty(cells, "it repeats the header, as where files were joined. Remove it.")
+            line = _faulty(cells, "it repeats the header, as where files were joined. Remove it.")
         else:
             columns = enumerate(zip(names, cells, strict=False), 1)
-            yield (
-                number,
-                _encode(
-                    {name or f"column {at}": cell for at, (name, cell) in columns if name or cell.strip()}
-                ),
+            line = _encode(
+                {key or f"column {at}": cell for at, (key, cell) in columns if key or cell.strip()}
             )
+        yield "\n" * (number - last - 1) + line
+        last = number
 
 
 def _dataset_rows(dataset: Any) -> Iterator[Record]:
@@ -374,8 +332,6 @@ _CODECS: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
 
 
 def _encode(record: object) -> str:
-    if isinstance(record, DataError):
-        return _faulty(None, record.problem)
     try:
         return _ENCODER.encode(record)
     except (TypeError, ValueError, RecursionError) as error:

@@ -103,7 +103,7 @@ def read_json(path: StrPath, limit: int = MAX_DOCUMENT_BYTES) -> Any:
     if not text.strip():
         raise DataError("the file is empty. Write or copy it again.", place=path)
     try:
-        return json.loads(text, object_pairs_hook=lambda pairs: unique_keys(pairs, path))
+        return json.loads(text, object_pairs_hook=unique_keys)
     except json.JSONDecodeError as error:
         raise DataError(
             f"not valid JSON ({error.msg}). Mend it, or copy the file again if it was cut short.",
@@ -111,10 +111,8 @@ def read_json(path: StrPath, limit: int = MAX_DOCUMENT_BYTES) -> Any:
         ) from None
     except RecursionError:
         raise DataError(TOO_DEEP, place=path) from None
-    except DataError:
-        raise
-    except ValueError as error:  # an integer of thousands of digits
-        raise DataError(f"not usable JSON ({error})", place=path) from None
+    except ValueError as error:  # a repeated key, or an integer of thousands of digits
+        raise DataError(error, place=path) from None
 
 
 def read_yaml(path: StrPath, limit: int) -> Any:

@@ -99,7 +99,7 @@ def test_parquet_keeps_the_types_that_json_lacks(tmp_path):
         (b'{"title": "a", "id": 1}', "its fields are 'title', 'id'"),
         (b'{"text": "a", "text": "b"}', "more than once"),
         (b'["a"]', "not a JSON object"),
-        (b'{"text": "a", "n": ' + b"1" * 5000 + b"}", "not usable JSON"),
+        (b'{"text": "a", "n": ' + b"1" * 5000 + b"}", "not valid JSON"),
         (b'{"text": "a", "n": ' + b"[" * MAX_NESTING + b"]" * MAX_NESTING + b"}", "nested deeper"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

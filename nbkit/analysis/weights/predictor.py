@@ -294,7 +294,7 @@ class Predictor:
         if spreads is not None:
             warn(
                 "The targets are in unlike units, so each counts in units of its spread over the runs. "
-                "To set the rates yourself, give `best` {name: importance}."
+                "To set the rates yourself, give the targets as {name: importance}."
             )
             shares = shares / spreads
         return self.model.signs * shares / shares.sum()

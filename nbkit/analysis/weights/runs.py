@@ -5,7 +5,6 @@ by their names, or by having a table of their own, whose rows are matched to the
 """
 
 import contextlib
-import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -39,9 +38,9 @@ _SETTING = re.compile(
     r"(_(s|sec|min|h))?|learning_?rate|weight_?decay|(\w+_)?batch_?size|wall_?(time|clock)\w*|elapsed\w*"
     r"|throughput|tokens_s|mfu|grad_norm|dropout|(n_|num_)?gpus|seq_len(gth)?|vocab_size"
 )
+_ROW_NUMBERS = ("", "no", "index", "idx", "number")
 _RUN_ID = re.compile(r"run|(run_?)?id")
 _RUN_NAME = re.compile(r"((run|trial|experiment|mix|mixture|job)_?)?(index|idx|id|name|number)?|no")
-_ROW_NUMBER = re.compile(r"|no|index|idx|number")
 
 _ROUNDING = 0.02  # how far from their whole a typical run's weights may sum
 _SAME_SCALE = 1.05  # a ratio: runs stop a few steps apart
@@ -62,13 +61,13 @@ def read_runs(
 
     The arguments are `fit_law`'s. A law's own `known_sources` and `known_targets` are looked for first.
     """
-    given = [
-        *(weights if isinstance(weights, list | tuple) else [weights]),
-        *([] if losses is None else [losses]),
-    ]
-    if not 1 <= len(given) <= 2:
+    given = list(weights) if isinstance(weights, list | tuple) else [weights]
+    if losses is not None:
+        given.append(losses)
+    if len(given) not in (1, 2):
         raise ValueError("weights must be one table of runs, or two: their weights, and their results.")
-    runs, mixes, results = _chosen_runs(list(map(_read, given, ("weights", "losses"))), where or {})
+    where = where or {}
+    runs, mixes, results = _chosen_runs(list(map(_read, given, ("weights", "losses"))), where)
     if targets is None:
         targets = _present(known_targets, results) or None
     chosen = [] if targets is None else _choose(results, targets, "targets")
@@ -84,26 +83,24 @@ def read_runs(
     x, y = mixes.numbers(source_names).set_axis(runs), results.numbers(target_names).set_axis(runs)
     kept = np.flatnonzero(_complete(x, y))
     x, y = x.iloc[kept], y.iloc[kept]
-    _check_one_scale(mixes.take(kept), [*source_names, *target_names], where or {})
-    if results is not mixes:
-        _check_one_scale(results.take(kept), [*source_names, *target_names], where or {})
+    used = [*source_names, *target_names]
+    for table in (mixes, results):
+        _check_one_scale(table.take(kept), used, where)
     totals = x.sum(axis=1)
     if sources is None and totals.max() > 1.1 * totals.min() > 0:  # more than rounding explains
         raise DataError(
             f"The weights, taken to be {some(x, 20)}, sum to {totals.min():.4g} to {totals.max():.4g}. "
-            "Name their columns with sources=. If they count tokens, keep to one budget with where=."
+            "Name their columns with `sources`. If they count tokens, keep to one budget with `where`."
         )
     unused = [] if targets is not None else _data_columns(results) + list(filter(_is_loss, results.cells))
     if sources is None:
         unused += [name for name in _data_columns(mixes) if not _is_loss(name)]
-    left_out = [
-        name for name in dict.fromkeys(unused) if name not in [*source_names, *target_names, *(where or ())]
-    ]
+    left_out = [name for name in dict.fromkeys(unused) if name not in used and name not in where]
     if left_out and not known_sources:
         warn(
             f"The sources are {some(source_names, 20)}, and the targets {some(target_names, 20)}. Left out "
             f"{counted(len(left_out), 'column')}: {some(left_out, 20)}. "
-            "Choose others with sources= and targets=."
+            "Choose others with `sources` and `targets`."
         )
     return normalised(x), y
 
@@ -133,16 +130,15 @@ def check_directions(losses: pd.DataFrame) -> None:
     scores = [name for name in others if _SCORE.fullmatch(_words(name)) or losses[name].between(0, 1).all()]
     if scores:
         raise DataError(
-            f"{some(scores, 10)} may be better higher. Name the targets that are with maximise=, "
+            f"{some(scores, 10)} may be better higher. Name the targets that are with `maximise`, "
             "or give maximise=[] if lower is better for all."
         )
 
 
 def as_list(names: Any) -> list[str]:
     """One name or several. A DataFrame's columns may be named by numbers."""
-    return (
-        list(map(str, names)) if isinstance(names, Iterable) and not isinstance(names, str) else [str(names)]
-    )
+    is_several = isinstance(names, Iterable) and not isinstance(names, str)
+    return list(map(str, names)) if is_several else [str(names)]
 
 
 def matching(patterns: Names, names: Sequence[str], kind: str) -> list[str]:
@@ -150,15 +146,16 @@ def matching(patterns: Names, names: Sequence[str], kind: str) -> list[str]:
     found: list[str] = []
     for pattern in as_list(patterns):
         # A name comes first, since one such as "loss [nats]" would not match itself as a pattern.
-        matches = spellings(pattern, names) or [
-            name for name in names if fnmatchcase(fold(name), fold(pattern))
-        ]
+        matches = spellings(pattern, names) or [name for name in names if _fits(name, pattern)]
         if not matches:
-            raise DataError(
-                f"There is no {kind} {pattern!r}{near_match(pattern, names)}, only {some(names, 40)}."
-            )
+            hint = near_match(pattern, names)
+            raise DataError(f"There is no {kind} {pattern!r}{hint}, only {some(names, 40)}.")
         found += matches
     return list(dict.fromkeys(found))
+
+
+def _fits(text: str, pattern: str) -> bool:
+    return fold(text) == fold(pattern) or fnmatchcase(fold(text), fold(pattern))
 
 
 def _read(table: TableLike, name: str) -> Table:
@@ -178,9 +175,7 @@ def _chosen_runs(tables: list[Table], where: Mapping[str, Any]) -> tuple[pd.Inde
         raise ValueError(f'where must give a value for each column, as in {{"model": "30M"}}, not {where!r}')
     matching(list(where), [name for table in tables for name in table.cells], "`where` column")
     masks = [_rows_where(table, where) for table in tables]
-    names = (
-        _names_to_match(*tables) if len(tables) > 1 else [_run_names(tables[0], _naming_columns(tables[0]))]
-    )
+    names = list(map(_run_names, tables, _keys(tables[0], tables[-1])))
 
     is_unnamed = any(isinstance(each, pd.RangeIndex) for each in names)
     if names[0].equals(names[-1]) or (is_unnamed and set(names[0]) != set(names[-1])):
@@ -206,7 +201,7 @@ def _join(
             _check_one_scale(table.take(own), [], where)
             raise DataError(
                 f"More than one row is run {some(own.index[own.index.duplicated()].unique())} in "
-                f"{table.where}. Give each run its own name, or choose rows with where=."
+                f"{table.where}. Give each run its own name, or choose rows with `where`."
             )
     both = rows[0].index[rows[0].index.isin(rows[1].index)]
     if both.empty:
@@ -225,14 +220,14 @@ def _rows_where(table: Table, where: Mapping[str, Any]) -> np.ndarray:
         for name in spellings(str(key), table.cells):
             texts, fits = table.texts(name), np.zeros_like(mask)
             for value in as_list(wanted):
-                fits |= [fold(text) == fold(value) or fnmatchcase(fold(text), fold(value)) for text in texts]
+                fits |= [_fits(text, value) for text in texts]
                 if name in table.numeric:
                     with contextlib.suppress(DataError):
                         slack = _SAME_SCALE - 1 if _is_scale(name) else 1e-9
                         fits |= np.isclose(table.numeric[name], parse_number(value, name), slack, 0)
             if not (mask & fits).any():
                 present = _tally(pd.Series(texts)[mask])
-                raise DataError(f"where= leaves no run with {wanted!r} for {name!r}, which has {present}.")
+                raise DataError(f"`where` leaves no run with {wanted!r} for {name!r}, which has {present}.")
             mask &= fits
     return mask
 
@@ -246,12 +241,10 @@ def _check_one_scale(table: Table, used: Sequence[str], where: Mapping[str, Any]
             continue  # one source's count, such as seen/web/tokens
         texts = pd.Series([text for text in table.texts(name) if text], dtype=object)
         sizes = table.numeric.get(name)
-        is_label = sizes is None or sizes.max() <= 2 * len(texts)  # models may be numbered 1, 2, 3
-        names_the_runs = (
-            _last_words(name) in ("model", "model_name", "model_id") and is_label and texts.is_unique
-        )
+        # Each run's model may have a name or a number of its own.
+        is_name = texts.is_unique and (sizes is None or name in _naming_columns(table))
         differ = texts.nunique() > 1 if sizes is None else sizes.max() > _SAME_SCALE * sizes.min()
-        if differ and not names_the_runs and fold(name) not in settled:
+        if differ and not is_name and fold(name) not in settled:
             raise DataError(
                 f"The runs are of several model sizes or lengths: {name!r} has {_tally(texts)}. "
                 f"Choose one, as with where={ {**where, name: texts.value_counts().index[0]}!r}, "
@@ -260,9 +253,8 @@ def _check_one_scale(table: Table, used: Sequence[str], where: Mapping[str, Any]
 
 
 def _tally(values: pd.Series) -> str:
-    return some(
-        (f"{value or 'nothing'} ({counted(n, 'run')})" for value, n in values.value_counts().items()), 10
-    )
+    counts = values.value_counts().items()
+    return some((f"{value or 'nothing'} ({counted(count, 'run')})" for value, count in counts), 10)
 
 
 def _naming_columns(table: Table) -> list[str]:
@@ -276,7 +268,7 @@ def _naming_columns(table: Table) -> list[str]:
     if not names and len(table.places) > 3 and _could_name(table, first):
         values = table.numeric.get(first)
         return [first] if values is None or (np.diff(np.sort(values)) == 1).all() else []
-    return sorted(names, key=lambda name: bool(UNNAMED.fullmatch(name)))
+    return sorted(names, key=lambda name: (bool(UNNAMED.fullmatch(name)), _words(name) in _ROW_NUMBERS))
 
 
 def _could_name(table: Table, name: str) -> bool:
@@ -284,50 +276,36 @@ def _could_name(table: Table, name: str) -> bool:
     if name not in table.numeric:
         return True
     own = table.numeric[name].fillna(0)
-    rest = table.numeric[[other for other in table.numeric if other != name and not _is_result(other)]].sum(
-        axis=1
-    )
+    others = [other for other in table.numeric if other != name and not _is_result(other)]
+    rest = table.numeric[others].sum(axis=1)
     evens_out = 100 * (own + rest).std() < rest.std()
-    return not (own % 1 > 0).any() and not evens_out
+    return any(table.texts(name)) and not (own % 1 > 0).any() and not evens_out
 
 
 def _run_names(table: Table, columns: Sequence[str]) -> pd.Index:
     """From the first of the columns. A RangeIndex stands for runs that have no names."""
     if not columns:
         return pd.RangeIndex(len(table.places))
-    texts = table.texts(columns[0])
-    return pd.Index(
-        [int(text.split(".")[0]) if re.fullmatch(r"[0-9]{1,18}(\.0)?", text) else text for text in texts]
-    )
+    wholes = [(text, re.fullmatch(r"([0-9]{1,18})(\.0)?", text)) for text in table.texts(columns[0])]
+    return pd.Index([int(whole[1]) if whole else text for text, whole in wholes])
 
 
-def _names_to_match(weights: Table, losses: Table) -> list[pd.Index]:
-    """By ids if both have them, else by names, and last by numbers, which each may have given afresh."""
+def _keys(weights: Table, losses: Table) -> list[list[str]]:
+    """Each table's columns that tell its runs, in the surest way that both have.
 
-    def standing(table: Table, name: str) -> int:
-        if name not in table.numeric:
-            return 2
-        if UNNAMED.fullmatch(name) or table.numeric[name].isna().all():
-            return 0
-        return 1 if _ROW_NUMBER.fullmatch(_words(name)) else 2
-
-    def merit(pair: tuple[str, str]) -> tuple[int, bool, int]:
-        left, right = pair
-        shared = set(_run_names(weights, [left])) & set(_run_names(losses, [right]))
-        are_ids = all(_RUN_ID.fullmatch(_words(name)) for name in pair)
-        return min(standing(weights, left), standing(losses, right)), are_ids, len(shared)
-
-    pairs = list(itertools.product(_naming_columns(weights), _naming_columns(losses)))
-    for name in weights.cells:  # under any header, text that differs in every row and is in both tables
-        is_name = (
-            name in losses.cells and name not in weights.numeric and _run_names(weights, [name]).is_unique
-        )
-        if is_name and 2 * merit((name, name))[2] > len(weights.places):
-            pairs.append((name, name))
-    if not pairs:
-        return [_run_names(table, _naming_columns(table)) for table in (weights, losses)]
-    left, right = max(pairs, key=merit)
-    return [_run_names(weights, [left]), _run_names(losses, [right])]
+    That is by ids, or else by names, and last by row numbers, which each may have given afresh.
+    """
+    both = [_naming_columns(weights), _naming_columns(losses)]
+    ids = [[name for name in each if _RUN_ID.fullmatch(_words(name))] for each in both]
+    named = [name for name in both[0] if name not in weights.numeric]
+    names = [named, [name for name in both[1] if name not in losses.numeric]]
+    shared = []  # under any header, text that differs in every row and is mostly in both tables
+    for name in weights.cells:
+        if name in losses.cells and name not in weights.numeric:
+            own = _run_names(weights, [name])
+            if own.is_unique and own.isin(_run_names(losses, [name])).mean() > 0.5:
+                shared.append(name)
+    return next(filter(all, [ids, [shared, shared], names]), both)
 
 
 def _data_columns(table: Table) -> list[str]:
@@ -362,7 +340,7 @@ def _find_targets(table: Table, maximise: list[str], sources: list[str], has_wei
     if not found and not raised:
         raise DataError(
             f"No column is named as a validation loss, among {some(others or table.cells, 40)}. "
-            "Name the results with targets=, and those for which higher is better with maximise=."
+            "Name the results with `targets`, and those for which higher is better with `maximise`."
         )
     return [name for name in table.cells if name in found + raised]
 
@@ -386,7 +364,7 @@ def _find_sources(table: Table, targets: Sequence[str], known: Sequence[str]) ->
     is_negligible = likely.any() & (likely.abs().max() < 1e-4 * likely.sum(axis=1).median())
     if not likely.any(axis=None):
         raise DataError(
-            f"No columns of {some(table.cells, 40)} hold weights that vary. Name them with sources=."
+            f"No columns of {some(table.cells, 40)} hold weights that vary. Name them with `sources`."
         )
     return list(likely.columns[~is_negligible])
 
@@ -434,14 +412,14 @@ def _complete(weights: pd.DataFrame, losses: pd.DataFrame) -> np.ndarray:
     """Which runs have every target, and their weights. An empty weight is 0 if the others make the whole."""
     if losses.isna().all().any():
         empty = some(losses.columns[losses.isna().all()])
-        raise DataError(f"No run has a value for {empty}. Fill in the column, or leave it out of targets=.")
+        raise DataError(f"No run has a value for {empty}. Fill in the column, or leave it out of `targets`.")
     totals = weights.sum(axis=1).to_numpy()
     is_short = (totals == 0) | (_sums_to_a_whole(np.median(totals)) & (totals < 0.95 * np.median(totals)))
     gaps = np.hstack([weights.isna().to_numpy() & is_short[:, None], losses.isna()])
     lacking = gaps.any(axis=1)
     columns = some(weights.columns.append(losses.columns)[gaps.any(axis=0)])
     if lacking.all():
-        raise DataError(f"Every run has an empty cell, in {columns}. Choose fewer results with targets=.")
+        raise DataError(f"Every run has an empty cell, in {columns}. Choose fewer results with `targets`.")
     if len(runs := weights.index[lacking]):
         warn(f"Left out {counted(len(runs), 'run')} with no {columns}: {some(runs, 10)}")
     return ~lacking

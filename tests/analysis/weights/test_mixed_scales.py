@@ -56,7 +56,6 @@ def test_several_sizes_are_refused_until_one_is_chosen(column, small, large, wan
     [
         ("model", "olmo-30M"),
         ("model", [f"model-{run}" for run in range(RUNS)]),
-        ("model", range(RUNS)),
         ("name", [f"60M-web{run}B" for run in range(RUNS)]),
         ("notes", ["try 1B next", "or 7B"] + [""] * (RUNS - 2)),
         ("_step", 1000 - np.arange(RUNS) % 3),

@@ -122,7 +122,7 @@ def test_a_small_loss_needs_no_direction():
 
 
 def test_scores_alone_are_listed_with_the_way_to_choose_them():
-    with pytest.raises(DataError, match=r"among eval/gsm8k/acc\. .*maximise="):
+    with pytest.raises(DataError, match=r"among eval/gsm8k/acc\. .*`maximise`"):
         fit_law(WEIGHTS.join(ACCURACY))
 
 

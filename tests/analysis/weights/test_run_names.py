@@ -68,7 +68,9 @@ def test_the_files_of_two_swarms_are_not_matched_by_their_row_numbers_or_names(t
         read_runs(ratios, pd.read_csv(metrics).assign(run=list("abcdef")))
 
 
-@pytest.mark.parametrize(("left", "right"), [("run", "run"), ("run", "Name"), ("mix_id", "mix_id")])
+@pytest.mark.parametrize(
+    ("left", "right"), [("run", "run"), ("run", "Name"), ("mix_id", "mix_id"), ("job", "Name")]
+)
 def test_names_outrank_row_numbers_wherever_they_stand(left, right):
     def laid_out(table, header):
         return table.reset_index(drop=True).reset_index().assign(**{header: table.index})

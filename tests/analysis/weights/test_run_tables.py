@@ -63,7 +63,7 @@ def test_counts_of_tokens_are_weights_if_the_budget_is_one():
             *read_runs((WEIGHTS * 2e9).assign(seed=[1, 7, 1, 7, 1], Runtime=[60, 75, 91, 60, 80]), LOSSES)
         )
     counts = WEIGHTS.mul([1e9, 2e9, 4e9, 1e9, 3e9], axis=0)
-    with pytest.raises(DataError, match=r"web, code, sum to 1e\+09 to 4e\+09.*sources="):
+    with pytest.raises(DataError, match=r"web, code, sum to 1e\+09 to 4e\+09.*`sources`"):
         read_runs(counts, LOSSES)
     assert_clean(*read_runs(counts, LOSSES, sources=["web", "code"]))
 
