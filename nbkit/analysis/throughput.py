@@ -34,6 +34,7 @@ from nbkit.core.errors import (
 from nbkit.core.files import SAMPLES, StrPath
 from nbkit.mixture.corpus import Corpus
 from nbkit.mixture.loader import MixtureLoader
+from nbkit.mixture.spec import load_mixture
 from nbkit.prompts.dataset import RLJSONLDataset
 from nbkit.prompts.loader import PromptLoader
 from nbkit.puzzles.loader import PuzzleDataset
@@ -206,7 +207,7 @@ def _judge(result: Throughput, runs: pd.DataFrame) -> tuple[Level, str]:
     if stall <= NOTICEABLE and took > 1.25 * result.step_ms + 0.5:
         return "warning", (
             f"no verdict. A step took {took:.0f} ms and not {result.step_ms:g}, so the machine may be busy: "
-            f"measure again. A batch takes {batch_ms:.1f} ms."
+            f"measure again. A batch takes {batch_ms:.1f} ms, and the loop is {stalled}."
         )
     if stall <= NOTICEABLE:
         return "good", f"depth {depth} is enough. The loop is {stalled}."
@@ -420,10 +421,13 @@ def _mixture(
     path: StrPath | None, options: dict[str, Any], batch_size: int, length: int, depth: int, device: Device
 ) -> Iterable[Any]:
     options = {"split": "train", "data_dir": path} | options
-    if options.get("mixture") is None:  # natural weights
-        taken = inspect.signature(Corpus).parameters
-        corpus = Corpus(**{name: value for name, value in options.items() if name in taken})
-        options["mixture"] = corpus.sizes
+    mixture = None if options.get("mixture") is None else load_mixture(options["mixture"])
+    of_shards: Any = {
+        name: options.get(name) for name in ("data_dir", "split", "eos_id", "dtype", "delimiter")
+    }
+    # A loader that is handed its corpus does not stop after a first try of the samples.
+    corpus = options["data_dir"] = Corpus.for_mixture(mixture, **of_shards)
+    options["mixture"] = mixture or corpus.sizes  # in proportion to size
     return MixtureLoader(T=length, B=batch_size, prefetch=depth, device=device, **options)
 
 

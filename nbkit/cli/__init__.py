@@ -2,9 +2,12 @@
 
 import argparse
 import importlib
+import io
+import re
+import shlex
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from nbkit import __version__
 from nbkit.core.errors import DataWarning
@@ -17,6 +20,7 @@ _COMMANDS = {
     "clean": "write a copy of the shards without the documents that check finds",
     "bench": "measure whether a training step would wait for a loader",
 }
+_ADVICE = re.compile(r"""(?<= )(\w+)=(\[[^]]*]|"[^"]*"|'[^']*'|\d+|(?!\w))""")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,14 +34,34 @@ def main(argv: Sequence[str] | None = None) -> int:
             command = importlib.import_module(f"nbkit.cli.{name.replace('-', '_')}")
             command.add_arguments(subparser)
     args = parser.parse_args(words)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a redirect on Windows has few characters
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+    def say(level: str, message: object) -> None:
+        print(f"{level}: {_with_flags(str(message), vars(args))}", file=sys.stderr)
+
     with warnings.catch_warnings():
         warnings.simplefilter("default", DataWarning)
-        warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+        warnings.showwarning = lambda message, *_, **__: say("warning", message)
         try:
             return command.run(args)
         except (ValueError, OSError, ImportError) as error:
-            print(f"error: {error}", file=sys.stderr)
+            say("error", error)
             return 1
         except KeyboardInterrupt:
             print("interrupted", file=sys.stderr)
             return 130
+
+
+def _with_flags(message: str, arguments: Collection[str]) -> str:
+    """The library advises field=['a', 'b'], and a command's user must type --field a --field b."""
+
+    def as_flags(advice: re.Match[str]) -> str:
+        name, written = advice.groups()
+        if name not in arguments:
+            return advice[0]
+        flag = "--" + name.replace("_", "-")
+        values = [text for _, text in re.findall(r"""(["'])(.*?)\1""", written)] or written.split()
+        return " ".join(f"{flag} {shlex.quote(value)}" for value in values) or flag
+
+    return _ADVICE.sub(as_flags, message)

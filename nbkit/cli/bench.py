@@ -12,7 +12,7 @@ from nbkit.core.progress import Progress
 _LOADER_FLAGS: dict[str, dict[str, type]] = {
     "mixture": {"mixture": str, "sampling": str, "eos_id": int, "dtype": str},
     "puzzles": {"output_mode": str, "augment": int},
-    "prompts": {"tokenizer": str, "field": str},
+    "prompts": {"tokenizer": str, "field": str, "overlong": str},
 }
 
 

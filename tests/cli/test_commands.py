@@ -72,3 +72,9 @@ def test_the_version_is_the_installed_packages(capsys):
     with pytest.raises(SystemExit):
         main(["--version"])
     assert capsys.readouterr().out == f"nbkit {metadata.version('nbkit')}\n"
+
+
+def test_advice_names_the_commands_own_flags(nbkit, tmp_path):
+    (tmp_path / "p.jsonl").write_text('{"question": "Who?", "context": "Ann."}\n')
+    status, said = nbkit("bench", "prompts", tmp_path / "p.jsonl", "--tokenizer", SAMPLES / "tok/tokenizer")
+    assert status == 1 and "--field" in said and "field=" not in said
