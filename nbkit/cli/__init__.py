@@ -33,12 +33,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         if words[:1] == [name]:  # the others would import torch for nothing
             command = importlib.import_module(f"nbkit.cli.{name.replace('-', '_')}")
             command.add_arguments(subparser)
+            flags = re.findall(r"--[\w-]+", subparser.format_help())
     args = parser.parse_args(words)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a redirect on Windows has few characters
         sys.stdout.reconfigure(errors="backslashreplace")
 
     def say(level: str, message: object) -> None:
-        print(f"{level}: {_with_flags(str(message), vars(args))}", file=sys.stderr)
+        print(f"{level}: {_with_flags(str(message), flags)}", file=sys.stderr)
 
     with warnings.catch_warnings():
         warnings.simplefilter("default", DataWarning)
@@ -53,14 +54,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 130
 
 
-def _with_flags(message: str, arguments: Collection[str]) -> str:
+def _with_flags(message: str, flags: Collection[str]) -> str:
     """The library advises field=['a', 'b'], and a command's user must type --field a --field b."""
 
     def as_flags(advice: re.Match[str]) -> str:
         name, written = advice.groups()
-        if name not in arguments:
-            return advice[0]
         flag = "--" + name.replace("_", "-")
+        if flag not in flags:
+            return advice[0]
         values = [text for _, text in re.findall(r"""(["'])(.*?)\1""", written)] or written.split()
         return " ".join(f"{flag} {shlex.quote(value)}" for value in values) or flag
 

@@ -31,7 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for loader, flags in _LOADER_FLAGS.items():
         group = parser.add_argument_group(f"for {loader}, as its loader's arguments")
         for name, kind in flags.items():
-            group.add_argument(f"--{name.replace('_', '-')}", type=kind, default=argparse.SUPPRESS)
+            flag, action = "--" + name.replace("_", "-"), "append" if name == "field" else "store"
+            group.add_argument(flag, type=kind, action=action, default=argparse.SUPPRESS)
 
 
 def run(args: argparse.Namespace) -> int:
