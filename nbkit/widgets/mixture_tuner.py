@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
@@ -36,7 +36,7 @@ from nbkit.mixture.spec import CHOICES, MIXTURES, Mixture, MixtureLike, is_path,
 from nbkit.plots.effects import draw_effects
 from nbkit.plots.style import escape, source_colours
 from nbkit.plots.weights import plot_plan
-from nbkit.widgets.browser import Saver, button, text_box
+from nbkit.widgets.browser import Saver, button, dropdown, text_box
 from nbkit.widgets.chart import Chart
 from nbkit.widgets.panel import Default, Panel, Section, View, module, note, row, tabs
 from nbkit.widgets.tuner_batch import BatchView
@@ -45,6 +45,7 @@ from nbkit.widgets.tuner_table import SourceTable
 _T, _B = Default(256), Default(16)
 _DEFAULTS = {"T": int(_T), "global_batch": int(_B), "seed": 0, "sampling": "exact"}
 _OF_SHARDS = ("eos_id", "dtype", "delimiter")
+_OF_DATA = ("data_dir", *_OF_SHARDS)
 _BUTTONS = {
     "Natural": "Weights in proportion to size",
     "Temperature": "Weights in proportion to size ** (1 / τ)",
@@ -109,69 +110,54 @@ class MixtureTuner(Panel):
         **data: Any,
     ) -> None:
         super().__init__()
-        self._corpus: Corpus | None = None
-        self._batch: BatchView | None = None
         self._comparison: Comparison | None = None
         with self._opening():
-            for name in data:
-                check_choice("an option", name, ("overlong", *_OF_SHARDS))
-            if sizes is not None and (data_dir is not None or data):
-                raise ValueError(
-                    f"`sizes` stands in for the shards, so leave out `{next(iter(data), 'data_dir')}`."
-                )
+            if sizes is not None and data_dir is not None:
+                raise ValueError("`sizes` stands in for the shards, so leave out `data_dir`.")
             is_resumed = mixture is None and path is not None and local_path(path).is_file()
             start = path if is_resumed else mixture
             written = None if start is None else load_mixture(start)
-            given = {
-                "data_dir": data_dir,
-                "T": T,
-                "B": B,
-                "seed": seed,
-                "sampling": sampling,
-                "packing": packing,
-            }
-            self._settings = {**(written.settings if written else {}), **_as_settings(given | data)}
-            self._find_sources(written, sizes, law, tokenizer)
+            data.update(data_dir=data_dir, T=T, B=B, seed=seed, sampling=sampling, packing=packing)
+            settings = {"sampling": "exact", **(written.settings if written else {}), **_as_settings(data)}
+            self._corpus, held = _find_sources(written, settings, sizes, law)
+            self._draft = draft = Draft(held, self._corpus, settings, max_epochs)
             written = self._starting_mixture(written, law, strict, is_resumed)
-            self._draft = draft = Draft(
-                written, self._epoch_sizes(), tokens, max_epochs, one_pass=law is None
-            )
+            has_no_length = tokens is None and not any(phase.tokens for phase in written.phases)
+            draft.open(written, sum(self.sizes.values()) if has_no_length and not law else tokens)
             predictor = law or (self._corpus and CountProxy(self._corpus, draft.budget))
             self._estimates = Estimates(draft, predictor, targets) if predictor else None
+            self._colours = source_colours(held)
+            self._batch = self._corpus and BatchView(self._corpus, tokenizer, self._colours, draft.masked)
             self._build(os.fspath(path or "mixture.yaml"))
             self._wire()
-            of_batch: dict[str, Any] = {}
-            if self._batch:
-                of_batch = {
-                    "loader_settings": (self._batch, "settings"),
-                    "packing": (self.packing, "value", packing),
-                }
             self._keep(
                 draft.names,
                 budget=(draft, "budget", tokens),
                 weights=(draft, "schedule", mixture),
-                locks=(draft, "locks", mixture),
+                locks=(draft, "locks"),
                 epoch_cap=(draft, "max_epochs"),
+                loader_settings=(draft, "settings"),
+                packing=(self, "_packing", packing),
                 targets=(self.targets, "value", targets),
                 file=self.path,
-                **of_batch,
             )
             self._apply(self._choose_targets)
 
     @property
     def weights(self) -> dict[str, float]:
         """The weights of the phase on show, by source."""
-        return dict(zip(self._draft.names, self._draft.current.weights.tolist(), strict=True))
+        return dict(zip(self._draft.names, self._draft.weights.tolist(), strict=True))
 
     @property
     def mixture(self) -> dict[str, Any]:
         """What Save writes: the phases and the loader's settings, for `MixtureLoader` and `plan`."""
-        return self._mixture().to_dict()
+        return self._draft.mixture.to_dict()
 
     @property
     def sizes(self) -> dict[str, int]:
         """The tokens in one epoch of each source, with any padding. It is empty for a law with no sizes."""
-        return {name: int(size) for name, size in self._epoch_sizes().items() if not math.isnan(size)}
+        sizes = zip(self._draft.names, self._draft.sizes.tolist(), strict=True)
+        return {name: int(size) for name, size in sizes if not math.isnan(size)}
 
     @property
     def plan(self) -> pd.DataFrame:
@@ -193,35 +179,23 @@ class MixtureTuner(Panel):
 
     def figure(self) -> Figure:
         """The phases, and each source's share, epochs and change in loss, as a matplotlib figure."""
-        return plot_plan(self._mixture(), self.plan, self._colours, self._draft.max_epochs, self._changes())
+        return plot_plan(
+            self._draft.mixture, self.plan, self._colours, self._draft.max_epochs, self._changes()
+        )
 
-    def _find_sources(
-        self, written: Mixture | None, sizes: SizesLike | None, law: MixingLaw | None, tokenizer: Any
-    ) -> None:
-        """They are those of `sizes`, or else of the shards, unless a law is plainly about other data."""
-        self._sizes: dict[str, float]
-        settings, data_dir = self._settings, self._settings.get("data_dir")
-        if sizes is not None:
-            self._sizes = dict(read_sizes(sizes))
-        else:
-            corpus = Corpus.for_mixture(
-                written, data_dir, **{name: settings[name] for name in _OF_SHARDS if name in settings}
-            )
-            if law and data_dir is None and _is_of_other_data(law, corpus, written):
-                self._sizes = dict.fromkeys(law.sources, math.nan)
-            else:
-                self._corpus, self._sizes = corpus, dict(corpus.sizes)
-        self._colours = source_colours(self._sizes)
-        if self._corpus:
-            # The samples are saved only by name, so that a file cannot start a long run on them by accident.
-            if folder := self._corpus.data_dir if data_dir or self._corpus.data_dir != SAMPLES else None:
-                settings["data_dir"] = str(folder)
-            self._batch = BatchView(self._corpus, tokenizer, self._colours, _DEFAULTS | settings)
+    @property
+    def _packing(self) -> str | None:
+        return self._draft.settings.get("packing")
+
+    @_packing.setter
+    def _packing(self, packing: str | None) -> None:
+        others = {name: value for name, value in self._draft.settings.items() if name != "packing"}
+        self._draft.settings = others | {"packing": packing} if packing else others
 
     def _starting_mixture(
         self, written: Mixture | None, law: MixingLaw | None, strict: bool | None, is_resumed: bool
     ) -> Mixture:
-        names = [name for name, size in self._sizes.items() if size]
+        names = self._draft.names
         if written:
             written = (in_terms_of(written, names) if law else written).spelt_as(names)
             if not is_resumed or all(set(names) & set(phase.weights) for phase in written.phases):
@@ -230,14 +204,6 @@ class MixtureTuner(Panel):
         if law and not self.sizes:
             return load_mixture(law.weights.mean().to_dict())
         return load_mixture("stable" if set(names) >= MIXTURES["stable"].keys() else self.sizes)
-
-    def _epoch_sizes(self) -> dict[str, float]:
-        epochs = self._batch.epochs() if self._batch else {}
-        return self._sizes | {name: drawn for name, (drawn, _) in epochs.items()}
-
-    def _mixture(self) -> Mixture:
-        settings = self._batch.settings if self._batch else {"sampling": "exact"} | self._settings
-        return self._draft.mixture()._replace(settings=settings)
 
     def _changes(self) -> pd.DataFrame:
         table = pd.DataFrame(columns=["estimate", "pinned", "margin", "sign"], dtype=float)
@@ -252,10 +218,7 @@ class MixtureTuner(Panel):
         buttons["Optimise"].button_style = "primary"
         self.budget, self.max_epochs = text_box("Budget", 135), text_box("Epoch cap", 120)
         self.budget.placeholder = "none"
-        self.phase, self.phase_name = (
-            w.Dropdown(description="Phase", layout={"width": "100px"}),
-            text_box("", 85),
-        )
+        self.phase, self.phase_name = dropdown("Phase"), text_box("", 85)
         self.phase_tokens, self.phase_ramp = text_box("Length", 130), text_box("Ramp", 115)
         self.phase_ramp.tooltip = "The tokens over which this phase moves from the weights of the one before"
         self.preset = w.Dropdown(options=["Preset…", *MIXTURES], layout={"width": "110px"})
@@ -266,13 +229,7 @@ class MixtureTuner(Panel):
         self.sliders, self.boxes, self.locks = self._table.sliders, self._table.boxes, self._table.locks
         self._remarks, self._basis = w.HTML(), w.HTML()
         phases = [self.phase, self.phase_name, self.phase_tokens, self.phase_ramp]
-        recipes = [
-            self.preset,
-            buttons["Natural"],
-            buttons["Temperature"],
-            self.temperature,
-            buttons["UniMax"],
-        ]
+        recipes = self.preset, buttons["Natural"], buttons["Temperature"], self.temperature, buttons["UniMax"]
         history = [buttons[name] for name in ("Optimise", "Pin", "Undo", "Redo", "Reset")]
         self._show(
             row(self.budget, self.max_epochs, *phases, buttons["Add phase"], buttons["Remove phase"]),
@@ -294,12 +251,10 @@ class MixtureTuner(Panel):
             self.step, self.packing = self._batch.step, self._batch.packing
             pages["Batch"] = Section(self._batch)
         if self._estimates:
-            self.targets.options, self.targets.value = (
-                self._estimates.predictor.targets,
-                self._estimates.picked,
-            )
-            pages |= {"Targets": Section(w.HTML(_TARGETS_HINT), self.targets), "Map": Section(self._map)}
-        pages |= {"Save and load": Section(self._saver), "Export": Section(self.trainer, self._export)}
+            self.targets.options = self._estimates.predictor.targets
+            self.targets.value = self._estimates.picked
+            pages["Targets"], pages["Map"] = Section(w.HTML(_TARGETS_HINT), self.targets), Section(self._map)
+        pages["Save and load"], pages["Export"] = Section(self._saver), Section(self.trainer, self._export)
         self.tabs = tabs(pages)
         return self.tabs
 
@@ -307,9 +262,7 @@ class MixtureTuner(Panel):
         buttons, draft = self.buttons, self._draft
         changes: dict[w.Widget, Callable[[], object]] = {
             self.budget: lambda: setattr(draft, "budget", check_budget(self.budget.value, "Budget")),
-            self.max_epochs: lambda: setattr(
-                draft, "max_epochs", check_positive("Epoch cap", self.max_epochs.value)
-            ),
+            self.max_epochs: self._set_cap,
             self.phase: lambda: draft.choose_phase(self.phase.index),
             self.phase_name: lambda: draft.rename_phase(self.phase_name.value.strip()),
             self.phase_tokens: lambda: draft.set_length(check_budget(self.phase_tokens.value, "Length")),
@@ -334,7 +287,7 @@ class MixtureTuner(Panel):
         self._on(buttons["Load"], self._load)
         self._on([self.tabs, self.trainer], self._draw_tab)
         if self._batch:
-            self._on(self.packing, self._refresh)
+            self._on(self.packing, partial(self._apply, self._set_packing))
             self._on([self.step, self._batch.whole, self._batch.rows], self._draw_tab)
 
     def _apply(self, change: Callable[[], object]) -> None:
@@ -343,6 +296,13 @@ class MixtureTuner(Panel):
         finally:  # after a refusal too, so that every control again shows what is in force
             self._draft.end_step()
             self._refresh()
+
+    def _set_cap(self) -> None:
+        self._draft.max_epochs = check_positive("Epoch cap", self.max_epochs.value)
+
+    def _set_packing(self) -> None:
+        """The default is not saved by name, since "windows" would cut chats that are added later."""
+        self._packing = self.packing.value if self.packing.index else None
 
     def _choose_targets(self) -> None:
         if self._estimates:
@@ -363,21 +323,18 @@ class MixtureTuner(Panel):
 
     def _refresh(self) -> None:
         draft = self._draft
-        if self._batch and (epochs := self._batch.epochs()):
-            draft.sizes, draft.trained = np.transpose(
-                [epochs.get(name, (self._sizes[name], 1)) for name in draft.names]
-            )
         self._show_numbers()
         self._table.follow_controls()
         self.budget.value, self.max_epochs.value = _exactly(draft.budget), f"{draft.max_epochs:.12g}"
         self.max_epochs.layout.display = None if draft.has_epochs else "none"
         if len(self.phase.options) != len(draft.phases):
             self.phase.options = range(1, len(draft.phases) + 1)
-        self.phase.index, self.phase_name.value = draft.phases.index(draft.current), draft.current.name
-        self.phase_tokens.value = _exactly(draft.current.tokens)
-        self.phase_ramp.value = _exactly(draft.current.ramp) or "0"
-        self.phase_ramp.disabled = draft.current is draft.phases[0]
-        self.buttons["Undo"].disabled, self.buttons["Redo"].disabled = not draft.can_undo, not draft.can_redo
+        self.phase.index, self.phase_name.value = draft.current, draft.phase.name
+        self.phase_tokens.value = _exactly(draft.phase.tokens)
+        self.phase_ramp.value, self.phase_ramp.disabled = _exactly(draft.phase.ramp) or "0", not draft.current
+        self.buttons["Undo"].disabled, self.buttons["Redo"].disabled = len(draft.done) < 2, not draft.undone
+        if self._batch:
+            self.packing.value = self._packing or self.packing.options[0][1]
         self.preset.index = 0
         self._basis.value = f'<span class="nbkit-muted">{escape(_basis(self._estimates))}</span>'
         self._saver.clear()
@@ -396,56 +353,44 @@ class MixtureTuner(Panel):
         title = self.tabs.titles[self.tabs.selected_index]
         with self.tabs.children[self.tabs.selected_index].reporting():
             if title == "Batch" and self._batch:
-                self._batch.draw(self._mixture())
+                self._batch.draw(self._draft.mixture)
             elif title == "Map" and self._estimates:
                 self._map.layout.display = None if self._comparison else "none"  # the remarks say why
                 if self._comparison:
                     self._map.show(draw_effects(self._estimates.effects()))
             elif title == "Export":
                 self._export.text = ""  # should this export be refused, the last one must not stand
-                self._export.text = export_mixture(self._mixture(), self.trainer.value, self._corpus)
+                self._export.text = export_mixture(self._draft.mixture, self.trainer.value, self._corpus)
 
-    def _save(self, path: Path) -> str:
+    def _save(self, path: Path) -> str | None:
         if self._batch:  # a file that the loader would refuse is not written
-            self._batch.loader_for(self._mixture())
-        save_mixture(self._mixture(), path)
-        if not self._batch:
-            return f"Saved {path}, which MixtureLoader takes as its mixture."
-        return f'Saved. MixtureLoader("train", {str(path)!r}) gives the batches shown here, on any ranks.'
+            self._batch.loader_for(self._draft.mixture)
+        save_mixture(self._draft.mixture, path)
+        use = f'Saved. MixtureLoader("train", {str(path)!r}) gives the batches shown here, on any ranks.'
+        return use if self._batch else None
 
     def _load(self) -> None:
         """The file's phases and settings, over the data that is open."""
         self._saver.clear()
-        if not (path := self.path.value.strip()):
-            raise ValueError("Give the name of the file to load.")
-        mixture, draft = load_mixture(path), self._draft
-        ours = {os.path.abspath(name): name for name in draft.names if is_path(name)}
-        paths = draft.mixture().moved(os.path.abspath).paths
-        if self._corpus and any(
-            paths.get(name) != each for name, each in mixture.moved(os.path.abspath).paths.items()
-        ):
+        mixture, draft = load_mixture(self.path.value.strip() or "mixture.yaml"), self._draft
+        theirs, ours = (each.moved(os.path.abspath) for each in (mixture, draft.mixture))
+        if self._corpus and any(ours.paths.get(name) != each for name, each in theirs.paths.items()):
             raise ValueError("This mixture has shards at other paths. Give it as the `mixture` to open on.")
-        has_length = any(phase.tokens for phase in mixture.phases)
-        settings = {
-            name: each for name, each in mixture.settings.items() if name not in ("data_dir", *_OF_SHARDS)
-        }
-
-        def take() -> None:
-            draft.open(mixture.renamed(ours), None if has_length else draft.budget or None)
-            self._settings |= settings
-            if self._batch and settings:
-                kept = {
-                    name: each
-                    for name, each in self._batch.settings.items()
-                    if name not in ("packing", "overlong")
-                }
-                self._batch.settings = kept | settings
-
-        self._apply(take)
-        phases = some(f"{phase.name} {_exactly(phase.tokens)}".strip() for phase in draft.phases)
-        self._saver.done.value = note(f"Loaded {counted(len(draft.phases), 'phase')}: {phases}.", "good")
-        if self._corpus and mixture.settings.get("data_dir") not in (None, str(self._corpus.data_dir)):
-            warn(f"It was saved for {mixture.settings['data_dir']}, and is shown on {self._corpus.data_dir}.")
+        names = {os.path.abspath(name): name for name in draft.names if is_path(name)}
+        tokens = None if any(phase.tokens for phase in mixture.phases) else draft.budget or None
+        draft.open(mixture.renamed(names)._replace(paths=mixture.paths | draft.paths), tokens)
+        if mixture.settings and self._corpus:
+            of_run = {name: each for name, each in mixture.settings.items() if name not in _OF_DATA}
+            of_data = {name: each for name, each in draft.settings.items() if name in _OF_DATA}
+            draft.settings = _DEFAULTS | of_run | of_data
+        elif mixture.settings:
+            draft.settings = dict(mixture.settings)
+        self._apply(lambda: None)
+        self._saver.done.value = note(f"Loaded {counted(len(draft.phases), 'phase')}.", "good")
+        if mixture.settings.get("data_dir") not in (None, draft.settings.get("data_dir")):
+            warn(
+                f"It was saved for the data in {mixture.settings['data_dir']}, and is shown on this tuner's."
+            )
 
 
 class CopyBox(View):
@@ -457,19 +402,31 @@ class CopyBox(View):
 
 def _as_settings(arguments: dict[str, Any]) -> dict[str, Any]:
     """Those that were passed, checked, and as a mixture file holds them."""
-    settings: dict[str, Any] = {}
-    for name, value in arguments.items():
-        if isinstance(value, Default | None):
-            continue
+    passed = {name: value for name, value in arguments.items() if not isinstance(value, Default | None)}
+    for name, value in passed.items():
+        check_choice("an option", name, sorted({"T", "B", "seed", *CHOICES, *_OF_DATA}))
         if name in CHOICES:
-            settings[name] = check_choice(name, value, CHOICES[name])
+            check_choice(name, value, CHOICES[name])
         elif name in ("T", "B", "seed"):
-            settings["global_batch" if name == "B" else name] = check_int(
-                name, value, least=int(name != "seed")
-            )
-        else:
-            settings[name] = value
-    return settings
+            check_int(name, value, least=0 if name == "seed" else 1)
+    return {"global_batch" if name == "B" else name: value for name, value in passed.items()}
+
+
+def _find_sources(
+    mixture: Mixture | None, settings: dict[str, Any], sizes: SizesLike | None, law: MixingLaw | None
+) -> tuple[Corpus | None, Mapping[str, float]]:
+    """The shards, if there are any, and each source's tokens. With shards, `settings` are completed."""
+    if sizes is not None:
+        return None, read_sizes(sizes)
+    of_shards = {name: settings[name] for name in _OF_SHARDS if name in settings}
+    corpus = Corpus.for_mixture(mixture, settings.get("data_dir"), **of_shards)
+    if law and "data_dir" not in settings and _is_of_other_data(law, corpus, mixture):
+        return None, dict.fromkeys(law.sources, math.nan)
+    # The samples are saved only if named, so that a file cannot start a long run on them by accident.
+    if corpus.data_dir and ("data_dir" in settings or corpus.data_dir != SAMPLES):
+        settings["data_dir"] = str(corpus.data_dir)
+    settings.update(_DEFAULTS | settings)
+    return corpus, corpus.sizes
 
 
 def _is_of_other_data(law: MixingLaw, corpus: Corpus, mixture: Mixture | None) -> bool:
@@ -479,10 +436,10 @@ def _is_of_other_data(law: MixingLaw, corpus: Corpus, mixture: Mixture | None) -
     return None in find_names(law.sources, list(corpus.sizes))
 
 
-def _exactly(tokens: int) -> str:
-    """2M or 1.9778M: with a letter, and with every digit that it needs to be read back. 0 is nothing."""
+def _exactly(tokens: int | None) -> str:
+    """2M or 1.9778M: with a letter, and with every digit that it needs to be read back."""
     for letter, unit in {"T": 10**12, "B": 10**9, "M": 10**6, "K": 10**3}.items():
-        if tokens >= unit:
+        if tokens and tokens >= unit:
             return f"{Decimal(tokens) / unit}{letter}"
     return str(tokens or "")
 

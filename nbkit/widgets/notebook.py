@@ -31,7 +31,7 @@ _ARGUMENT = re.compile(
     r"""(?<![\w/\\.'"-])(?:`(\w+)`|(\w+)(?==)|^(\w+)(?=:| must )|([a-z]+_\w+)(?![\w/\\'"]|\.\w))"""
 )
 _WARNING_STYLE = f"border-left:3px solid {ORANGE};padding:3px 8px"  # there may be no panel, so no CSS
-# Wherever Run All stopped, it then scrolls to the notebook's end.
+# Run All scrolls to the notebook's end, wherever it stops. The wait is for the output to be laid out.
 _SCROLL_BACK = Javascript("setTimeout(() => element.scrollIntoView({block: 'center'}), 700)")
 
 
@@ -87,7 +87,7 @@ def is_ours(error: BaseException) -> bool:
 def in_terms_of_settings(message: object) -> str:
     """The message, with each argument that a setting stands for written as that setting."""
     spellings = {}
-    for name in reversed(_settings_by_relevance()):
+    for name in [*_settings, *_settings_in_cell()]:  # of two that stand for one argument, the cell's wins
         kinds, arguments = _settings[name]
         spellings[name.lower()] = name
         spellings |= {each: f'{name}["{each}"]' if kinds == (dict,) else name for each in arguments}
@@ -119,11 +119,6 @@ def _settings_in_cell() -> list[str]:
     return [name for name in _settings if name in words]
 
 
-def _settings_by_relevance() -> list[str]:
-    """Two settings may stand for one argument, of different functions. The cell at hand tells which."""
-    return list(dict.fromkeys([*_settings_in_cell(), *_settings]))
-
-
 def _plain(error: Exception) -> str | None:
     """The one line that a cell's error comes to, or None if it needs its traceback."""
     for fault in _faulty_settings():  # the settings cell may have been run again since they were checked
@@ -134,7 +129,8 @@ def _plain(error: Exception) -> str | None:
     if any(_has_word(message, name) for name in _settings):
         return message
     quoted = [name for name in _settings if any(_has_word(message, text) for text in _texts(values[name]))]
-    suspects = quoted or _settings_in_cell()
+    in_cell = _settings_in_cell()
+    suspects = [name for name in quoted if name in in_cell] or quoted or in_cell
     return f"{message}\nCheck the setting {' or '.join(suspects)}." if suspects else message
 
 

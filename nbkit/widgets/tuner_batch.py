@@ -1,4 +1,4 @@
-"""The tuner's Batch tab: the loader's settings, and the rows that a real MixtureLoader gives under them."""
+"""The tuner's Batch tab: the rows that a real MixtureLoader gives, as text."""
 
 import itertools
 import os
@@ -14,13 +14,15 @@ from nbkit.core.quantities import parse_count
 from nbkit.mixture.batch import TokenBatch
 from nbkit.mixture.corpus import Corpus
 from nbkit.mixture.loader import MixtureLoader
-from nbkit.mixture.packing import epoch_of
 from nbkit.mixture.spec import Mixture
 from nbkit.plots.style import escape
 from nbkit.widgets.browser import Browser, checkbox, dropdown, text_box
 
 EDGE = '<span class="nbkit-eos">¶</span>'
 CUT = '<span class="nbkit-cut" title="The rest of this document is in another row">✂</span>'
+# The first of each is the loader's default.
+_PACKINGS = [("Windows", "windows"), ("Whole documents", "documents")]
+_PACKINGS_OF_CHATS = [("Windows, but whole chats", None), _PACKINGS[1], ("Windows, cutting chats", "windows")]
 _ROWS = 4  # on a page
 _PREVIEW_TOKENS, _PREVIEW_DOCUMENTS = 128, 8  # of a row that is shortened
 
@@ -37,59 +39,17 @@ class _Part(NamedTuple):
 
 
 class BatchView(w.VBox):
-    """`settings` are those of a mixture file's `loader`. The Packing menu changes one of them."""
-
-    def __init__(
-        self, corpus: Corpus, tokenizer: Any, colours: Mapping[str, str], settings: Mapping[str, Any]
-    ) -> None:
-        self._corpus, self._colours, self._tokenizer = corpus, colours, corpus.load_tokenizer(tokenizer)
+    def __init__(self, corpus: Corpus, tokenizer: Any, colours: Mapping[str, str], masked: list[str]) -> None:
+        self._corpus, self._colours, self._masked = corpus, colours, masked
+        self._tokenizer = corpus.load_tokenizer(tokenizer)
         if self._tokenizer is None:
             warn("No tokenizer is known, so the batch shows token ids. Set `tokenizer` to see text.")
-        self._masked = [name for name, source in corpus.sources.items() if source.masked]
-        # With no masks, windows are the default, and saving them by name would cut chats added later.
-        self._usual_packing = None if self._masked else "windows"
-        packings: list[tuple[str, str | None]] = [("Windows", "windows"), ("Whole documents", "documents")]
-        if self._masked:
-            packings = [
-                ("Windows, but whole chats", None),
-                packings[1],
-                ("Windows, cutting chats", "windows"),
-            ]
-        self.step, self.packing = text_box("Step", 150, "0"), dropdown("Packing", packings)
-        self.whole, self._text = checkbox("Whole rows"), w.HTML()
-        self.rows = Browser(
-            "row", per_page=_ROWS, select=False, controls=[self.step, self.packing, self.whole]
-        )
+        self.step, self.whole, self._text = text_box("Step", 150, "0"), checkbox("Whole rows"), w.HTML()
+        self.packing = dropdown("Packing", _PACKINGS_OF_CHATS if masked else _PACKINGS)
+        controls = [self.step, self.packing, self.whole]
+        self.rows = Browser("row", per_page=_ROWS, select=False, controls=controls)
         self._loader: MixtureLoader | None = None  # while it lives, the next one shares its plans of chats
-        self._epochs: dict[str, dict[str, tuple[int, float]]] = {}
-        self.settings = dict(settings)
         super().__init__([self.rows, self._text])
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        packing = {} if self.packing.value == self._usual_packing else {"packing": self.packing.value}
-        return self._settings | packing
-
-    @settings.setter
-    def settings(self, settings: dict[str, Any]) -> None:
-        self._settings = {name: value for name, value in settings.items() if name != "packing"}
-        chosen = settings.get("packing", self._usual_packing)
-        self.packing.index = [value for _, value in self.packing.options].index(chosen)
-        self.rows.show(pd.DataFrame(index=range(settings["global_batch"])))
-
-    def epochs(self) -> dict[str, tuple[int, float]]:
-        """For each source with masks: the tokens of one epoch, with padding, and the share trained on."""
-        settings = self.settings
-        if (key := repr(settings)) not in self._epochs:
-            # It is for the loader to refuse a source's long chats, and only if it is to draw from that one.
-            overlong = "truncate" if settings.get("overlong") == "truncate" else "drop"
-            T, self._epochs[key] = settings["T"], {}
-            for name in self._masked:
-                source = self._corpus.source(name)
-                epoch = epoch_of(source, T, settings.get("packing"), overlong, settings["sampling"])
-                drawn = max(epoch.rows, 1) * T
-                self._epochs[key][name] = drawn, epoch.trained / drawn
-        return self._epochs[key]
 
     def loader_for(self, mixture: Mixture) -> MixtureLoader:
         """Given nothing but what Save writes, so its batches are the training job's."""
@@ -108,6 +68,7 @@ class BatchView(w.VBox):
         loader = self.loader_for(mixture)
         batch, pieces = loader.batch(step), loader.locate(step, pieces=True)
         seen = step * loader.B * loader.T
+        self.rows.show(pd.DataFrame(index=range(loader.B)), stay=True)
         key = f"{EDGE} divides documents, and {CUT} marks a cut."
         if self._masked:
             key += " Dim text is not trained on."
@@ -131,7 +92,10 @@ class BatchView(w.VBox):
             facts.append(f"{batch.loss_mask[row].float().mean():.0%} trained on")
         if padding := T - pieces["tokens"].sum():
             facts.append(f"{padding / T:.0%} padding")
-        facts += [*_origins(parts), escape(f"{os.path.basename(file)}, token {offset:,}")]
+        facts += [
+            *_origins(parts[:_PREVIEW_DOCUMENTS]),
+            escape(f"{os.path.basename(file)}, token {offset:,}"),
+        ]
         text = self._text_html(parts, T if self.whole.value else _PREVIEW_TOKENS)
         return (
             f'<div class="nbkit-batch-row" style="--colour:{self._colours[source]}">'
@@ -156,18 +120,15 @@ class BatchView(w.VBox):
                 trained[columns[0]] = trained[columns[1]] if len(columns) > 1 else True
                 if (start, stop)[mark] in edges and ids[columns[mark]] == source.eos_id:
                     columns = np.delete(columns, mark)
-                yield _Part(
-                    ids[columns], trained[columns], start not in edges, stop not in edges, origin, number
-                )
+                cuts = start not in edges, stop not in edges
+                yield _Part(ids[columns], trained[columns], *cuts, origin, number)
             first += tokens
 
     def _text_html(self, parts: list[_Part], most: int) -> str:
         """About `most` tokens. A longer row keeps the start of each stretch, trained on or not."""
         is_long = sum(len(part.ids) for part in parts) > most
         kept = parts[:_PREVIEW_DOCUMENTS] if is_long else parts
-        runs = [
-            np.split(np.arange(len(part.ids)), np.flatnonzero(np.diff(part.trained)) + 1) for part in kept
-        ]
+        runs = [np.split(np.arange(len(ids)), np.flatnonzero(np.diff(mask)) + 1) for ids, mask, *_ in kept]
         room = max(most // sum(map(len, runs)), 8) if is_long else most
         texts = []
         for part, stretches in zip(kept, runs, strict=True):
@@ -187,11 +148,9 @@ def _origins(parts: list[_Part]) -> Iterator[str]:
     for part in parts:
         if part.origin is not None:
             rows.setdefault(part.origin, []).append(part.row)
-    for origin, numbers in itertools.islice(rows.items(), 3):
+    for origin, numbers in rows.items():
         place = f"{os.path.basename(origin)}, {'rows' if numbers[1:] else 'row'} {some(numbers, 4)}"
         yield f'<span title="{escape(origin)}">{escape(place)}</span>'
-    if len(rows) > 3:
-        yield counted(len(rows) - 3, "more file")
 
 
 def _when(mixture: Mixture, seen: int, T: int) -> str:

@@ -16,10 +16,11 @@ import numpy as np
 import traitlets
 
 from nbkit.analysis.weights.budget import effective_tokens
-from nbkit.analysis.weights.draft import Draft, DraftPhase
+from nbkit.analysis.weights.draft import Draft
 from nbkit.analysis.weights.estimates import Comparison, Estimates
 from nbkit.analysis.weights.predictor import LEVEL
 from nbkit.core.quantities import format_count, format_percent, parse_number
+from nbkit.mixture.spec import Phase
 from nbkit.plots.style import sendable
 from nbkit.widgets.panel import View, module
 
@@ -86,14 +87,13 @@ class SourceTable(View):
         super().__init__(_sources=sources, layout={"width": "100%", "margin": "0"})
         self._draft, self._estimates = draft, estimates
         self._request: str | None = None  # the id of the browser's request, until it is answered
-        self._is_following = False
         self.sliders = {name: _Slider(max=100, step=None) for name in draft.names}
         self.boxes = {name: _Box(continuous_update=False) for name in draft.names}
         self.locks = {name: _Lock() for name in draft.names}
         for source, name in enumerate(draft.names):
             self.sliders[name].observe(partial(self._on_control, self._set_per_cent, source), "value")
             self.boxes[name].observe(partial(self._on_control, self._type_fraction, source), "value")
-            self.locks[name].observe(partial(self._on_control, self._lock, source), "value")
+            self.locks[name].observe(partial(self._on_control, draft.lock, source), "value")
         self.on_msg(self._on_request)
 
     def follow(self, comparison: Comparison | None) -> None:
@@ -111,18 +111,18 @@ class SourceTable(View):
         phases = [
             {
                 "title": sendable(_title(phase)),
-                "ramp": float(ramp / share),
-                "share": float(share),
-                "weights": weights,
+                "ramp": (phase.ramp or 0) / (phase.tokens or 1),
+                "share": (phase.tokens or 1) / (draft.budget or 1),
+                "weights": draft.weights_of(phase).tolist(),
             }
-            for phase, (_, share, ramp, weights) in zip(draft.phases, draft.schedule, strict=True)
+            for phase in draft.phases
         ]
         self._shown = {
             "version": self._shown.get("version", 0) + 1,
             "answers": self._request,
             "phases": phases,
-            "current": draft.phases.index(draft.current),
-            "fallback": draft.current.fallback.tolist(),
+            "current": draft.current,
+            "fallback": draft.fallback.tolist(),
             "locked": draft.locked.tolist(),
             "over": draft.over_cap.tolist() if draft.has_epochs else None,
             "caps": draft.caps().round(6).tolist(),
@@ -133,16 +133,15 @@ class SourceTable(View):
         self._request = None
 
     def follow_controls(self) -> None:
-        draft, self._is_following = self._draft, True
-        for name, weight, locked in zip(draft.names, draft.current.weights, draft.locked, strict=True):
+        """Within an action of the panel, which takes no notice of the edits that this sets off."""
+        draft = self._draft
+        for name, weight, locked in zip(draft.names, draft.weights, draft.locked, strict=True):
             self.sliders[name].value = round(float(weight) * 100, 12)
             self.sliders[name].disabled = self.locks[name].value = bool(locked)
             self.boxes[name].value = format_percent(weight)
-        self._is_following = False
 
     def _on_control(self, action: Callable[[int, Any], None], source: int, change: Any) -> None:
-        if not self._is_following:
-            self.edit = Edit(partial(action, source, change.new))
+        self.edit = Edit(partial(action, source, change.new))
 
     def _on_request(self, _: object, request: dict[str, Any], buffers: object) -> None:
         if not request:  # the browser's nudge to the socket
@@ -154,7 +153,7 @@ class SourceTable(View):
             "move": self._draft.set_weight,
             "release": self._draft.set_weight,
             "type": self._type_per_cent,
-            "lock": self._lock,
+            "lock": self._draft.lock,
             "phase": self._draft.choose_phase,
             "undo": self._draft.undo,
             "redo": self._draft.redo,
@@ -190,11 +189,8 @@ class SourceTable(View):
             raise ValueError(f"{where}: {typed!r} is not between 0 and 1. Write one like 30% or 0.3.")
         self._draft.set_weight(source, weight)
 
-    def _lock(self, source: int, locked: bool) -> None:
-        self._draft.locked[source] = locked
 
-
-def _title(phase: DraftPhase) -> str:
+def _title(phase: Phase) -> str:
     title = f"{phase.name} · {format_count(phase.tokens)}" if phase.tokens else phase.name
     return f"{title} · ramp {format_count(phase.ramp)}" if phase.ramp else title
 
@@ -215,8 +211,8 @@ def _plan_columns(draft: Draft) -> list[Column]:
         columns.append(_column("share", np.append(draft.shares, 1), format_percent))
     if draft.has_epochs:
         counts = {"size": sizes, "drawn": drawn}
-        if draft.trained is not None:
-            counts["trained"] = drawn * draft.trained
+        if draft.masked:
+            counts["trained"] = draft.trained
         counts["effective"] = effective_tokens(drawn, sizes)
         columns += [
             _column(title, np.append(each, each.sum()), format_count) for title, each in counts.items()

@@ -370,12 +370,6 @@ def test_a_law_of_other_data_opens_on_its_own_sources():
     assert to_png(tuner.figure()).startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("size", ["1400", "2.5"])
-def test_sizes_in_billions_are_offered_a_unit(tmp_path, size):
-    (tmp_path / "sizes.csv").write_text(f"source,tokens\nweb,{size}\ncode,300\n")
-    assert "tokens (B)" in shown(MixtureTuner(sizes=tmp_path / "sizes.csv"))
-
-
 def test_a_hundred_sources_have_colours_far_apart():
     colours = np.array([to_rgb(colour) for colour in source_colours(map(str, range(100))).values()])
     assert pdist(colours).min() > 0.08

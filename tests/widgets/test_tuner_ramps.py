@@ -61,7 +61,7 @@ def test_a_ramp_is_opened_edited_undone_and_saved(tmp_path):
     assert ramps(tuner) == [None, 800, None] and "is shortened" in shown(tuner)
     tuner.phase.index = 1
     tuner.phase_ramp.value = "2K"
-    assert "must fit" in str(tuner.error) and tuner.phase_ramp.value == "800"
+    assert "is shortened" in shown(tuner) and tuner.phase_ramp.value == "800"
     tuner.path.value = str(tmp_path / "mix.yaml")
     tuner.buttons["Save"].click()
     assert MixtureTuner(tuner.path.value, sizes=SIZES).mixture == tuner.mixture

@@ -108,10 +108,10 @@ class Estimates:
         draft = self._draft
         if self._strangers() or self._unknown[source] or np.delete(draft.locked, source).all():
             return None
-        room, weight = draft.room_for(source), draft.current.weights[source]
-        weights = np.union1d(np.minimum(_CURVE_WEIGHTS, room), [weight])
-        runs = draft.elsewhere() + draft.own_share() * draft.rebalanced(source, weights)
-        is_known = ~runs[:, self._unknown].any(axis=1)
+        mixtures = draft.rebalanced(source, np.append(_CURVE_WEIGHTS, draft.weights[source]))
+        weights, distinct = np.unique(mixtures[:, source], return_index=True)
+        runs = draft.elsewhere() + draft.own_share() * mixtures[distinct]
+        is_known = (runs[:, self._unknown] < 1e-12).all(axis=1)
         rows = runs[is_known] @ self._shared
         change = self.model.change(rows, self._present(), self._importance)
         low, high = self.model.support()
@@ -123,7 +123,7 @@ class Estimates:
 
     def optimise(self) -> None:
         """Give the current phase the best weights, given what the other phases draw."""
-        draft, phase = self._draft, self._draft.current
+        draft, start = self._draft, self._draft.weights
         if self._unknown.all():
             raise ValueError(
                 f"The law's runs had none of these sources, only {some(self.predictor.sources)}."
@@ -134,16 +134,16 @@ class Estimates:
             self.model,
             self._importance,
             draft.caps(),
-            np.where(draft.locked, phase.weights, np.nan),
-            start=phase.weights,
+            np.where(draft.locked, start, np.nan),
+            start=start,
             shared=self._shared,
             share=draft.own_share(),
             elsewhere=draft.elsewhere(),
         )
-        advice = "" if np.allclose(found.weights, phase.weights) else " Undo goes back to it."
+        advice = "" if np.allclose(found.weights, start) else " Undo goes back to it."
         if was_over_cap:
             advice = " The starting one was past the epoch cap."
-        phase.weights = found.weights
+        draft.weights = found.weights
         if self.model.has_intervals and has_estimate and not found.clearly_better:
             warn(found.verdict() + advice)
 
