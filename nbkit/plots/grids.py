@@ -234,10 +234,10 @@ def _fit(tile: Tile, block: Block, style: Style) -> tuple[int, int]:
 
 def _draw_block(axes: Axes, block: Block, style: Style, left: int, top: int, width: int) -> int:
     """Returns where the block ends."""
-    y = top + _LINE * bool(block.title)
+    y = top + _LINE if block.title else top
     axes.text(left + MARGIN, y - 2, literal(block.title, width // 7), fontsize=8.5, fontweight="bold")
     for row in block.rows:
-        x, y = left + MARGIN, y + _LINE * (1 + bool(row.label))
+        x, y = left + MARGIN, y + (2 * _LINE if row.label else _LINE)
         axes.text(x, y - _LINE - 2, literal(row.label, width // 7), fontsize=8.5)
         heights = []
         for tile in row.tiles:

@@ -33,16 +33,16 @@ def array_folder(path: StrPath | Mapping[str, Any]) -> Path | None:
     """The folder, if it is one of arrays. One that is nearly so is an error."""
     if isinstance(path, Mapping) or not os.path.isdir(folder := local_path(path)):
         return None
-    if os.path.isfile(folder / "dataset.json") and any(folder.glob("*__inputs.npy")):
-        whole = folder.resolve().parent
-        raise DataError(f"this is one split of a folder of arrays. Give {whole}.", place=folder)
     if splits_of(folder):
         return folder
-    if inputs := next(folder.glob("*/*__inputs.npy"), None):
-        raise DataError(f"this file is missing. {_REBUILD}", place=inputs.parent / "dataset.json")
-    inner = sorted({str(file.parents[1]) for file in folder.glob("*/*/*__inputs.npy")})
-    if inner and not halves(folder):  # ARC's own folder may have a build beside its JSON
-        raise DataError(f"this holds folders of arrays. Give one or more of {some(inner)}.", place=folder)
+    inputs = next(
+        (file for depth in ("", "*/", "*/*/") for file in folder.glob(f"{depth}*__inputs.npy")), None
+    )
+    if inputs and not halves(folder):  # ARC's own folder may have a build beside its JSON
+        whole = inputs.resolve().parents[1]
+        raise DataError(
+            f"arrays are a folder of splits, each with a dataset.json. Give {whole}.", place=folder
+        )
     return None
 
 
@@ -56,17 +56,11 @@ def read_metadata(folder: Path, split: str) -> dict[str, Any]:
     if not isinstance(metadata, dict):
         raise DataError(f"expected an object with seq_len, vocab_size and sets. {_REBUILD}", place=path)
     if metadata.get("nbkit_format", FORMAT) != FORMAT:
-        raise DataError(
-            f"this has format {metadata['nbkit_format']!r}, not {FORMAT}. Upgrade nbkit.", place=path
-        )
-    counts = [
-        ("seq_len", metadata.get("seq_len"), 1),
-        ("vocab_size", metadata.get("vocab_size"), 1),
-        ("num_puzzle_identifiers", metadata.get("num_puzzle_identifiers", 0), 0),
-    ]
-    for key, value, least in counts:
-        if type(value) is not int or not least <= value < 2**31:
-            raise DataError(f"{key} is {repr(value)[:20]}, which is not a count. {_REBUILD}", place=path)
+        raise DataError(f"this has format {metadata['nbkit_format']!r}. Upgrade nbkit.", place=path)
+    for key, least in {"seq_len": 1, "vocab_size": 1, "num_puzzle_identifiers": 0}.items():
+        count = metadata.get(key, 0)
+        if type(count) is not int or not least <= count < 2**31:
+            raise DataError(f"{key} is {count!r:.20}, which is not a count. {_REBUILD}", place=path)
     sets = metadata.setdefault("sets", ["train"])
     if not isinstance(sets, list) or not sets or not all(map(_is_set_name, sets)):
         raise DataError(f'sets must be a list of names, such as ["all"]. {_REBUILD}', place=path)
@@ -100,7 +94,6 @@ class MappedArrays:
         self._starts = self._indices("puzzle_indices", self._shape[0], "examples")
         puzzles = len(self._starts) - 1
         self.groups = self._indices("group_indices", puzzles, "puzzles")
-        self.per_example = False
         self._ids = self._identifiers(puzzles)
 
     def starts(self, puzzles: np.ndarray) -> np.ndarray:
@@ -150,11 +143,8 @@ class MappedArrays:
         maps = {field: map_integers(self.files[field], 2) for field in ("inputs", "labels")}
         for field, array in maps.items():
             if array.shape != self._shape:
-                raise DataError(
-                    f"its shape is {array.shape}, where the inputs and "
-                    f"dataset.json's seq_len call for {self._shape}. {_REBUILD}",
-                    place=self.files[field],
-                )
+                problem = f"its shape is {array.shape}, where the inputs and seq_len call for {self._shape}."
+                raise DataError(f"{problem} {_REBUILD}", place=self.files[field])
         return maps
 
     def _indices(self, field: str, total: int, unit: str) -> np.ndarray:
@@ -172,15 +162,11 @@ class MappedArrays:
     def _identifiers(self, puzzles: int) -> np.ndarray:
         path = self.files["puzzle_identifiers"]
         ids = map_integers(path, 1).astype(np.int64)
-        if len(ids) not in (puzzles, self._shape[0]):
+        if len(ids) not in (puzzles, self._shape[0]) or ids.min() < 0 or ids.max() >= 2**31:
             raise DataError(
-                f"holds {len(ids):,} ids, for {puzzles:,} puzzles and {self._shape[0]:,} examples. "
-                f"There must be one id for each puzzle, or one for each example. {_REBUILD}",
+                f"holds {len(ids):,} ids from {ids.min()} to {ids.max()}. There must be an int32 from 0 up "
+                f"for each of the {puzzles:,} puzzles or of the {self._shape[0]:,} examples. {_REBUILD}",
                 place=path,
-            )
-        if ids.min() < 0 or ids.max() >= 2**31:
-            raise DataError(
-                f"its ids run from {ids.min()} to {ids.max()}, past int32's. {_REBUILD}", place=path
             )
         self.per_example = len(ids) > puzzles
         return ids[self._starts[:-1]] if self.per_example else ids

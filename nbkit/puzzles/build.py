@@ -1,7 +1,6 @@
 """Writing ARC tasks and their variants as arrays, a few thousand rows at a time."""
 
 import json
-import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -71,19 +70,14 @@ def build_puzzles(
         raise ValueError(f"{rows:,} examples are more than int32 indices can hold. Lower augment.")
     out = local_path(out).resolve()
     _check_replaceable(out)
-    _check_room(out, needed=2 * rows * img_size**2)
     with replacing(out) as folder, Progress("building", " pairs", rows) as bar:
         for split, arrays in by_split.items():
             name = split if topas else "all"
             (folder / split).mkdir(parents=True)
             _write_set(folder / split / name, arrays, topas, bar)
-            metadata = (
-                collection.metadata(split) | totals([arrays]) | {"sets": [name], "nbkit_format": FORMAT}
-            )
-            if topas:
-                metadata["demos"] = "own"
-            _write_text(folder / split / "dataset.json", [json.dumps(metadata, indent=1), "\n"])
-            written[split] = metadata
+            ours = {"sets": [name], "nbkit_format": FORMAT} | ({"demos": "own"} if topas else {})
+            written[split] = collection.metadata(split) | totals([arrays]) | ours
+            _write_text(folder / split / "dataset.json", [json.dumps(written[split], indent=1), "\n"])
         _write_text(folder / "identifiers.json", _identifiers(collection.augmentations))
         answers = {
             name: {"train": list(map(_as_json, task.train)), "test": list(map(_as_json, task.test))}
@@ -132,27 +126,12 @@ def _write_text(path: Path, pieces: Iterable[str]) -> None:
 
 def _check_replaceable(out: Path) -> None:
     """Only a build of ours is ever replaced. Another builder's variants cannot be made again."""
-    if out.exists() and not out.is_dir():
-        raise DataError("this is a file. Give a folder for the arrays.", place=out)
-    if out == Path.cwd():
-        raise DataError(
-            "this is the current folder, which a build would replace. Give a folder inside it.", place=out
-        )
+    if out.is_file() or out == Path.cwd():
+        raise DataError("a build would replace this. Give a new folder for the arrays.", place=out)
     files = (path for path in out.rglob("*") if not path.is_dir() and path.name != ".DS_Store")
     is_ours = any(b'"nbkit_format"' in path.read_bytes() for path in out.glob("*/dataset.json"))
     patterns = _OWN_FILES + _OWN_ARRAYS if is_ours else ()
     own = {path for pattern in patterns for path in out.glob(pattern)}
     others = sorted(path.relative_to(out) for path in files if path not in own)
     if others:
-        raise DataError(
-            f"this holds {some(others, 3)}, which a build would delete. Give another folder.", place=out
-        )
-
-
-def _check_room(out: Path, needed: int) -> None:
-    out.parent.mkdir(parents=True, exist_ok=True)
-    free = shutil.disk_usage(out.parent).free
-    if needed > free:
-        raise OSError(
-            f"the arrays need {needed / 1e9:,.1f} GB, and {out.parent} has {free / 1e9:,.1f} GB free"
-        )
+        raise DataError(f"this holds {some(others, 3)}, which a build would delete. Give another.", place=out)

@@ -1,13 +1,12 @@
 """Finding the same pair in two tasks, and so the training tasks that give away a held-out test.
 
 Two pairs are the same if a symmetry and an exchange of colours turn one into the other. A pair's key is the
-least of its eight forms, so equal keys are a match. Keys are the cost, and a search for leaks makes them
-only for inputs that have the colour counts of a held-out test's.
+least of its eight forms, so equal keys are a match. Keys are the cost, and a search for leaks keys a
+training pair only if its input has the colour counts of a held-out test's.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -26,63 +25,42 @@ class Match(NamedTuple):
     pairs: list[tuple[Pair, Pair]]
 
 
-class _Owner:
-    """A held-out task. Its keys are made only if one of its tests is found."""
-
-    def __init__(self, name: str, task: Task) -> None:
-        self.name, self.task = name, task
-
-    @cached_property
-    def demo_keys(self) -> set[bytes]:
-        return set(_keyed(self.task.train))
-
-    @cached_property
-    def keys(self) -> set[bytes]:
-        return set(_keyed(answered(self.task)))
-
-
 class HeldOutTests:
     """The tests that training must not see. One with no answer is known by its input alone."""
 
     def __init__(self, tasks: Iterable[tuple[str, Task]]) -> None:
-        self._by_counts: dict[bytes, list[tuple[_Owner, Pair]]] = defaultdict(list)
-        self._by_key: dict[bytes, list[tuple[_Owner, Pair]]] = defaultdict(list)
+        self._counts: set[bytes] = set()
+        self._by_key: dict[bytes, list[tuple[str, Task, Pair]]] = defaultdict(list)
         for name, task in tasks:
-            owner = _Owner(name, without_stand_ins(task))
-            for test in owner.task.test:
-                self._by_counts[_colour_counts(test.input)].append((owner, test))
+            for test in without_stand_ins(task).test:
+                self._counts.add(_colour_counts(test.input))
+                self._by_key[_key(test)].append((name, task, test))
 
     def __bool__(self) -> bool:
-        return bool(self._by_counts)
+        return bool(self._counts)
 
     def suspects(self, inputs: np.ndarray) -> list[bool]:
         """For rows of tokens, whether each has the colour counts of a test's input."""
         counts = [(inputs == token).sum(axis=1, dtype=np.uint32) for token in range(BLACK, VOCABULARY)]
         ordered = np.sort(np.stack(counts, axis=1).astype(np.int64))
-        return [row.tobytes() in self._by_counts for row in ordered]
+        return [row.tobytes() in self._counts for row in ordered]
 
     def given_away(self, pairs: list[Pair]) -> dict[int, str]:
         """Which of one task's training pairs answer a test, each with the name of the test's task."""
         found, keys = {}, set[bytes]()
         for at, pair in enumerate(pairs):
-            for owner, test in self._tests_like(pair):
+            if _colour_counts(pair.input) not in self._counts:
+                continue
+            like = (test for form in _with_and_without_answer(pair) for test in self._by_key.get(form, ()))
+            for name, owner, test in like:
                 keys = keys or set(_keyed(pairs))
                 # A task's demos are meant to be trained on, even if one of them is its test in other colours.
-                are_its_demos = len(pairs) == len(owner.task.train) and keys == owner.demo_keys
-                is_chance = test.output is None and _is_plain(test.input) and not keys & owner.keys
-                if not are_its_demos and not is_chance:
-                    found[at] = owner.name
+                are_its_demos = len(pairs) == len(owner.train) and keys == set(_keyed(owner.train))
+                may_be_chance = test.output is None and _is_plain(test.input)
+                if not are_its_demos and not (may_be_chance and keys.isdisjoint(_keyed(answered(owner)))):
+                    found[at] = name
                     break
         return found
-
-    def _tests_like(self, pair: Pair) -> list[tuple[_Owner, Pair]]:
-        unkeyed = self._by_counts.get(_colour_counts(pair.input))
-        if unkeyed is None:
-            return []
-        for owner, test in unkeyed:
-            self._by_key[_key(test)].append((owner, test))
-        unkeyed.clear()
-        return self._by_key.get(_key(pair), []) + self._by_key.get(_key(Pair(pair.input, None)), [])
 
 
 def matches(a: Tasks, b: Tasks | None = None) -> list[Match]:
@@ -111,7 +89,7 @@ def matches(a: Tasks, b: Tasks | None = None) -> list[Match]:
 
 
 def share_a_pair(task: Task, other: Task) -> bool:
-    keys = {_key(form) for pair in answered(task) for form in (pair, Pair(pair.input, None))}
+    keys = {key for pair in answered(task) for key in _with_and_without_answer(pair)}
     return any(_key(pair) in keys for pair in other.train + other.test)
 
 
@@ -141,6 +119,10 @@ def _all_keyed(tasks: Tasks) -> dict[str, dict[bytes, Pair]]:
 
 def _keyed(pairs: list[Pair]) -> dict[bytes, Pair]:
     return {_key(pair): pair for pair in pairs}
+
+
+def _with_and_without_answer(pair: Pair) -> tuple[bytes, bytes]:
+    return _key(pair), _key(Pair(pair.input, None))
 
 
 def _key(pair: Pair) -> bytes:

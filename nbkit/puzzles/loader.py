@@ -404,7 +404,7 @@ class Sampler(Stream):
             parts.append(self._padding(missing))
         return self._batch([np.concatenate(column) for column in zip(*parts, strict=True)])
 
-    def draw_pairs(self, each: PuzzleSet, puzzles: np.ndarray, keys: np.ndarray) -> Draws:
+    def _draw_pairs(self, each: PuzzleSet, puzzles: np.ndarray, keys: np.ndarray) -> Draws:
         """Shuffle each puzzle's pairs by its key. The first is the target, and the next are the demos.
 
         Only the start of a shuffle is made, so a list of a thousand pairs costs no more than one of four.
@@ -429,21 +429,17 @@ class Sampler(Stream):
             positions = positions[len(here) :]
             first += length
             if here and self.evaluating:
-                yield from self._in_order(each, here)
+                for block in _blocks(here, _BLOCK):
+                    targets = np.asarray(each.targets[block.start : block.stop : block.step])
+                    yield Draws(each, each.arrays.puzzles_of(targets), targets)
             elif here:
                 yield from self._shuffled(each, here, epoch * len(self.lengths) + number)
-
-    def _in_order(self, each: PuzzleSet, items: range) -> Iterator[Draws]:
-        for block in _blocks(items, _BLOCK):
-            targets = np.asarray(each.targets[block])
-            yield Draws(each, each.arrays.puzzles_of(targets), targets)
 
     def _shuffled(self, each: PuzzleSet, steps: range, earlier_passes: int) -> Iterator[Draws]:
         """The generator that picks the puzzles, and the order of its draws, are TOPAS's."""
         generator = np.random.Generator(np.random.Philox(self.seed + earlier_passes + 1))
         bounds = each.arrays.groups
-        groups = np.concatenate([generator.permutation(len(each.drawn)) for _ in range(self.repeats)])
-        groups = each.drawn[groups]
+        groups = np.concatenate([generator.permutation(each.drawn) for _ in range(self.repeats)])
         order = generator.integers(bounds[groups], bounds[groups + 1])
         own_rows = self.rank * self.rows + np.arange(self.rows)
         key = derive_key(self.seed, "pairs", earlier_passes)
@@ -453,7 +449,7 @@ class Sampler(Stream):
             items = (batch_starts[:, None] + own_rows).ravel()
             puzzles = order[items]
             if self.draws_pairs:
-                yield self.draw_pairs(each, puzzles, random_bits(key, items))
+                yield self._draw_pairs(each, puzzles, random_bits(key, items))
             else:
                 yield Draws(each, puzzles, each.arrays.starts(puzzles + 1) - 1)
 
@@ -504,7 +500,5 @@ class Sampler(Stream):
         return Compact(tuple(arrays), None, widen)
 
 
-def _blocks(positions: range, size: int) -> Iterator[slice]:
-    for start in range(0, len(positions), size):
-        block = positions[start : start + size]
-        yield slice(block.start, block.stop, block.step)
+def _blocks(positions: range, size: int) -> Iterator[range]:
+    return (positions[start : start + size] for start in range(0, len(positions), size))

@@ -180,7 +180,9 @@ class ArrayFolder:
         training = [arrays for arrays in training if arrays.length == tests.length]
         ids = all_ids(tests)
         train_ids = np.sort(np.concatenate([ids[:0], *map(all_ids, training)]))
-        matches = (train_ids.searchsorted(ids, "right") - train_ids.searchsorted(ids)) * train_ids.any()
+        matches = train_ids.searchsorted(ids, "right") - train_ids.searchsorted(ids)
+        if not train_ids.any():  # Sudoku's and mazes' 0 is no id
+            matches[:] = 0
         if rule == "train" and not matches.all():
             lacking = f"the train split lacks the ids {some(ids[matches == 0])}"
             raise DataError(f'{lacking}, so it has no demos for them. Use demos="auto".', place=tests.where)

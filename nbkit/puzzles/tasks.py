@@ -1,17 +1,18 @@
 """ARC tasks from JSON: where they lie, the shapes that public sets use, and which are held out."""
 
+import contextlib
 import itertools
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nbkit.core.errors import DataError, check_choice, check_int, counted, some, warn
-from nbkit.core.files import StrPath, held_out_among, is_visible, local_path, matching, walk
+from nbkit.core.files import StrPath, find_files, held_out_among, is_visible, local_path
 from nbkit.core.names import fold, fold_keys
 from nbkit.core.progress import Progress
 from nbkit.formats.records import PACKED, RECORD_FILE, Records
@@ -46,16 +47,7 @@ class LoadedTasks(dict[str, Task]):
 
 Tasks = Mapping[str, Task]
 PathOrTasks = StrPath | Tasks
-Reject = Callable[[DataError], None]
-
-
-class _Entry(NamedTuple):
-    """A task as a file has it."""
-
-    name: str
-    raw: Any
-    answers: Any = None  # if another file holds them
-    is_held_out: bool = False
+_Raw = tuple[str, Any, bool]  # a task as a file has it: its id, its JSON, and whether it is held out
 
 
 def load_tasks(path: StrPath, *, max_size: int = SIDE, on_bad_task: str = "error") -> dict[str, Task]:
@@ -74,40 +66,33 @@ def load_tasks(path: StrPath, *, max_size: int = SIDE, on_bad_task: str = "error
     check_int("max_size", max_size)
     skipping = check_choice("on_bad_task", on_bad_task, ("error", "skip")) == "skip"
     skipped: list[DataError] = []
-    files = task_files(path)
-    found = _read(files, set(_held_out_files(path, files)), max_size, skipped.append if skipping else _refuse)
+    found = _read(*_files(path, whole=True), max_size, skipped if skipping else None)
     if not found:
         raise skipped[0]
     if skipped:
         warn(f"Skipped {counted(len(skipped), 'bad task')}. The first is {skipped[0]}")
-    tasks = LoadedTasks(merge((entry.name, task) for entry, task in found))
-    held_out = {entry.name for entry, _ in found if entry.is_held_out}
+    tasks = LoadedTasks(merge((name, task) for name, task, _ in found))
+    held_out = {name for name, _, is_held_out in found if is_held_out}
     tasks.held_out = frozenset(name for name in tasks if name in held_out or own_id(name) in held_out)
     return tasks
 
 
-def divide(given: PathOrTasks, max_size: int, reject: Reject | None = None) -> tuple[Tasks, Tasks]:
-    """The tasks to train on and those that are held out. Each bad file or task goes to `reject`."""
-    if isinstance(given, Mapping):
-        if _is_pairs(fields_of(given).get("train")):
-            raise DataError('This is one task, with no id. Give {"its id": task}.')
+def divide(given: PathOrTasks, max_size: int, skipped: list[DataError] | None = None) -> tuple[Tasks, Tasks]:
+    """The tasks to train on and those that are held out. A bad one is an error, or goes to `skipped`."""
+    if not isinstance(given, Mapping):
+        files, held_files = _files(given, whole=False)
+        if held_files and not halves(given):
+            warn(f"Held out, as named for evaluation: {some(held_files)}. To train on one, give its path.")
+        found = _read(files, held_files, max_size, skipped)
+    elif _is_pairs(fields_of(given).get("train")):
+        raise DataError('This is one task, with no id. Give {"its id": task}.')
+    else:
         held = given.held_out if isinstance(given, LoadedTasks) else ()
         found = [
-            (_Entry(str(name), raw, is_held_out=name in held), _task(raw, f"task {name}", max_size))
-            for name, raw in given.items()
+            (str(name), _task(raw, f"task {name}", max_size), name in held) for name, raw in given.items()
         ]
-    else:
-        both = halves(given)  # which are read alone: Kaggle's test file, beside them, copies tasks
-        parts = [*both[0], *both[1]] if both else [given]
-        files = [file for part in parts for file in task_files(part)]
-        held_files = _held_out_files(given, files)
-        if held_files and not both:
-            warn(
-                f"Held out, as named for evaluation: {some(held_files)}. To train on one, give its own path."
-            )
-        found = _read(files, set(held_files), max_size, reject or _refuse)
-    training = merge((entry.name, task) for entry, task in found if not entry.is_held_out)
-    return training, merge((entry.name, task) for entry, task in found if entry.is_held_out)
+    training = merge((name, task) for name, task, is_held_out in found if not is_held_out)
+    return training, merge((name, task) for name, task, is_held_out in found if is_held_out)
 
 
 def as_tasks(given: PathOrTasks, max_size: int) -> Tasks:
@@ -166,40 +151,39 @@ def without_stand_ins(task: Task) -> Task:
     return Task(task.train, [Pair(test.input, None) for test in task.test]) if all(is_black_cell) else task
 
 
-def task_files(path: StrPath) -> list[Path]:
-    matches = matching(path)
-    if not matches:
-        raise DataError("no file or folder matches this. Check the path.", place=path)
-    files = [file for match in matches for file in walk(_data_folder(match), _may_hold_tasks)]
-    if not files:
-        raise DataError("there are no .json files here. Give ARC tasks, or a folder of arrays.", place=path)
-    answers = set(map(_solutions_of, files))
-    return [file for file in files if file not in answers]
-
-
 def halves(path: StrPath) -> tuple[list[Path], list[Path]] | None:
     """The training and the evaluation tasks of ARC's own folder, a clone's root or Kaggle's folder."""
-    return _halves(_data_folder(local_path(path)))
+    for folder in filter(os.path.isdir, (local_path(path), local_path(path) / "data")):
+        training, evaluation = (
+            sorted([*folder.glob(name), *folder.glob(f"*{name}*challenges.json")], key=Path.as_posix)
+            for name in ("training", "evaluation")
+        )
+        if training and evaluation:
+            return training, evaluation
+    return None
 
 
-def _data_folder(path: Path) -> Path:
-    is_clone = _halves(path / "data") and not _halves(path)
-    return path / "data" if is_clone else path
+def _files(path: StrPath, whole: bool) -> tuple[list[Path], list[Path]]:
+    """A path's files of tasks, and those that are held out.
 
+    Unless `whole`, ARC's halves are read alone, as Kaggle's test file beside them copies training tasks.
+    """
 
-def _halves(folder: Path) -> tuple[list[Path], list[Path]] | None:
-    if not os.path.isdir(folder):
-        return None
-    training, evaluation = (
-        sorted([*folder.glob(name), *folder.glob(f"*{name}*challenges.json")], key=Path.as_posix)
-        for name in ("training", "evaluation")
-    )
-    return (training, evaluation) if training and evaluation else None
+    def below(*parts: StrPath) -> list[Path]:
+        files = [file for part in parts for file in find_files(part, _may_hold_tasks)]
+        answers = set(map(_solutions_of, files))
+        return [file for file in files if file not in answers]
 
-
-def _held_out_files(path: StrPath, files: list[Path]) -> list[Path]:
-    both = halves(path)
-    return [file for part in both[1] for file in task_files(part)] if both else held_out_among(files)
+    if both := halves(path):
+        training, evaluation = both
+        files = below(training[0].parent) if whole else below(*training, *evaluation)
+    else:
+        files = below(path)
+    if not files:
+        raise DataError(
+            "there are no .json files here. Check the path: give ARC tasks or arrays.", place=path
+        )
+    return files, below(*evaluation) if both else held_out_among(files)
 
 
 def _may_hold_tasks(entry: Path) -> bool:
@@ -214,79 +198,71 @@ def _solutions_of(file: Path) -> Path | None:
     return file.with_name(f"{before}solutions{after}") if found else None
 
 
-def _refuse(error: DataError) -> None:
-    raise error from None
+def _read(
+    files: list[Path], held_files: list[Path], max_size: int, skipped: list[DataError] | None
+) -> list[tuple[str, Task, bool]]:
+    @contextlib.contextmanager
+    def skipping() -> Iterator[None]:
+        try:
+            yield
+        except DataError as error:
+            if skipped is None:
+                raise
+            skipped.append(error)
 
-
-def _read(files: list[Path], held_out: set[Path], max_size: int, reject: Reject) -> list[tuple[_Entry, Task]]:
-    good = []
+    found, held = [], set(held_files)
     with Progress("reading tasks", " files", len(files)) as bar:
         for file in files:
+            with skipping():
+                entries, answers = _entries(file), _answers(file)
+                is_description = file.name == "metadata.json" and len(files) > 1  # as RE-ARC has
+                if not entries and not is_description:
+                    hint = "Give the challenges file beside it." if "solutions" in file.name else _SHAPES
+                    raise DataError(f"this holds no ARC tasks. {hint}", place=file)
+                for name, raw, is_held_out in entries:
+                    with skipping():
+                        task = _task(raw, f"{file}, task {name}", max_size, answers.get(name))
+                        found.append((name, task, is_held_out or file in held))
             bar.update()
-            try:
-                entries = _entries(file, reject)
-            except DataError as error:
-                reject(error)
-                continue
-            is_description = file.name == "metadata.json" and len(files) > 1  # as RE-ARC has
-            if not entries and not is_description:
-                hint = "Give the challenges file beside it." if "solutions" in file.name else _SHAPES
-                reject(DataError(f"this holds no ARC tasks. {hint}", place=file))
-            for entry in entries:
-                try:
-                    task = _task(entry.raw, f"{file}, task {entry.name}", max_size, entry.answers)
-                    good.append((entry._replace(is_held_out=entry.is_held_out or file in held_out), task))
-                except DataError as error:
-                    reject(error)
-    return good
+    return found
 
 
-def _entries(file: Path, reject: Reject) -> list[_Entry]:
-    stem = _ENDING.sub("", file.name)
-    if _ROWS_FILE.fullmatch(file.name):
-        return _entries_by_row(file, stem, reject)
+def _answers(file: Path) -> dict[str, Any]:
+    solutions = _solutions_of(file)
+    answers = read_json(solutions) if solutions and solutions.exists() else {}
+    if not isinstance(answers, dict):
+        raise DataError("expected each task's id with a list of its test outputs.", place=solutions)
+    return answers
+
+
+def _entries(file: Path) -> list[_Raw]:
+    stem, by_row = _ENDING.sub("", file.name), bool(_ROWS_FILE.fullmatch(file.name))
     try:
-        raw = read_json(file)
+        raw: Any = None if by_row else read_json(file)
     except DataError as error:
         if "Extra data" not in error.problem:
             raise
-        return _entries_by_row(file, stem, reject)  # `datasets` calls such a file .json too
-    if isinstance(raw, list) and raw and all(map(_is_task, raw)):
-        return [_Entry(f"{stem}-{number}", task) for number, task in enumerate(raw, 1)]
+        by_row = True  # `datasets` calls such a file .json too
+    if by_row:
+        raw = [row.value for row in Records(file).read()]
+    if isinstance(raw, list) and any(map(_is_task, raw)):
+        ids = [_id_of(task) if by_row else None for task in raw]  # saved states pin the names of a list's
+        return [(name or f"{stem}-{at + 1}", raw[at], False) for at, name in enumerate(ids)]
+    if by_row and raw and all(map(_is_tasks_by_id, raw)):
+        return [(name, task, False) for row in raw for name, task in row.items()]
     if isinstance(raw, list) or _is_task(raw):
-        return [_Entry(stem, raw)]
+        return [(stem, raw, False)]
     if _is_tasks_by_id(raw):
-        solutions = _solutions_of(file)
-        answers = read_json(solutions) if solutions and solutions.exists() else {}
-        if not isinstance(answers, dict):
-            raise DataError("expected each task's id with a list of its test outputs.", place=solutions)
-        return [_Entry(name, task, answers.get(name)) for name, task in raw.items()]
+        return [(name, task, False) for name, task in raw.items()]
     # arckit's {split: {id: task}}. Beside a training split, every other is held out.
     splits = {split: tasks for split, tasks in fields_of(raw).items() if _is_tasks_by_id(tasks)}
     training = [split for split in splits if "train" in split] or list(splits)
-    return [
-        _Entry(name, task, is_held_out=split not in training)
-        for split, tasks in splits.items()
-        for name, task in tasks.items()
-    ]
+    return [(name, task, split not in training) for split in splits for name, task in splits[split].items()]
 
 
-def _entries_by_row(file: Path, stem: str, reject: Reject) -> list[_Entry]:
-    """A row is a task, a task under its id, or one of a bare list's pairs."""
-    records = Records(file, "skip")
-    rows = [(row.row + 1, row.value) for row in records.read()]
-    if records.skipped:
-        reject(DataError(f"{counted(records.skipped, 'row')} cannot be read: {records.first_skipped}"))
-    if _is_pairs(pairs := [raw for _, raw in rows]) and not _is_task(pairs[0]):
-        return [_Entry(stem, pairs)]
-    entries = []
-    for number, raw in rows:
-        if not _is_task(raw) and len(raw) == 1 and _is_tasks_by_id(raw):
-            entries.append(_Entry(*raw.popitem()))
-        else:
-            ids = [each for each in map(fields_of(raw).get, ("id", "task_id", "name")) if each is not None]
-            entries.append(_Entry(str(ids[0]) if ids else f"{stem}-{number}", raw))
-    return entries
+def _id_of(task: Any) -> str | None:
+    ids = map(fields_of(task).get, ("id", "task_id", "name"))
+    return next((str(each) for each in ids if each is not None), None)
 
 
 def fields_of(raw: Any, where: str = "") -> dict[str, Any]:
@@ -321,9 +297,7 @@ def _task(raw: Any, where: str, max_size: int, answers: Any = None) -> Task:
             raise DataError(f"{role!r} is not a list of pairs. {_SHAPES}", place=where)
         given = answers if role == "test" else None
         if given is not None and (not isinstance(given, list) or len(given) != len(written)):
-            raise DataError(
-                f"the solutions file must list {counted(len(written), 'test output')} for it.", place=where
-            )
+            raise DataError(f"the solutions file must list {len(written)} outputs for it.", place=where)
         for index, raw_pair in enumerate(written):
             place = f"{where}, {role} pair {index}"
             pair = fields_of(raw_pair, place)
@@ -342,12 +316,8 @@ def parse_grid(raw: Any, where: str, max_size: int = SIDE) -> np.ndarray:
     if not isinstance(raw, list) or not all(isinstance(row, list) for row in raw):
         raise DataError("not a grid. Write a list of rows, each a list of colours.", place=where)
     widths = sorted(set(map(len, raw)))
-    if len(widths) > 1:
-        raise DataError(
-            f"the grid is ragged, with rows of {some(widths)} cells. Make them equal.", place=where
-        )
-    if not any(widths):
-        raise DataError("the grid is empty. It needs at least one cell.", place=where)
+    if len(widths) != 1 or not widths[0]:
+        raise DataError("the grid is ragged or empty. Give it rows of one length.", place=where)
     if max(len(raw), widths[0]) > max_size:
         raise DataError(
             f"the grid is {len(raw)}×{widths[0]}, past the limit of {max_size} a side. "

@@ -209,7 +209,7 @@ class PuzzleInspector(PuzzlePanel):
         if self._selection:
             task = self._selection[0]
             self.variant.max, self.variant.value = self._catalog.count_variants(task) - 1, variant
-            titles += plots.titles(self._catalog.examples(task, self.variant.value))
+            titles += plots.titles(self._catalog.puzzle(task, self.variant.value).examples)
         if titles != list(self.pair.options):
             with self.pair.hold_sync():
                 self.pair.options, self.pair.value = titles, "all"
@@ -256,11 +256,11 @@ class PuzzleInspector(PuzzlePanel):
 
     def _draw_task(self) -> None:
         tasks = self._browser.on_page
-        pairs = [plots.grids(pair, self._kind) for pair in self._catalog.first_pairs(tasks.index.to_numpy())]
+        pairs = [plots.grids(self._catalog.first_pair(task), self._kind) for task in tasks.index]
         self._gallery.show(
             Sheet(list(map(plots.card, tasks["name"], pairs))), self._style, first=self._browser.first
         )
-        roles = self._catalog.explain_roles(self._selection[0]) if self._selection else ""
+        roles = self._catalog.puzzle(*self._selection[:2]).note if self._selection else ""
         self._heading.value = f'{escape(self._describe())}<div class="nbkit-muted">{escape(roles)}</div>'
         sheet = self._sheet()
         self._view.show(sheet, self._style, self._describe())
@@ -270,8 +270,7 @@ class PuzzleInspector(PuzzlePanel):
     def _sheet(self) -> Sheet:
         if not self._selection or self._shows_padding:
             return Sheet()
-        task, number, _ = self._selection
-        examples, variant = self._catalog.examples(task, number), self._catalog.variant(task, number)
+        examples, variant, _, _ = self._catalog.puzzle(*self._selection[:2])
         if self.tabs.selected_index == _MODEL:
             pick = (self._arrival and self._arrival[1]) or self._catalog.pick(*self._selection)
             item = self._catalog.item(pick, not self.sequence.value)
@@ -288,9 +287,9 @@ class PuzzleInspector(PuzzlePanel):
         if self._shows_padding:
             return "Padding, id 0: this row is past the last test, and has no cell in the loss."
         task, number, _ = self._selection
-        name, identifier = self._catalog.tasks.name.iloc[task], self._catalog.identifier(task, number)
-        text = f"{name}, variant {number:,} (the last is {self.variant.max:,}), id {identifier}"
-        return f"{text}: {plots.origin(self._catalog.variant(task, number))}" if self._kind == "arc" else text
+        name, puzzle = self._catalog.tasks.name.iloc[task], self._catalog.puzzle(task, number)
+        text = f"{name}, variant {number:,} (the last is {self.variant.max:,}), id {puzzle.id}"
+        return f"{text}: {plots.origin(puzzle.variant)}" if self._kind == "arc" else text
 
 
 class _AuditTab(w.VBox):

@@ -13,7 +13,7 @@ import traitlets
 from nbkit.core.errors import near_match
 from nbkit.core.files import StrPath
 from nbkit.plots import grids
-from nbkit.plots.grids import Block, Sheet, Style, Tile
+from nbkit.plots.grids import GAP, LARGEST_CELL, LETTER, MARGIN, RULED_CELL, Block, Sheet, Style, Tile
 from nbkit.plots.style import save_figure, sendable
 from nbkit.puzzles.arrays import array_folder
 from nbkit.puzzles.loader import PuzzleDataset
@@ -21,8 +21,7 @@ from nbkit.puzzles.split import PuzzlePaths, listed
 from nbkit.widgets.browser import Browser, Saver, checkbox
 from nbkit.widgets.panel import Panel, View, module
 
-_PIXELS = {"margin": grids.MARGIN, "gap": grids.GAP, "letter": grids.LETTER}
-_PIXELS |= {"largest": grids.LARGEST_CELL, "ruled": grids.RULED_CELL}
+_PIXELS = {"margin": MARGIN, "gap": GAP, "letter": LETTER, "largest": LARGEST_CELL, "ruled": RULED_CELL}
 
 
 class SheetView(View):
@@ -62,12 +61,8 @@ class PuzzlePanel(Panel):
         super().__init__()
         self._browser, self.search, self.index = browser, browser.search, browser.index
         self.digits, self.colour_blind = checkbox("digits"), checkbox("colour-blind palette")
-        self._gallery, self._view, self._heading = (
-            SheetView(browser, cards=True),
-            SheetView(browser),
-            w.HTML(),
-        )
-        self._kind = "arc"
+        self._gallery, self._view = SheetView(browser, cards=True), SheetView(browser)
+        self._heading, self._kind = w.HTML(), "arc"
 
     def save(self, path: StrPath) -> None:
         """Write what is on show to `path`, as a PNG, SVG or PDF by its ending."""

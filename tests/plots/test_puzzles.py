@@ -50,7 +50,7 @@ def test_svg_fills_each_cell_once_and_can_show_digits():
 
 def test_sudokus_show_their_digits_and_mazes_their_walls():
     def drawn(kind):
-        [example] = catalog(SAMPLES / "puzzles" / kind, output_mode="sequence").examples(0, 0)
+        [example] = catalog(SAMPLES / "puzzles" / kind, output_mode="sequence").puzzle(0, 0).examples
         return example, [
             ElementTree.fromstring(svg(Tile(grid), Style(kind))) for grid in sheets.grids(example, kind)
         ]
@@ -91,10 +91,9 @@ def test_every_real_puzzle_decodes_to_its_source_task(real_data, layout):
             train, test = sources[name]
             pairs = train if name in held_out and split == "train" else train + test
             for number in range(shown.count_variants(task)):
-                variant = shown.variant(task, number)
+                examples, variant, _, _ = shown.puzzle(task, number)
                 undone = [
-                    [(grid - 2).tolist() for grid in sheets.grids(each, "arc", variant)]
-                    for each in shown.examples(task, number)
+                    [(grid - 2).tolist() for grid in sheets.grids(each, "arc", variant)] for each in examples
                 ]
                 assert sorted(undone) == sorted([grid.tolist() for grid in pair] for pair in pairs)
                 checked += 1

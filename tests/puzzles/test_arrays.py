@@ -48,8 +48,8 @@ def test_a_declared_ignore_label_passes_through(tmp_path):
         ("puzzle_indices", lambda array: array[:-1], "must rise"),
         ("puzzle_indices", lambda array: np.insert(array, 1, 0), "index 1 is 0"),
         ("group_indices", lambda array: array + 1, "index 0 is 1"),
-        ("puzzle_identifiers", lambda array: array[1:], "one id for each"),
-        ("puzzle_identifiers", np.negative, "ids run from -"),
+        ("puzzle_identifiers", lambda array: array[1:], "for each of the"),
+        ("puzzle_identifiers", np.negative, "ids from -"),
     ],
 )
 def test_a_damaged_array_is_named(folder, field, change, cause):

@@ -233,7 +233,7 @@ def test_a_device_is_sent_compact_data_and_widens_it_as_the_cpu_does(options):
         ({"augment": 5}, "augment needs ARC JSON"),
         ({"demos": "mine"}, "demos must be"),
         ({"dataset_paths": []}, "no path"),
-        ({"dataset_paths": PUZZLES / "arrays/train"}, "is one split"),
+        ({"dataset_paths": PUZZLES / "arrays/train"}, "a folder of splits.*arrays.$"),
         ({"dataset_paths": [PUZZLES / "arrays", PUZZLES / "maze"]}, "differ in"),
     ],
 )

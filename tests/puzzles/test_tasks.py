@@ -170,12 +170,10 @@ def test_a_task_or_a_pair_a_line(tmp_path, name, rows, expected):
     assert loaded(tmp_path / name) == loaded(tmp_path) == expected
 
 
-def test_a_broken_line_is_named_or_skipped(tmp_path):
+def test_a_broken_line_is_named(tmp_path):
     (tmp_path / "t.jsonl").write_text(lines(TASK) + '{"train": [\n' + lines(OTHER))
     with pytest.raises(DataError, match=r"t\.jsonl, line 2"):
         load_tasks(tmp_path)
-    with pytest.warns(DataWarning, match="Skipped 1"):
-        assert loaded(tmp_path, on_bad_task="skip") == {"t-1": TASK, "t-3": OTHER}
 
 
 def test_a_folders_files_of_every_kind_are_read(tmp_path):

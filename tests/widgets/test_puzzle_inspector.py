@@ -94,7 +94,7 @@ def test_the_models_view_has_the_pairs_that_the_loader_draws(path, augment):
         inspector.step.value, inspector.row.value = step, row
         blocks = inspector._sheet().blocks
         fed = [*batch.train_out[row], batch.test_out[row]]
-        stored = inspector._catalog.examples(inspector.index.value - 1, inspector.variant.value)
+        stored = inspector._catalog.puzzle(inspector.index.value - 1, inspector.variant.value).examples
         for block, classes in zip(blocks, (grid.argmax(0).numpy() for grid in fed), strict=False):
             tokens = np.where(classes < 10, classes + 2, 0)
             assert np.array_equal(block.tiles[-1].tokens, tokens)
@@ -194,8 +194,8 @@ def test_it_says_where_the_loaders_roles_are_not_the_files():
     inspector = PuzzleInspector(
         {"a": task._replace(test=task.test[:1] * 3), "b": task}, held_out={"c": TASKS["crop-1"]}
     )
-    for inspector.index.value, said in [(1, "Of its 3 tests"), (3, "Its test is held out")]:
-        assert said in inspector._heading.value
+    for inspector.index.value, said in [(1, False), (3, True)]:
+        assert ("Its test is held out" in inspector._heading.value) == said
     inspector.split.value = "test"
     assert "held out" not in inspector._heading.value
 
@@ -215,7 +215,7 @@ def test_a_source_cell_is_linked_to_where_its_variant_puts_it():
     inspector = PuzzleInspector(dataset)
     inspector.tabs.selected_index = 1
     for inspector.variant.value in range(13):
-        colours = np.array(inspector._catalog.variant(0, inspector.variant.value).colours)
+        colours = np.array(inspector._catalog.puzzle(0, inspector.variant.value).variant.colours)
         source, _, fed, _ = inspector._sheet().blocks[0].tiles
         assert np.array_equal(corresponding(source, fed) - 2, colours[source.tokens - 2])
 
@@ -279,7 +279,7 @@ def test_a_wrong_path_to_compare_with_is_said_on_opening(tmp_path, name):
 def test_mistakes_show_in_the_panel(tmp_path):
     assert "no .json files" in PuzzleInspector(tmp_path)._section.messages.value
     shutil.copytree(PUZZLES / "sudoku", tmp_path / "sudoku")
-    assert "holds folders of arrays" in PuzzleInspector(tmp_path)._section.messages.value
+    assert "a folder of splits" in PuzzleInspector(tmp_path)._section.messages.value
     inspector = PuzzleInspector({"pairs": random_task(np.random.default_rng(0))["train"]})
     inspector.split.value = "test"
     assert "has test pairs" in inspector._section.messages.value and inspector.split.value == "train"

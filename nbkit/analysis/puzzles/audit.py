@@ -22,7 +22,6 @@ from nbkit.puzzles.split import (
     CHUNK,
     ArrayFolder,
     PuzzlePaths,
-    Split,
     all_ids,
     count_rows,
     holds_tests,
@@ -114,9 +113,8 @@ def check_puzzles(paths: PuzzlePaths) -> list[Finding]:
             findings += _list_shared(a.where if a is b else f"{a.where} and {b.where}", found)
     # A loader passes over the builds that lie beside ARC's halves, but they are there to be checked.
     roots = [local_path(path) for path in listed(paths) if not isinstance(path, Mapping) and halves(path)]
-    for build in (folder for root in roots for folder in sorted(root.iterdir()) if splits_of(folder)):
-        findings += check_puzzles(build)
-    return findings
+    builds = [folder for root in roots for folder in sorted(root.iterdir()) if splits_of(folder)]
+    return findings + [finding for build in builds for finding in check_puzzles(build)]
 
 
 def check_submission(path: StrPath, puzzles: Sequence[StrPath] = ()) -> list[Finding]:
@@ -144,7 +142,6 @@ def audit(paths: PuzzlePaths, max_size: int = SIDE, against: PuzzlePaths = ()) -
     """Check each path, then compare its tasks with themselves and with the others. `against` are held out."""
     findings: list[Finding] = []
     sets: list[TaskSet] = []
-    folders: list[ArrayFolder] = []
     given = [(path, False) for path in listed(paths)] + [(path, True) for path in listed(against)]
     for number, (path, is_against) in enumerate(given, 1):
         where = f"set {number} (in memory)" if isinstance(path, Mapping) else os.fspath(path)
@@ -155,10 +152,9 @@ def audit(paths: PuzzlePaths, max_size: int = SIDE, against: PuzzlePaths = ()) -
                 if folder := array_folder(path):
                     collection = ArrayFolder(folder)
                     findings.extend(_check_arrays(collection))
-                    folders.append(collection)
                     parts = _divide_arrays(collection) if collection.kind == "arc" else ()
                 else:
-                    parts = divide(path, max_size, errors.append)
+                    parts = divide(path, max_size, errors)
             except DataError as error:
                 errors.append(error)
         for tasks, is_half in zip(parts, (False, True), strict=False):
@@ -170,10 +166,6 @@ def audit(paths: PuzzlePaths, max_size: int = SIDE, against: PuzzlePaths = ()) -
         if more := len(errors[_MOST_LISTED:]):
             findings.append(Finding("error", where, f"and {more:,} more bad tasks"))
         findings += [Finding("warning", where, doubt) for doubt in doubts]
-    for first, second in itertools.combinations(folders, 2):
-        if collisions := len(np.intersect1d(first.used_ids, second.used_ids)):
-            text = f"{collisions:,} ids collide. PuzzleDataset offsets the later ones; other loaders may not."
-            findings.append(Finding("warning", f"{first.where} and {second.where}", text))
     shared = [each for a, b in itertools.combinations_with_replacement(sets, 2) for each in _compare(a, b)]
     return Audit(findings, sets, sorted(shared, key=lambda each: (LEAK, BETWEEN, REPEAT).index(each.kind)))
 
@@ -246,74 +238,44 @@ def _divide_arrays(folder: ArrayFolder) -> tuple[Tasks, Tasks]:
     return merge((name, task) for name, task in stored if name not in held_out), held_out
 
 
-def _check_arrays(collection: ArrayFolder) -> Iterator[Finding]:
-    for split in collection.splits:
-        opened = Split([collection], split, drop_leaks=False)
-        where = os.path.join(collection.where, split)
-        declared, actual = collection.metadata(split), opened.metadata
-        for key in ("total_groups", "total_puzzles"):
-            if declared.get(key, actual[key]) != actual[key]:
-                text = f"dataset.json gives {key} as {declared[key]}, but there are {actual[key]:,}"
-                yield Finding("warning", where, text)
-        for arrays, each in zip(collection.arrays_of(split), opened.sets, strict=True):
-            puzzles = int(arrays.groups[-1])
+def _check_arrays(folder: ArrayFolder) -> Iterator[Finding]:
+    """Opening checks the indices, and reading checks the vocabulary."""
+    for split in folder.splits:
+        for arrays in folder.arrays_of(split):
+            puzzles = arrays.groups[-1]
             sizes = f"{len(arrays.groups) - 1:,} groups, {puzzles:,} puzzles, {count_rows(arrays):,} examples"
-            yield Finding("info", arrays.where, f"{_layout(collection, arrays)}: {sizes}")
-            yield from _check_ids(collection, arrays, declared)
-            yield from _check_tokens(arrays, opened.kind == "arc", split)
-            alone = np.count_nonzero(~each.is_joined(np.arange(puzzles)))
-            if alone and holds_tests(split) and opened.kind == "arc" and declared.get("demos") != "own":
-                text = f"{alone:,} puzzles have no demos in the train split, and use their own pairs"
-                yield Finding("warning", arrays.where, text)
+            yield Finding("info", arrays.where, f"{folder.kind} arrays: {sizes}")
+            yield from _check_grids(arrays, folder.kind == "arc", split)
+            yield from _check_ids(folder, arrays, folder.metadata(split))
 
 
-def _layout(collection: ArrayFolder, arrays: MappedArrays) -> str:
-    if collection.kind != "arc":
-        return f"{collection.kind} arrays of {arrays.length} cells and {arrays.vocabulary} tokens"
-    if arrays.per_example:
-        return "ARC arrays in TOPAS's layout"
-    if not collection.names:
-        return "ARC arrays with one id a puzzle"
-    hrm = any(re.search(r"_t[0-7]_[0-9]{10}$", name) for name in collection.names[:1000])
-    return f"ARC arrays in {'HRM' if hrm else 'TRM'}'s layout"
-
-
-def _check_ids(
-    collection: ArrayFolder, arrays: MappedArrays, metadata: Mapping[str, Any]
-) -> Iterator[Finding]:
-    ids, declared = all_ids(arrays), metadata.get("num_puzzle_identifiers")
-    if declared is not None and ids.max() >= declared:
-        text = (
-            f"id {ids.max():,} is past the {declared:,} of num_puzzle_identifiers, so an embedding would fail"
-        )
-        yield Finding("error", arrays.where, text)
-    if collection.names and ids.max() >= len(collection.names):
-        yield Finding("error", arrays.where, f"id {ids.max():,} has no name in identifiers.json")
+def _check_ids(folder: ArrayFolder, arrays: MappedArrays, metadata: Mapping[str, Any]) -> Iterator[Finding]:
+    ids = all_ids(arrays)
+    limits = {
+        "num_puzzle_identifiers": metadata.get("num_puzzle_identifiers"),
+        "identifiers.json": len(folder.names),
+    }
+    for name, limit in limits.items():
+        if limit and ids.max() >= limit:
+            yield Finding("error", arrays.where, f"id {ids.max():,} is past the {limit:,} of {name}")
     if arrays.per_example:
         expected = np.repeat(ids, np.diff(arrays.starts(np.arange(len(ids) + 1))))
-        odd = np.flatnonzero(map_integers(arrays.files["puzzle_identifiers"], 1) != expected)
-        if odd.size:
-            text = f"the id changes within a puzzle, at {counted(odd.size, 'example')}: {some(odd)}"
-            yield Finding("error", arrays.where, text)
-    # Variants of one task may share an id by design, but two tasks must not.
+        if len(odd := np.flatnonzero(map_integers(arrays.files["puzzle_identifiers"], 1) != expected)):
+            yield Finding("error", arrays.where, f"the id changes within a puzzle, at examples {some(odd)}")
+    # Variants of one task may share an id by design, but two tasks must not, unless each test is a group.
     groups = np.repeat(np.arange(len(arrays.groups) - 1), np.diff(arrays.groups))
-    once_a_group = np.unique(groups << 32 | ids) & 0xFFFFFFFF  # the distinct (group, id), then their ids
-    distinct, counts = np.unique(once_a_group, return_counts=True)
-    shared = distinct[counts > 1]
-    if len(shared) and ids.any() and metadata.get("demos") != "own":  # there, each test is a group
-        yield Finding(
-            "warning", arrays.where, f"{len(shared):,} ids collide, each in several groups: {some(shared)}"
-        )
+    shared = pd.Series(groups).groupby(ids).nunique().loc[lambda counts: counts > 1].index
+    if len(shared) and ids.any() and metadata.get("demos") != "own":
+        yield Finding("warning", arrays.where, f"{len(shared):,} ids collide between groups: {some(shared)}")
 
 
-def _check_tokens(arrays: MappedArrays, arc: bool, split: str) -> Iterator[Finding]:
-    """Reading is what checks the vocabulary."""
+def _check_grids(arrays: MappedArrays, is_arc: bool, split: str) -> Iterator[Finding]:
     total, shifted, ragged = count_rows(arrays), 0, []
     with Progress("checking", " pairs", total) as bar:
         for start in range(0, total, CHUNK):
             rows = np.arange(start, min(start + CHUNK, total))
             pair = arrays.read(rows)
-            if arc:
+            if is_arc:
                 coloured = square(np.stack(pair)) >= BLACK
                 cells = coloured.sum(axis=(2, 3), dtype=np.int32)
                 # A label may be empty, as it is where the answer is not known. An input may not.
@@ -322,14 +284,10 @@ def _check_tokens(arrays: MappedArrays, arc: bool, split: str) -> Iterator[Findi
                 shifted += int(np.count_nonzero((cells[1] > 0) & ~coloured[1, :, 0, 0]))
             bar.update(len(rows))
     if ragged:
-        text = f"in {counted(len(ragged), 'example')} a grid is empty or no rectangle: {some(ragged)}"
-        yield Finding("error", arrays.where, text)
-    if shifted:
-        text = f"{shifted / total:.0%} of the targets are shifted from the top left, where "
-        if split == "train":
-            yield Finding("info", arrays.where, text + "TOPAS's own loader looks for the loss mask")
-        else:
-            yield Finding("warning", arrays.where, text + "TRM's evaluator crops them")
+        yield Finding("error", arrays.where, f"a grid is empty or no rectangle: {some(ragged)}")
+    if shifted and holds_tests(split):
+        text = f"{shifted:,} targets are shifted from the top left, where TRM's evaluator crops them"
+        yield Finding("warning", arrays.where, text)
 
 
 def _span(coloured: np.ndarray, axis: int) -> np.ndarray:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from nbkit.core.errors import counted
 from nbkit.core.order import ranges
 from nbkit.puzzles.grids import BLACK, COLOURS, Variant, from_channels, square
 from nbkit.puzzles.loader import NO_DEMO, Draws, Sampler
@@ -32,12 +31,21 @@ class Item(NamedTuple):
 
 
 class Pick(NamedTuple):
-    """What an item is made of. Its pairs are numbered as `Catalog.examples` lists them."""
+    """What an item is made of. Its pairs are numbered as `Puzzle.examples` lists them."""
 
     task: int
     variant: int
     target: int
     demos: tuple[int, ...] | None = None  # those drawn at random, slot by slot
+
+
+class Puzzle(NamedTuple):
+    """One variant of a task."""
+
+    examples: list[Example]  # as stored: the demos, then the tests
+    variant: Variant | None  # None if the arrays do not say how it was made
+    id: int
+    note: str  # why training's pairs may not be those of the task's file
 
 
 @dataclass
@@ -53,15 +61,13 @@ class Catalog:
         for first, each in zip(self._firsts, self.sampler.split.sets, strict=False):
             # Boards of one size have nothing to filter by, and a set may hold millions.
             puzzles = each.arrays.groups[:-1][: None if self.sampler.split.kind == "arc" else _MOST_BOARDS]
-            runs = [(*place, True) for place in each.demos(puzzles)] + [
-                (each.arrays, *each.tests(puzzles), False)
-            ]
+            runs = [(arrays, starts, counts, True) for arrays, starts, counts in each.demos(puzzles)]
+            runs.append((each.arrays, *each.tests(puzzles), False))
             for arrays, starts, counts, is_demo in runs:
                 if counts.any():
                     measured = pd.concat(_measure(arrays, ranges(starts, counts)), ignore_index=True)
-                    frames.append(
-                        measured.assign(task=first + np.arange(len(puzzles)).repeat(counts), demo=is_demo)
-                    )
+                    tasks = first + np.arange(len(puzzles)).repeat(counts)
+                    frames.append(measured.assign(task=tasks, demo=is_demo))
         return pd.concat(frames, ignore_index=True)
 
     @cached_property
@@ -88,55 +94,28 @@ class Catalog:
             }
         )
 
-    def explain_roles(self, task: int) -> str:
-        """Why the demos and tests that training has of a task may not be those of its file."""
-        (each, group), name = self._group(task), self.tasks.name.iloc[task]
-        if group in each.undrawn:
-            return f"Training never draws it, as it gives away a test of {each.leaks[name]}."
-        if self.sampler.split.name != "train" or not isinstance(each.collection, JsonTasks):
-            return ""
-        demos, tests = each.collection.tasks[name]
-        if name in each.collection.held_out or (tests and all(test.output is None for test in tests)):
-            return (
-                f"Its test is held out, so training takes its target from its {counted(len(demos), 'demo')}."
-            )
-        if self.sampler.draws_pairs:
-            return "Training draws the target and the demos from all its pairs."
-        return (
-            f"Of its {len(tests)} tests, training uses all but the last as demos." if len(tests) > 1 else ""
-        )
-
     def count_variants(self, task: int) -> int:
         each, group = self._group(task)
         return int(each.arrays.groups[group + 1] - each.arrays.groups[group])
 
-    def variant(self, task: int, number: int) -> Variant | None:
-        """None if the arrays do not say how the variant was made."""
-        each, puzzle = self._puzzle(task, number)
-        return each.collection.variants(each.arrays.ids(puzzle))[0]
+    def first_pair(self, task: int) -> Example:
+        each, puzzle = self._puzzle(task, 0)
+        return Example("demo", *(square(rows[0]) for rows in each.arrays.read(each.arrays.starts(puzzle))))
 
-    def identifier(self, task: int, number: int) -> int:
-        each, puzzle = self._puzzle(task, number)
-        return int(each.arrays.ids(puzzle)[0]) + each.offset
-
-    def first_pairs(self, tasks: np.ndarray) -> list[Example]:
-        """The first stored pair of each of some tasks, given in rising order."""
-        found: list[Example] = []
-        for first, each in zip(self._firsts, self.sampler.split.sets, strict=False):
-            groups = tasks[(tasks >= first) & (tasks < first + len(each.arrays.groups) - 1)] - first
-            rows = each.arrays.starts(each.arrays.groups[groups])
-            if len(rows):
-                found += map(Example, ["demo"] * len(rows), *map(square, each.arrays.read(rows)))
-        return found
-
-    def examples(self, task: int, number: int) -> list[Example]:
-        """Every pair of a variant as it is stored: the demos, then the tests."""
+    def puzzle(self, task: int, number: int) -> Puzzle:
         each, puzzle = self._puzzle(task, number)
         demos, tests = each.canvases(puzzle[0])
         roles = ["demo" if at < self.sampler.max_demos else "dropped" for at in range(len(demos))]
         roles += ["test"] * len(tests)
         pairs = zip(roles, demos + tests, strict=True)
-        return [Example("pair" if self.sampler.draws_pairs else role, *pair) for role, pair in pairs]
+        examples = [Example("pair" if self.sampler.draws_pairs else role, *pair) for role, pair in pairs]
+        name, ids, note = self.tasks.name.iloc[task], each.arrays.ids(puzzle), ""
+        if self._group(task)[1] in each.undrawn:
+            note = f"Training never draws it, as it gives away a test of {each.leaks[name]}."
+        elif isinstance(each.collection, JsonTasks) and self.sampler.split.name == "train":
+            is_held_out = name in each.collection.held_out
+            note = "Its test is held out, so training takes its target from its demos." if is_held_out else ""
+        return Puzzle(examples, each.collection.variants(ids)[0], int(ids[0]) + each.offset, note)
 
     def locate(self, step: int, row: int) -> Pick | None:
         """What the loader puts in a row of its `step`th batch. None for a row of padding."""
@@ -149,15 +128,12 @@ class Catalog:
 
     def pick(self, task: int, number: int, target: int | None) -> Pick:
         """An item that the loader could make of a variant, with that pair as its target if it can be one."""
-        each, puzzle = self._puzzle(task, number)
+        demos = self._count_demos(*self._puzzle(task, number))
         if not self.sampler.draws_pairs:
-            return Pick(task, number, max(target or 0, self._count_demos(each, puzzle)))
-        draws = replace(self.sampler, one_hot=True).draw_pairs(each, puzzle, keys=puzzle)
-        drawn = self._pick_of(draws, 0)
-        if target is None or drawn.demos is None:
-            return drawn
-        demos = tuple(drawn.target if demo == target else demo for demo in drawn.demos)
-        return drawn._replace(target=target, demos=demos)
+            return Pick(task, number, max(target or 0, demos))
+        target = demos if target is None else target
+        others = tuple(at for at in range(demos + 1) if at != target)
+        return Pick(task, number, target, others[: self.sampler.max_demos])
 
     def item(self, pick: Pick, one_hot: bool) -> Item:
         """Ask the loader for an item, and decode the tensors that it gives."""

@@ -2,6 +2,7 @@
 
 import os
 import re
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from nbkit.analysis.puzzles.votes import ATTEMPTS, KEYS, Attempts, Votes, evaluated, is_tensor_file
+from nbkit.analysis.puzzles.votes import ATTEMPTS, KEYS, Attempts, Votes, evaluated
 from nbkit.core.errors import DataError, counted, some, warn
 from nbkit.core.files import StrPath, matching, walk
 from nbkit.formats.text import open_text, read_json
@@ -91,15 +92,15 @@ def totals(tests: pd.DataFrame, shortfall: str = "") -> Score:
     shares = tests.groupby("task").right.mean()
     result = Score(float(shares.mean()), float(tests.right.mean()), float((shares == 1).mean()))
     missing = np.count_nonzero(~tests.attempted)
-    lacks = [shortfall, missing and f"{missing:,} of {len(tests):,} tests are missing, and count as wrong"]
-    result.incomplete = " ".join(f"{text}." for text in lacks if text)
+    absent = f"{missing:,} of {len(tests):,} tests are missing, and count as wrong" if missing else ""
+    result.incomplete = " ".join(f"{text}." for text in (shortfall, absent) if text)
     return result
 
 
 def is_submission(run: object) -> bool:
-    """As against predictions to vote on."""
+    """As against predictions to vote on. A file is told by content, since TRM's end in the rank's number."""
     if isinstance(run, str | os.PathLike):
-        return not any(map(is_tensor_file, matching(run)))
+        return not any(map(zipfile.is_zipfile, matching(run)))
     return isinstance(run, Mapping) and not any(key in run for key in KEYS["inputs"])
 
 
@@ -137,12 +138,9 @@ def read_attempts(submission: Submission, tasks: Tasks | None = None) -> Attempt
                 grids = [None, None]
             attempts[name, index] = grids
     if surplus:
-        entries_match = counted(len(surplus), "entry matches", "entries match")
-        warn(f"{where}: {entries_match} no test here, and will not be scored: {some(surplus)}.")
+        warn(f"{where}: no test here matches {counted(len(surplus), 'entry', 'entries')}: {some(surplus)}.")
     if absent:
-        warn(
-            f"{where}: {len(absent):,} of {len(attempts):,} tests are missing, so are wrong: {some(absent)}."
-        )
+        warn(f"{where}: {len(absent):,} of {len(attempts):,} tests are missing: {some(absent)}.")
     if broken:
         not_grids = counted(len(broken), "attempt is not a grid", "attempts are not grids")
         warn(f"{where}: {not_grids}, and will count as wrong. The first is {broken[0]}")
@@ -175,7 +173,7 @@ def _answers_in(folder: Path) -> list[Path]:
     ]
     if answers:
         return answers
-    saved = [file.name for file in files if is_tensor_file(file)]
+    saved = [file.name for file in files if zipfile.is_zipfile(file)]
     remedy = (
         f"It has {some(saved)}. If any of them holds predictions, give that file, or a glob for a file a "
         "rank. A checkpoint holds only weights, so run the model to get its predictions."

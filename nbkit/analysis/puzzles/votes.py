@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import pickle
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,7 +15,7 @@ import pandas as pd
 import torch
 
 from nbkit.core.errors import DataError, counted, some, warn
-from nbkit.core.files import StrPath, matching, reading, write_text
+from nbkit.core.files import StrPath, matching, write_text
 from nbkit.core.progress import Progress
 from nbkit.puzzles.grids import BLACK, VOCABULARY, Variant, box_of, decode, from_channels, square
 from nbkit.puzzles.loader import PuzzleDataset
@@ -26,7 +25,7 @@ from nbkit.puzzles.tasks import ANY_SIZE, Task, Tasks, merge, without_stand_ins
 Predictions = StrPath | Mapping[str, Any] | Iterable[Mapping[str, Any]] | Callable[[Any], Any]
 Test = tuple[str, int]  # a task, and which of its tests
 Attempts = dict[Test, list[np.ndarray | None]]
-Tally = dict[tuple[int, bytes], list[float]]  # by a grid's height and cells: its votes and their confidence
+Tally = dict[tuple[tuple[int, ...], bytes], list[float]]  # by a grid's shape and cells: votes, confidence
 
 ATTEMPTS = ("attempt_1", "attempt_2")
 # Our names, then those that TRM, HRM and a PuzzleBatch have for the same things.
@@ -36,8 +35,6 @@ KEYS = {
     "puzzle_id": ("puzzle_id", "puzzle_identifiers", "task_id"),
 }
 _HALTS = "q_halt_logits"
-_ZIP, _PICKLE = b"PK", b"\x80"  # how files begin: torch.save and np.savez both write a zip
-_HOW_TO_SAVE = "Save a dict of tensors with torch.save, or arrays of numbers with np.savez."
 _ROWS_AT_ONCE = 1024  # a file's logits may not fit in memory as floats
 
 
@@ -106,33 +103,25 @@ def vote(predictions: Predictions, puzzles: PuzzleDataset | PuzzlePaths) -> Vote
     tasks, sampler = evaluated(puzzles), puzzles.sampler
     tests = [(name, index) for name, task in tasks.items() for index in range(len(task.test))]
     tallies: dict[Test, Tally] = defaultdict(lambda: defaultdict(lambda: [0, 0.0]))
-    as_written = {}
-    seen = unmatched = empty = unbounded = 0
-    with Progress("voting", " predictions") as bar:
-        for inputs, outputs, ids, confidences in _rows(predictions, puzzles):
-            rows = np.flatnonzero(ids)  # padding has the blank id
-            for row, variant in zip(rows, sampler.split.variants(ids[rows]), strict=True):
-                box = box_of(inputs[row] >= BLACK)
-                question = variant.undo(decode(inputs[row], box.top, box.left))
-                grid = variant.undo(decode(outputs[row], box.top, box.left))
-                pairs = tasks[variant.task].test if variant.task in tasks else []
-                asked = [index for index, pair in enumerate(pairs) if np.array_equal(pair.input, question)]
-                seen, unmatched, empty = seen + 1, unmatched + (not asked), empty + (not grid.size)
-                unbounded += question.size < grid.size == sampler.split.length
-                for index in asked:
-                    tally = tallies[variant.task, index]
-                    if grid.size:
-                        tally[len(grid), grid.tobytes()][0] += 1
-                        tally[len(grid), grid.tobytes()][1] += confidences[row]
-                        if variant == Variant(variant.task):
-                            as_written[variant.task, index] = grid
-            bar.update(len(rows))
-    if not seen:
-        raise DataError("There are no predictions. A generator of them can be voted on only once.")
+    as_written, seen, unmatched, unbounded = {}, 0, 0, 0
+    for variant, question, grid, confidence in _answers(predictions, puzzles):
+        pairs = tasks[variant.task].test if variant.task in tasks else []
+        asked = [(variant.task, at) for at, pair in enumerate(pairs) if np.array_equal(pair.input, question)]
+        seen += 1
+        if not asked:
+            unmatched += 1
+        if question.size < grid.size == sampler.split.length:
+            unbounded += 1
+        for test in asked:
+            tally = tallies[test][grid.shape, grid.tobytes()]
+            tally[0] += 1
+            tally[1] += confidence
+            if grid.size and variant == Variant(variant.task):
+                as_written[test] = grid
     if unmatched == seen:
         raise DataError(
-            f"None of the {seen:,} predictions has the input of a test pair with its id. "
-            "Give the `puzzles` that the model was fed from."
+            f"There are no predictions for a test of these `puzzles`, among {seen:,}. Give those that the "
+            "model was fed from. A generator can be voted on only once."
         )
     wanted = sum(sampler.lengths) if sampler.evaluating else 0
     shortfall = f"There are only {seen:,} of the {wanted:,} predictions" if seen < wanted else ""
@@ -145,8 +134,6 @@ def vote(predictions: Predictions, puzzles: PuzzleDataset | PuzzlePaths) -> Vote
         warn(f"{shortfall} that the tests and their variants call for.")
     if unmatched:
         warn(f"{unmatched:,} of {seen:,} predictions answer no test of their task, and do not vote.")
-    if empty:
-        warn(f"{empty:,} of {seen:,} predictions have no colour at their grid's corner, and do not vote.")
     if unbounded > seen / 2:
         warn(
             f"{unbounded:,} of {seen:,} predictions fill the whole canvas. A grid ends where the model "
@@ -163,9 +150,8 @@ def evaluated(puzzles: PuzzleDataset | PuzzlePaths, held_out: PuzzlePaths = ()) 
     else:
         collections, demos = open_collections(puzzles, held_out, side=ANY_SIZE), "auto"
     parts = [each.tested if isinstance(each, JsonTasks) else tests_of(each, demos) for each in collections]
-    tested = merge(
-        (name, without_stand_ins(task)) for part in parts for name, task in part.items() if task.test
-    )
+    tasks = merge(item for part in parts for item in part.items())
+    tested = {name: without_stand_ins(task) for name, task in tasks.items() if task.test}
     if not tested:
         raise DataError("None of these `puzzles` has a test pair. Give the evaluation tasks.")
     return tested
@@ -188,16 +174,13 @@ def tests_of(collection: Collection, demos: str = "auto") -> dict[str, Task]:
 def as_submission(attempts: Attempts) -> dict[str, list[dict[str, list[list[int]]]]]:
     """Kaggle wants both attempts at every test, so one stands in for the other, or else a black cell."""
     submission: dict[str, list[dict[str, list[list[int]]]]] = {}
-    blank = []
-    for (name, index), grids in attempts.items():
-        made = [grid.tolist() for grid in grids if grid is not None]
-        if not made:
-            blank.append(f"{name} test {index}")
-            made = [[[0]]]
+    for (name, _), grids in attempts.items():
+        made = [grid.tolist() for grid in grids if grid is not None] or [[[0]]]
         submission.setdefault(name, []).append(dict(zip(ATTEMPTS, (made[0], made[-1]), strict=True)))
-    if blank:
-        tests_have = counted(len(blank), "test has", "tests have")
-        warn(f"{tests_have} no prediction, and will get one black cell: {some(blank)}.")
+    if blank := [
+        f"{name} test {at}" for (name, at), grids in attempts.items() if all(g is None for g in grids)
+    ]:
+        warn(f"{counted(len(blank), 'test')} with no prediction will get one black cell: {some(blank)}.")
     return submission
 
 
@@ -205,17 +188,24 @@ def write_submission(attempts: Attempts, path: StrPath) -> None:
     write_text(path, json.dumps(as_submission(attempts), separators=(",", ":")) + "\n")
 
 
-def is_tensor_file(path: Path) -> bool:
-    """Told by content, since TRM's files end in the rank's number."""
-    return path.is_file() and _first_bytes(path).startswith((_ZIP, _PICKLE))
-
-
 def _ranked(tally: Tally) -> list[tuple[np.ndarray, int]]:
+    """A prediction with no colour at its corner is no grid, and is not ranked."""
     best_first = sorted(tally.items(), key=lambda item: item[1], reverse=True)
     return [
-        (np.frombuffer(cells, np.uint8).reshape(height, -1), int(count))
-        for (height, cells), (count, _) in best_first
+        (np.ndarray(shape, np.uint8, cells), int(votes)) for (shape, cells), (votes, _) in best_first if cells
     ]
+
+
+def _answers(predictions: Predictions, puzzles: PuzzleDataset) -> Iterator[tuple[Any, ...]]:
+    """Each row's variant, its input and its prediction with that undone, and the model's confidence."""
+    with Progress("voting", " predictions") as bar:
+        for inputs, outputs, ids, confidences in _rows(predictions, puzzles):
+            rows = np.flatnonzero(ids)  # padding has the blank id
+            for row, variant in zip(rows, puzzles.sampler.split.variants(ids[rows]), strict=True):
+                top, left, _, _ = box_of(inputs[row] >= BLACK)
+                grids = (variant.undo(decode(canvas, top, left)) for canvas in (inputs[row], outputs[row]))
+                yield variant, *grids, confidences[row]
+            bar.update(len(rows))
 
 
 def _rows(predictions: Predictions, puzzles: PuzzleDataset) -> Iterator[tuple[np.ndarray, ...]]:
@@ -247,29 +237,19 @@ def _predict(model: Callable[[Any], Any], puzzles: PuzzleDataset) -> Iterator[di
             yield fields | (dict(output) if isinstance(output, Mapping) else {"predictions": output})
 
 
-def _first_bytes(path: Path) -> bytes:
-    with reading(path) as file:
-        return file.read(len(_ZIP))
-
-
 def _load(path: Path) -> Any:
     """Tensors and arrays only: a pickle of anything else could run code."""
-    if path.is_dir():
-        raise DataError("this is a folder. Give the file of predictions in it, or a glob for a file a rank.")
-    if _first_bytes(path) != _ZIP:
-        raise DataError(f"this is not a file of predictions that can be read safely. {_HOW_TO_SAVE}")
     try:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(path) as archive:  # which torch.save and np.savez both write
             is_npz = all(name.endswith(".npy") for name in archive.namelist())
         if is_npz:
             with np.load(path, allow_pickle=False) as arrays:
                 return dict(arrays)
         return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except Exception as error:  # a damaged archive fails in many ways
-        if isinstance(error, pickle.UnpicklingError) or "allow_pickle" in str(error):
-            raise DataError(f"this holds Python objects, which could run code. {_HOW_TO_SAVE}") from None
+    except Exception:  # a damaged archive fails in many ways
         raise DataError(
-            f"this is damaged, or is some other zip ({str(error)[:80]}). {_HOW_TO_SAVE}"
+            "this is damaged, or holds more than numbers and so could run code. Give a file that has a dict "
+            "of tensors from torch.save, or arrays from np.savez."
         ) from None
 
 

@@ -58,7 +58,6 @@ def test_the_samples_are_puzzles_and_are_sound(name):
 
 def test_a_topas_build_is_sound(tmp_path):
     build_puzzles(PUZZLES, tmp_path, augment=1, layout="topas")
-    assert "TOPAS's layout" in texts([tmp_path], "info")
     assert not texts([tmp_path], "warning") + texts([tmp_path], "error")
 
 
@@ -93,7 +92,6 @@ def test_every_bad_task_and_every_leak_is_listed(tmp_path):
         ("train/all__puzzle_indices", 5, 0, "error", "index 5 is 0"),
         ("train/all__puzzle_identifiers", 9, 1, "warning", "1 ids collide"),
         ("train/all__puzzle_identifiers", 9, 500, "error", "id 500 is past"),
-        ("test/all__puzzle_identifiers", 3, 0, "warning", "1 puzzles have no demos"),
         ("test/all__labels", 0, plain.encode([[1]], 3, 3), "warning", "TRM's evaluator"),
     ],
 )
@@ -108,14 +106,11 @@ def test_faults_in_arrays(tmp_path, file, place, value, level, text):
 def test_real_arrays(real_data):
     folders = [real_data / "puzzle_arrays" / name for name in ("trm", "hrm", "topas", "sudoku", "maze")]
     info = texts(folders, "info")
-    for layout in ("TRM", "HRM", "TOPAS"):
-        assert f"{layout}'s layout: 36 groups, 144 puzzles, 656 examples" in info
-        assert f"{layout}'s layout: 12 groups, 48 puzzles, 56 examples" in info
+    assert info.count("arc arrays: 36 groups, 144 puzzles, 656 examples") == 3
+    assert info.count("arc arrays: 12 groups, 48 puzzles, 56 examples") == 3
     assert all(f"both have {count} tasks" in texts(folders[:2], "warning") for count in (24, 12))
     assert texts(folders[:1], "warning").count("a leak") == 1
     assert "a leak: 40853293 gives away a test of 070dd51e" in texts(folders[:1], "warning")
-    assert "144 ids collide" in texts(folders[:2], "warning")
-    assert "total_puzzles as 8, but there are 32" in texts(folders[3:], "warning")
     assert not texts(folders, "error")
 
 

@@ -39,7 +39,7 @@ def test_the_three_totals_each_on_their_own(submission, expected):
 def test_what_cannot_be_scored_is_said():
     with pytest.warns(DataWarning, match="1 attempt is not a grid"):
         assert score(RIGHT | {"b": [attempts([[2], []])]}, TASKS).solved == 0.5
-    with pytest.warns(DataWarning, match="2 entries .*: c, b test 1"):
+    with pytest.warns(DataWarning, match="2 entries: c, b test 1"):
         assert score(RIGHT | {"b": RIGHT["b"] * 2, "c": []}, TASKS).solved == 1
     with pytest.warns(DataWarning, match="2 of 3 tests are missing.*: a test 1, b test 0"):
         partial = score({"a": RIGHT["a"][:1]}, TASKS)

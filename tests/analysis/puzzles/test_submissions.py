@@ -25,7 +25,7 @@ def test_arc_prizes_folder_of_answers(answers):
     write_json(answers / "a.json", [entry(ONE["output"]), entry(TWO["output"])])
     assert score(answers, TASKS) == (1, 1, 1)
     write_json(answers / "a.json", [entry(TWO["output"], 1.0)])
-    with pytest.warns(DataWarning, match="missing, so are wrong: a test 0"):
+    with pytest.warns(DataWarning, match="missing: a test 0"):
         assert score(answers, TASKS).per_task == 0.75
     write_json(answers / "a.json", [entry("I cannot tell."), entry(TWO["output"], 1)])
     with pytest.warns(DataWarning, match="1 attempt is not a grid"):
