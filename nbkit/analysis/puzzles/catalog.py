@@ -62,7 +62,8 @@ class Catalog:
             # Boards of one size have nothing to filter by, and a set may hold millions.
             puzzles = each.arrays.groups[:-1][: None if self.sampler.split.kind == "arc" else _MOST_BOARDS]
             runs = [(arrays, starts, counts, True) for arrays, starts, counts in each.demos(puzzles)]
-            runs.append((each.arrays, *each.tests(puzzles), False))
+            starts, counts = each.tests(puzzles)
+            runs.append((each.arrays, starts, counts, False))
             for arrays, starts, counts, is_demo in runs:
                 if counts.any():
                     measured = pd.concat(_measure(arrays, ranges(starts, counts)), ignore_index=True)
