@@ -21,6 +21,7 @@ from nbkit.formats.records import BadRow, Record
 from nbkit.prompts.dataset import RLJSONLDataset
 from nbkit.prompts.render import Prompt
 from nbkit.prompts.save import MIXED, clear_of, content_for_trainer, with_answer
+from nbkit.runtime.device import map_tensors
 from nbkit.runtime.ranks import group_size
 from nbkit.runtime.trainer import save_state, saved_state
 
@@ -162,7 +163,8 @@ class _Feed:
         """On another number of ranks there are none, so the trainer generates again for the same prompts."""
         path = self._rollouts_in(folder)
         if path.exists():
-            self._trainer._buffered_inputs = torch.load(path, self._trainer.args.device, weights_only=True)
+            rollouts, device = torch.load(path, "cpu", weights_only=True), self._trainer.args.device
+            self._trainer._buffered_inputs = map_tensors(rollouts, lambda tensor: tensor.to(device))
 
     def _rollouts_in(self, folder: str) -> Path:
         args = self._trainer.args

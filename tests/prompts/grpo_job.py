@@ -56,6 +56,10 @@ def prepare(folder, on_reward=lambda index: None, **settings):
 def main(folder):
     """Three prompts at a time over two ranks, so that a group spans them. Each excludes one of its own."""
     torch.accelerator.empty_cache = lambda: None  # accelerate empties an accelerator's even under use_cpu
+    # On several CPU ranks, transformers loads its optimiser to "cpu:0", which torch does not know.
+    torch.serialization.register_package(
+        0, lambda _: None, lambda stored, at: stored if at == "cpu:0" else None
+    )
     dataset, seen = nbkit.RLJSONLDataset(SUMS, TOKENIZER, 32), {}
     for name, checkpoint in {"whole": None, "resumed": folder / "whole/checkpoint-3"}.items():
         loader = nbkit.PromptLoader(dataset, 3, rank=0, world_size=1)
