@@ -17,7 +17,7 @@ from torch.utils.data import Dataset, get_worker_info
 
 from nbkit.core.errors import DataError, check_choice, check_int, some, warn
 from nbkit.core.files import StrPath
-from nbkit.formats.fields import Field, content_of, name_of
+from nbkit.formats.fields import Field, Location, content_of, name_of
 from nbkit.formats.records import BadRow, Record
 from nbkit.prompts.index import Paths, Row, Rows
 from nbkit.prompts.render import Prompt, Renderer
@@ -277,40 +277,34 @@ class RLJSONLDataset(Dataset[dict[str, torch.Tensor]]):
         return {"input_ids": torch.from_numpy(padded), "attention_mask": torch.from_numpy(mask)}
 
     def _in_order(self, index: int) -> Prompt | None:
-        """The prompt, if it is in the chunk at hand or begins the next chunk of a reading in order."""
-        ahead, size, total = self._ahead, self._chunk_size, len(self)
-        if ahead.pid != os.getpid() or self._rows.files[self._rows.owners(index)].has_changed():
-            ahead = self._ahead = _ReadAhead()
-        start = index - index % size
-        if start != ahead.start and (index == start == ahead.next_index or total <= size):
-            chunks = ahead.later if start == ahead.start + size else None
-            ahead = self._ahead = _ReadAhead()  # an interrupt below must not leave a dead generator behind
-            plan = (np.arange(first, min(first + size, total)) for first in range(start, total, size))
+        """The prompt, if it is the next of a reading in order. One begins at the start of a chunk."""
+        ahead, self._ahead = self._ahead, _ReadAhead(index + 1)  # so an error leaves no dead generator
+        if (index, os.getpid()) != (ahead.index, ahead.pid):
+            return None
+        if ahead.prompts is None and index % self._chunk_size == 0:
             # Of a copy, or the threads would keep alive the dataset whose end stops them.
-            chunks = chunks or copy.copy(self)._chunks(
-                plan, background=total > size and not get_worker_info()
-            )
-            try:
-                chunk = next(chunks)
-            except DataError:  # a bad row must fail alone, so this chunk is read a row at a time
-                ahead.start = start
-            else:
-                ahead.start, ahead.prompts = start, chunk.prompts
-                ahead.later = chunks if start + size < total else None
-                self._tally(chunk)
-        ahead.next_index = index + 1
-        return ahead.prompts[index - start] if start == ahead.start and ahead.prompts else None
+            ahead.prompts = copy.copy(self)._prompts_from(index)
+        if ahead.prompts is None or self._rows.files[self._rows.owners(index)].has_changed():
+            return None
+        try:
+            prompt = next(ahead.prompts)
+        except DataError:  # a bad row must fail alone, so this chunk is read a row at a time
+            return None
+        self._ahead.prompts = ahead.prompts if index + 1 < len(self) else None
+        return prompt
+
+    def _prompts_from(self, start: int) -> Iterator[Prompt]:
+        size, total = self._chunk_size, len(self)
+        plan = (np.arange(first, min(first + size, total)) for first in range(start, total, size))
+        for chunk in self._chunks(plan, background=total > size and not get_worker_info()):
+            self._tally(chunk)
+            yield from chunk.prompts
 
     def _tally(self, chunk: Chunk) -> None:
         """Count the chunk as read, and warn of each kind of note the first time that one is met."""
         self._flags["read"][chunk.indices] = True
-        noted = [
-            (index, prompt)
-            for index, prompt in zip(chunk.indices, chunk.prompts, strict=True)
-            if prompt.notes
-        ]
         firsts: dict[str, tuple[int, str]] = {}
-        for index, prompt in noted:
+        for index, prompt in zip(chunk.indices.tolist(), chunk.prompts, strict=True):
             for kind, note in prompt.notes.items():
                 if kind not in self._flags:
                     firsts[kind] = index, note
@@ -351,17 +345,16 @@ class RLJSONLDataset(Dataset[dict[str, torch.Tensor]]):
                 "trained on held-out data. To go on all the same, give paths= as a sorted list of every file."
             )
         if self._overlong is None and saved["overlong"] in OVERLONG and saved["overlong"] != now["overlong"]:
-            side = f' and truncation_side="{saved["truncation_side"]}"' * (
-                saved["truncation_side"] != self._side
-            )
+            side = saved["truncation_side"]
+            and_side = "" if side == self._side else f' and truncation_side="{side}"'
             raise DataError(
                 "This state's run treated overlong prompts in another way than this dataset does. To go on "
-                f'with it, give the dataset overlong="{saved["overlong"]}"{side}.'
+                f'with it, give the dataset overlong="{saved["overlong"]}"{and_side}.'
             )
         check_fingerprint(saved, now)
 
     def _usual_field(self) -> str | None:
-        row, used = self._rows[0], []  # type: ignore[var-annotated]
+        row, used = self._rows[0], list[Location]()
         try:
             content_of(row.record(), None, row.file.unit, used)
         except BadRow:
@@ -387,12 +380,11 @@ class RLJSONLDataset(Dataset[dict[str, torch.Tensor]]):
 
 
 class _ReadAhead:
-    """Where a reading in order stands. Dropping it ends the threads of its later chunks."""
+    """The index that a reading in order comes to next. Dropping it ends the threads of its prompts."""
 
-    def __init__(self) -> None:
-        self.pid, self.next_index = os.getpid(), 0
-        self.start, self.prompts = -1, list[Prompt]()  # of the chunk at hand
-        self.later: Iterator[Chunk] | None = None
+    def __init__(self, index: int = 0) -> None:
+        self.index, self.pid = index, os.getpid()
+        self.prompts: Iterator[Prompt] | None = None
 
 
 def choose_overlong(overlong: str | None, truncation_side: str | None) -> str | None:

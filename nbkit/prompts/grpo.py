@@ -53,9 +53,8 @@ def feed_grpo(trainer: Any, loader: "PromptLoader", eval_loader: "PromptLoader |
     trainer.add_callback(KeepPlace())
     trainer.get_train_dataloader = feed.dataloader
     _before(trainer, "_save_checkpoint", feed.save_place)
-    _before(
-        trainer, "_save_rng_state", feed.save_rollouts
-    )  # each rank calls these with the checkpoint's folder
+    # Each rank calls these two with the checkpoint's folder.
+    _before(trainer, "_save_rng_state", feed.save_rollouts)
     _before(trainer, "_load_rng_state", feed.load_rollouts)
     _generate_from_our_ids(trainer)
     if eval_loader is not None:
@@ -99,10 +98,10 @@ class _Examples:
 
 
 def _fields(prompt: Prompt) -> Record:
-    others = {
-        key: value for key, value in prompt.record.items() if (key,) not in prompt.used or key != "prompt"
-    }
-    return clear_of(with_answer(others, prompt), _RESERVED)
+    fields = with_answer(prompt.record, prompt)
+    if ("prompt",) in prompt.used:
+        del fields["prompt"]
+    return clear_of(fields, _RESERVED)
 
 
 class _Feed:
@@ -112,11 +111,9 @@ class _Feed:
         args = trainer.args
         self._trainer, self._loader = trainer, loader
         together = trainer.get_tp_size() * trainer.get_cp_size()  # these neighbours work on the same rows
-        ranks, size = (
-            args.world_size // together,
-            args.per_device_train_batch_size * args.steps_per_generation,
-        )
-        self._own = slice(first := args.process_index // together * size, first + size)
+        size = args.per_device_train_batch_size * args.steps_per_generation
+        rank, ranks = args.process_index // together, args.world_size // together
+        self._own = slice(rank * size, (rank + 1) * size)
         _check_sizes(loader, trainer.num_generations, size, ranks)
         self._examples = _Examples(trainer, loader.dataset)
         self._repeats = args.steps_per_generation * trainer.num_iterations
@@ -175,11 +172,8 @@ class _Feed:
         self._share_exclusions()
         loader = self._loader
         loader._check_open()
-        (epoch, step), sampler, size = (
-            loader._next_step(),
-            loader._stream.sampler,
-            loader._stream.shuffle.global_batch,
-        )
+        (epoch, step), sampler = loader._next_step(), loader._stream.sampler
+        size = loader._stream.shuffle.global_batch
         [prompts] = sampler.draw(epoch, [(step - sampler.extent(epoch)[0]) * size + np.arange(size)])
         if any(other != prompts.tolist() for other in _from_every_rank(prompts.tolist())):
             raise ValueError(
@@ -240,12 +234,11 @@ def _stop_at_end_of_turn(trainer: Any, dataset: RLJSONLDataset) -> None:
     token = get_chat_template_end_of_turn_token_id(
         trainer.processing_class, template if isinstance(template, str) else None
     )
-    generators = getattr(trainer, "generation_config", None), getattr(trainer, "vllm_generation", None)
-    stops = [
-        trainer.eos_token_ids,
-        getattr(generators[0], "eos_token_id", None),
-        getattr(generators[1], "generation_kwargs", {}).get("stop_token_ids"),
-    ]
+    stops = [trainer.eos_token_ids]
+    if trainer.use_vllm:
+        stops.append(trainer.vllm_generation.generation_kwargs.get("stop_token_ids"))
+    else:
+        stops.append(trainer.generation_config.eos_token_id)
     for ids in stops:
         if isinstance(ids, list) and token is not None and token not in ids:
             ids.append(token)

@@ -61,26 +61,13 @@ class PromptStream(Stream):
         return first_step - (-draws // self.shuffle.global_batch)
 
     def batches(self, epoch: int, positions: range) -> Iterator[Compact]:
-        size = self.shuffle.global_batch // self.world_size  # only an epoch's last batch is shorter
-        steps_in_chunk = max(1, self.dataset._chunk_size // size)
+        steps_in_chunk = max(1, self.dataset._chunk_size * self.world_size // self.shuffle.global_batch)
         # A later epoch is begun ahead and may never be asked for, and one change is often followed by
         # another. So those start a batch at a time, and whole chunks are not made only to be thrown away.
         wary = min(_WARY_STEPS, steps_in_chunk) if epoch or isinstance(self.sampler, Schedule) else 0
         background = self.background and not get_worker_info()
-        for steps, run, ahead in (
-            (positions[:wary], 1, False),
-            (positions[wary:], steps_in_chunk, background),
-        ):
-            draws = (
-                self._own_draws(epoch, steps[first : first + run]) for first in range(0, len(steps), run)
-            )
-            for chunk in self.dataset._chunks(self.sampler.draw(epoch, draws), ahead):
-                for start in range(0, len(chunk.indices), size):
-                    part = slice(start, start + size)
-                    batch = self._compact(chunk.indices[part], chunk.prompts[part])
-                    if start == 0:  # a chunk that was only prefetched is not counted
-                        batch.on_taken = partial(self.dataset._tally, chunk)
-                    yield batch
+        yield from self._batches(epoch, positions[:wary], 1, background=False)
+        yield from self._batches(epoch, positions[wary:], steps_in_chunk, background)
 
     def fingerprint(self) -> dict[str, Any]:
         """Saved states hold these keys, as worded."""
@@ -99,11 +86,9 @@ class PromptStream(Stream):
         }
 
     def state(self, position: int) -> dict[str, Any]:
-        return (
-            {"format": 1}
-            if self.sampler is self.shuffle
-            else {"format": 2, "schedule": self.schedule().state()}
-        )
+        if isinstance(self.sampler, Schedule):
+            return {"format": 2, "schedule": self.sampler.state()}
+        return {"format": 1}
 
     def resumed(self, state: Mapping[str, Any]) -> Self:
         # The dataset has had its say on its own part.
@@ -113,12 +98,25 @@ class PromptStream(Stream):
         groups = self.groups
         return replace(self, sampler=load_schedule(state, self.shuffle, groups.of_prompt, len(groups.names)))
 
-    def schedule(self, *place: int) -> Schedule:
-        """What is in force, as a schedule. Given an epoch and a step, it is the one that starts there."""
+    def schedule(self, epoch: int, step: int) -> Schedule:
+        """What is in force, as a schedule that starts at that step."""
         if isinstance(self.sampler, Schedule):
-            return self.sampler.from_step(*place) if place else self.sampler
-        schedule = self.shuffle.from_step(*place)
+            return self.sampler.from_step(epoch, step)
+        schedule = self.shuffle.from_step(epoch, step)
         return schedule if self.shares is None else schedule.weighted(self.groups.of_prompt, self.shares)
+
+    def _batches(self, epoch: int, steps: range, steps_in_chunk: int, background: bool) -> Iterator[Compact]:
+        size = self.shuffle.global_batch // self.world_size  # only an epoch's last batch is shorter
+        runs = (steps[first : first + steps_in_chunk] for first in range(0, len(steps), steps_in_chunk))
+        plan = self.sampler.draw(epoch, (self._own_draws(epoch, run) for run in runs))
+        for chunk in self.dataset._chunks(plan, background):
+            for start in range(0, len(chunk.indices), size):
+                batch = self._compact(
+                    chunk.indices[start : start + size], chunk.prompts[start : start + size]
+                )
+                if start == 0:  # a chunk that was only prefetched is not counted
+                    batch.on_taken = partial(self.dataset._tally, chunk)
+                yield batch
 
     def _own_draws(self, epoch: int, steps: range) -> np.ndarray:
         """This rank's share of those steps, as positions among the draws that the sampler knows of."""
