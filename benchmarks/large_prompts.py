@@ -3,7 +3,7 @@
 Then the cost of a step, and the size of the state, when a prompt is excluded after every step. Then
 the opening of chats with answers, each of which must be measured against the limit.
 
-    python -m benchmarks.large_prompts [--rows 2000000] [--tokenizer NAME] [--folder DIR]
+    python -m benchmarks.large_prompts [--rows 1000000] [--tokenizer NAME] [--folder DIR]
 
 The file, 500 bytes a row, is made from the sample prompts in a temporary folder and deleted afterwards.
 """
@@ -80,7 +80,7 @@ def open_chats(path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=2_000_000)
+    parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--tokenizer", default="openai-community/gpt2")
     parser.add_argument("--folder", help="where to put the file for the time being")
     args = parser.parse_args()

@@ -3,9 +3,8 @@
 import copy
 import hashlib
 import operator
-import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,19 +12,19 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, get_worker_info
+from torch.utils.data import Dataset
 
 from nbkit.core.errors import DataError, check_choice, check_int, some, warn
 from nbkit.core.files import StrPath
-from nbkit.formats.fields import Field, Location, content_of, name_of
-from nbkit.formats.records import BadRow, Record
-from nbkit.prompts.index import Paths, Row, Rows
+from nbkit.core.names import fold
+from nbkit.formats.fields import FIELDS, Field
+from nbkit.formats.records import Record
+from nbkit.prompts.index import Paths, Rows
 from nbkit.prompts.render import Prompt, Renderer
 from nbkit.prompts.save import save
-from nbkit.prompts.screen import Screen
+from nbkit.prompts.screen import screen
 from nbkit.prompts.truncate import SIDES, truncate
 from nbkit.runtime.loader import check_fingerprint
-from nbkit.runtime.prefetch import Prefetcher
 
 OVERLONG = ("truncate", "drop", "error")
 _WARNINGS = {  # by the kind of a prompt's note
@@ -48,8 +47,7 @@ class RLJSONLDataset(Dataset[dict[str, torch.Tensor]]):
         dataset = RLJSONLDataset("train.jsonl", "Qwen/Qwen3-0.6B", 512, as_chat=True)
         dataset[0]["input_ids"], dataset.record(0)["answer"]
 
-    Read in order, it tokenises `chunk_size` rows at a time, and the next chunk in the background. Read
-    in any other order, it tokenises only the rows asked for.
+    Read in order, it tokenises `chunk_size` rows at a time, and in any other order only those asked for.
 
     Args:
         paths: A file, a folder, a glob, or a list of those. A file is JSONL, a JSON array, CSV, TSV,
@@ -72,11 +70,10 @@ class RLJSONLDataset(Dataset[dict[str, torch.Tensor]]):
         chat_template: Jinja text or a file, in place of the tokenizer's template.
         template_options: Passed to the template, such as {"enable_thinking": False}.
         chunk_size: Rows tokenised at a time, or fewer if they come to over 8 MiB.
-
-    Attributes:
-        pad_token_id: The tokenizer's pad token, or else its EOS. Pass it to `generate`.
-        paths: The files, in the order of their rows. Rows in memory go by <list> or <Dataset>.
     """
+
+    _at_hand: dict[int, Prompt]  # the chunk that is being read in order
+    _next_index: int
 
     def __init__(
         self,
@@ -111,25 +108,27 @@ class RLJSONLDataset(Dataset[dict[str, torch.Tensor]]):
         )
         rows = paths if isinstance(paths, Rows) else Rows(paths)
         self._chunk_size = rows.chunk_size(chunk_size)
-        screen = Screen(rows, self._renderer, self._limit, self._overlong, on_bad_line)
-        self._left_out = {"dropped": len(screen.long), "bad_lines": len(screen.bad)}
-        if screen.long or screen.bad:
-            rows = rows.select(np.delete(np.arange(len(rows)), screen.long + screen.bad))
+        out = screen(rows, self._renderer, self._limit, self._overlong, skips=on_bad_line == "skip")
+        self._left_out = {"dropped": len(out.long), "bad_lines": len(out.bad)}
+        if out.long or out.bad:
+            rows = rows.select(np.delete(np.arange(len(rows)), out.long + out.bad))
         self._selection: np.ndarray | None = None  # what `select` chose among the rows that were kept
-        self._closed = False
         self._begin(rows)
 
     @property
     def max_seq_length(self) -> int:
+        """The most tokens in a prompt."""
         return self._limit
 
     @property
     def pad_token_id(self) -> int:
+        """The tokenizer's pad token, or else its EOS. Pass it to `generate`."""
         tokenizer = self._renderer.tokenizer
         return next(pad for pad in (tokenizer.pad_id, tokenizer.eos_id, 0) if pad is not None)
 
     @property
     def paths(self) -> list[Path]:
+        """The files, in the order of their rows. Rows in memory go by <list> or <Dataset>."""
         return [Path(file.name) for file in self._rows.files]
 
     @property
@@ -139,7 +138,7 @@ class RLJSONLDataset(Dataset[dict[str, torch.Tensor]]):
 
     def record(self, index: int) -> Record:
         """The row of prompt number `index` as it was written, ground truth included."""
-        return self._record(self._rows[self._checked(index)])
+        return self._rows[self._checked(index)].record()
 
     def origin(self, index: int) -> tuple[Path, int]:
         """The file of prompt number `index`, and its row there, from 0.
@@ -157,10 +156,8 @@ class RLJSONLDataset(Dataset[dict[str, torch.Tensor]]):
         `indices` are the prompts' numbers in the order wanted, a bool for each prompt, or a function that
         says of a record whether to keep it.
         """
-        self._check_open()
         if callable(indices):
-            records = map(self._record, self._rows.each("Selecting prompts"))
-            indices = [bool(indices(record)) for record in records]
+            indices = [bool(indices(row.record())) for row in self._rows.each("Selecting prompts")]
         chosen = prompt_numbers(indices, len(self), selecting=True)
         if not chosen.size:
             raise ValueError(f"this selects none of the {len(self):,} prompts, and a dataset needs one")
@@ -182,7 +179,6 @@ class RLJSONLDataset(Dataset[dict[str, torch.Tensor]]):
             layout: "trl" has the columns `prompt`, `index` and the row's others. "verl" has `prompt`,
                 `data_source`, `reward_model` and `extra_info`.
         """
-        self._check_open()
         save(self, path, layout)
 
     def __len__(self) -> int:
@@ -194,18 +190,16 @@ class RLJSONLDataset(Dataset[dict[str, torch.Tensor]]):
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, torch.Tensor]]:
         """A DataLoader asks for a whole batch through this."""
         wanted = [self._checked(index) for index in indices]
-        found = {index: prompt for index in wanted if (prompt := self._in_order(index))}
-        missing = [index for index in wanted if index not in found]
-        if missing:
-            chunk = self._chunk(np.array(missing))
-            self._tally(chunk)
-            found |= zip(missing, chunk.prompts, strict=True)
-        return [self._padded(found[index].ids) for index in wanted]
+        start = wanted[0]
+        if start == self._next_index and start not in self._at_hand and start % self._chunk_size == 0:
+            self._at_hand = self._prompts(range(start, min(start + self._chunk_size, len(self))))
+        self._next_index = wanted[-1] + 1
+        others = self._prompts([index for index in wanted if index not in self._at_hand])
+        return [self._padded((others.get(index) or self._at_hand[index]).ids) for index in wanted]
 
     def close(self) -> None:
-        """End the background threads. The dataset cannot be read afterwards."""
-        self._closed = True
-        self._ahead = _ReadAhead()
+        """Let go of the chunk at hand. A dataset holds no file or thread open."""
+        self._at_hand = {}
 
     def __enter__(self) -> Self:
         return self
@@ -213,40 +207,25 @@ class RLJSONLDataset(Dataset[dict[str, torch.Tensor]]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_ahead": _ReadAhead()}
-
     def _begin(self, rows: Rows) -> None:
-        self._rows, self._ahead = rows, _ReadAhead()
+        self._rows, self._next_index, self._at_hand = rows, 0, {}
         # A flag for each prompt and kind of note, so that a prompt counts once however often it is read.
         self._flags: dict[str, np.ndarray] = defaultdict(partial(np.zeros, len(rows), bool))
 
     def _has_every_row(self) -> bool:
         """Whether it is as it was opened, though perhaps through a selection."""
-        kept = sum(map(len, self._rows.files)) - sum(self._left_out.values())
+        kept = sum(file.count for file in self._rows.files) - sum(self._left_out.values())
         return self._selection is None or np.array_equal(self._selection, np.arange(kept))
 
-    def _chunk(self, indices: np.ndarray) -> Chunk:
-        return self._encode(self._render(indices))
-
-    def _chunks(self, plan: Iterable[np.ndarray], background: bool) -> Iterator[Chunk]:
-        """In the background, one thread parses and renders a chunk while another waits for the tokenizer."""
-        with (
-            Prefetcher(map(self._render, plan), int(background), "cpu") as rendered,
-            Prefetcher(map(self._encode, rendered), int(background), "cpu") as encoded,
-        ):
-            yield from encoded
+    def _prompts(self, indices: Sequence[int]) -> dict[int, Prompt]:
+        if not indices:
+            return {}
+        chunk = self._encode(self._render(np.array(indices)))
+        self._tally(chunk)
+        return dict(zip(indices, chunk.prompts, strict=True))
 
     def _render(self, indices: np.ndarray) -> Chunk:
-        prompts = []
-        for row in self._rows.read(indices):
-            try:
-                prompt = self._renderer.read(row, self._limit)
-                prompt.text = self._renderer.render(prompt.content)
-            except BadRow as fault:
-                raise fault.at(row.place) from None
-            prompts.append(prompt)
-        return Chunk(indices, prompts)
+        return Chunk(indices, [self._renderer.read(row) for row in self._rows.read(indices)])
 
     def _encode(self, chunk: Chunk) -> Chunk:
         self._renderer.encode(chunk.prompts, len(self))
@@ -256,49 +235,21 @@ class RLJSONLDataset(Dataset[dict[str, torch.Tensor]]):
         return chunk
 
     def _fitted(self, prompt: Prompt, index: int) -> Prompt:
-        if not len(prompt.ids):
-            raise DataError(
-                "the tokenizer makes no tokens of it. Remove the row.", place=self._rows[index].place
-            )
-        cut = truncate(prompt, self._limit, self._side, self._renderer)
+        cut = truncate(prompt, self._limit, self._side, self._renderer) if len(prompt.ids) else None
         if cut is None:
             raise DataError(
-                f"its special tokens, headers and tools alone take more than max_seq_length={self._limit}. "
-                'Raise that, or set overlong="drop".',
+                "it has no tokens, or its special tokens, headers and tools alone take more than "
+                f'max_seq_length={self._limit}. Raise that, or set overlong="drop".',
                 place=self._rows[index].place,
             )
-        cut.prompt.notes["truncated"] = ""
-        return cut.prompt
+        cut.notes["truncated"] = ""
+        return cut
 
     def _padded(self, ids: np.ndarray) -> dict[str, torch.Tensor]:
         padded, mask = np.full(self._limit, self.pad_token_id, np.int64), np.zeros(self._limit, np.int64)
         span = slice(-len(ids), None) if self._padding_side == "left" else slice(len(ids))
         padded[span], mask[span] = ids, 1
         return {"input_ids": torch.from_numpy(padded), "attention_mask": torch.from_numpy(mask)}
-
-    def _in_order(self, index: int) -> Prompt | None:
-        """The prompt, if it is the next of a reading in order. One begins at the start of a chunk."""
-        ahead, self._ahead = self._ahead, _ReadAhead(index + 1)  # so an error leaves no dead generator
-        if (index, os.getpid()) != (ahead.index, ahead.pid):
-            return None
-        if ahead.prompts is None and index % self._chunk_size == 0:
-            # Of a copy, or the threads would keep alive the dataset whose end stops them.
-            ahead.prompts = copy.copy(self)._prompts_from(index)
-        if ahead.prompts is None or self._rows.files[self._rows.owners(index)].has_changed():
-            return None
-        try:
-            prompt = next(ahead.prompts)
-        except DataError:  # a bad row must fail alone, so this chunk is read a row at a time
-            return None
-        self._ahead.prompts = ahead.prompts if index + 1 < len(self) else None
-        return prompt
-
-    def _prompts_from(self, start: int) -> Iterator[Prompt]:
-        size, total = self._chunk_size, len(self)
-        plan = (np.arange(first, min(first + size, total)) for first in range(start, total, size))
-        for chunk in self._chunks(plan, background=total > size and not get_worker_info()):
-            self._tally(chunk)
-            yield from chunk.prompts
 
     def _tally(self, chunk: Chunk) -> None:
         """Count the chunk as read, and warn of each kind of note the first time that one is met."""
@@ -337,8 +288,9 @@ class RLJSONLDataset(Dataset[dict[str, torch.Tensor]]):
         """Refuse a loader's state if it was of other prompts, and say which argument gives those."""
         now = self._fingerprint()
         saved = {name: fingerprint.get(name) for name in now}
-        if saved["field"] is None and now["field"] == self._usual_field():
-            saved["field"] = now["field"]  # naming it only settles that the fields beside it are not needed
+        keys = set(map(fold, self.record(0)))
+        if saved["field"] is None and [fold(now["field"])] == [name for name in FIELDS if name in keys][:1]:
+            saved["field"] = now["field"]  # it is the one that was read, named to settle that it is enough
         if saved["the data"] != now["the data"] and self._rows.held_out:
             raise DataError(
                 f"This state is of other data. If its run drew on {some(self._rows.held_out)} too, then it "
@@ -353,38 +305,14 @@ class RLJSONLDataset(Dataset[dict[str, torch.Tensor]]):
             )
         check_fingerprint(saved, now)
 
-    def _usual_field(self) -> str | None:
-        row, used = self._rows[0], list[Location]()
-        try:
-            content_of(row.record(), None, row.file.unit, used)
-        except BadRow:
-            return None
-        return name_of(used[0])
-
-    def _record(self, row: Row) -> Record:
-        try:
-            return row.record()
-        except BadRow as fault:
-            raise fault.at(row.place) from None
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise ValueError("this dataset is closed")
+    def _record(self, row: Any) -> Record:
+        return row.record()
 
     def _checked(self, index: int) -> int:
-        self._check_open()
         number, total = operator.index(index), len(self)
         if not -total <= number < total:
             raise IndexError(f"there is no prompt {index}: the dataset has {total:,}")
         return number % total
-
-
-class _ReadAhead:
-    """The index that a reading in order comes to next. Dropping it ends the threads of its prompts."""
-
-    def __init__(self, index: int = 0) -> None:
-        self.index, self.pid = index, os.getpid()
-        self.prompts: Iterator[Prompt] | None = None
 
 
 def choose_overlong(overlong: str | None, truncation_side: str | None) -> str | None:
@@ -402,15 +330,12 @@ def prompt_numbers(indices: Any, total: int, *, selecting: bool = False) -> np.n
     A column, as `nonzero` gives, counts as a list. In `selecting`, a negative number counts from the end.
     """
     given = indices.tolist() if hasattr(indices, "tolist") else indices  # a tensor may be on any device
-    if isinstance(given, str) or not isinstance(given, Iterable):
-        given = [given]
-    items = [item.tolist() if hasattr(item, "tolist") else item for item in given]
-    values = np.array(sorted(items) if isinstance(given, Set) else items, object)
-    kinds = set(map(type, values.flat))
-    if sum(size > 1 for size in values.shape) > 1 or not (kinds <= {int} or kinds == {bool}):
+    items = (sorted(given) if isinstance(given, set) else given) if isinstance(given, Iterable) else [given]
+    values = np.array([item.tolist() if hasattr(item, "tolist") else item for item in items])
+    if values.size and (values.dtype.kind not in "bi" or values.size != max(values.shape)):
         raise ValueError(f"indices must be whole numbers, or a bool for each prompt, not {indices!r:.80}")
     values = values.ravel()
-    if bool in kinds:
+    if values.dtype == bool:
         if len(values) != total:
             raise ValueError(
                 f"a mask needs a bool for each of the dataset's {total:,} prompts, and this has "
@@ -418,7 +343,7 @@ def prompt_numbers(indices: Any, total: int, *, selecting: bool = False) -> np.n
             )
         return np.flatnonzero(values)
     # A batch's indices repeat, so a few to exclude may well be zeros and ones.
-    if len(values) > 2 and (selecting or len(values) >= total > 2) and set(values) <= {0, 1}:
+    if len(values) > 2 and (selecting or len(values) >= total > 2) and np.isin(values, (0, 1)).all():
         raise ValueError(
             f"these {len(values):,} zeros and ones would name only the first two prompts. If they are a "
             "mask, make them bools, as with .astype(bool)."

@@ -6,7 +6,8 @@ Here a generation is one global batch of the loader. Every rank works all of it 
 since a prompt's group may span ranks.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,10 +17,9 @@ from torch.utils.data import DataLoader
 
 from nbkit.core.errors import DataError
 from nbkit.core.files import writing
-from nbkit.formats.chat import Chat
-from nbkit.formats.records import BadRow, Record
+from nbkit.formats.records import Record
 from nbkit.prompts.dataset import RLJSONLDataset
-from nbkit.prompts.render import Prompt
+from nbkit.prompts.render import Prompt, read_prompt
 from nbkit.prompts.save import MIXED, clear_of, content_for_trainer, with_answer
 from nbkit.runtime.device import map_tensors
 from nbkit.runtime.ranks import group_size
@@ -34,7 +34,7 @@ _RESERVED = ("prompt", "prompts", "completion", "completions", "completion_ids",
 _HOOKS = ("_generate_and_score_completions", "_tokenize_prompts", "_buffered_inputs", "_step")
 
 
-def feed_grpo(trainer: Any, loader: "PromptLoader", eval_loader: "PromptLoader | None") -> None:
+def feed_grpo(loader: "PromptLoader", trainer: Any, eval_loader: "PromptLoader | None") -> None:
     from transformers import TrainerCallback
 
     if not hasattr(trainer, "num_generations") or not isinstance(eval_loader, type(loader) | None):
@@ -65,36 +65,25 @@ class _Examples:
     """A dataset's prompts as TRL's rows. All have the same keys, as it takes them from a batch's first."""
 
     def __init__(self, trainer: Any, dataset: RLJSONLDataset) -> None:
-        self._dataset, self._blank, kinds = dataset, dict[str, None](), set()
+        self._dataset, self._blank, are_chats = dataset, dict[str, None](), set()
         for row in dataset._rows.each("Listing the prompts' fields"):
-            try:
-                prompt = dataset._renderer.read(row)
-            except BadRow as fault:
-                raise fault.at(row.place) from None
+            prompt = read_prompt(row.record(), dataset._renderer.field, row.file.unit)
             self._blank |= dict.fromkeys(_fields(prompt))
-            kinds.add(type(prompt.content))
-            if len(kinds) > 1:
+            are_chats.add(dataset._renderer.as_chat or not isinstance(prompt.content, str))
+            if len(are_chats) > 1:
                 raise DataError(MIXED, place=row.place)
         _check_tokens_agree(trainer, dataset)
-        if kinds == {Chat}:
+        if True in are_chats:
             _stop_at_end_of_turn(trainer, dataset)
 
     def __len__(self) -> int:
         return len(self._dataset)
 
     def __getitem__(self, index: int) -> Record:
-        return self.__getitems__([index])[0]
-
-    def __getitems__(self, indices: Sequence[int]) -> list[Record]:
-        chunk, rows = self._dataset._chunk(np.array(indices)), []
-        self._dataset._tally(chunk)
-        for index, prompt in zip(indices, chunk.prompts, strict=True):
-            content = content_for_trainer(self._dataset, prompt, index)
-            asked = content if isinstance(content, str) else content.messages
-            rows.append(
-                self._blank | _fields(prompt) | {"prompt": asked, "index": index, _IDS: prompt.ids.tolist()}
-            )
-        return rows
+        prompt = self._dataset._prompts([index])[index]
+        content = content_for_trainer(self._dataset, prompt, index)
+        ours = {"prompt": getattr(content, "messages", content), "index": index, _IDS: prompt.ids.tolist()}
+        return self._blank | _fields(prompt) | ours
 
 
 def _fields(prompt: Prompt) -> Record:
@@ -119,9 +108,8 @@ class _Feed:
         self._repeats = args.steps_per_generation * trainer.num_iterations
         # Whole optimiser steps, so that a step's number always says which micro-step it begins at.
         accumulation = args.gradient_accumulation_steps
-        self._epoch: Any = range(-(-len(loader) * self._repeats // accumulation) * accumulation)
+        self._epoch: Any = range(math.ceil(len(loader) * self._repeats / accumulation) * accumulation)
         self._micro_step, self._prompts, self._rows = 0, list[int](), list[Record]()
-        self._included = np.ones(len(loader.dataset), bool)  # as every rank knows it
 
     def begin(self, state: Any) -> None:
         trainer = self._trainer
@@ -131,7 +119,7 @@ class _Feed:
             saved = saved_state(state)
             self._loader.load_state_dict(saved)
             self._prompts = saved["generation"]
-        self._included = np.ones(len(self._loader.dataset), bool)
+        self._included = np.ones(len(self._loader.dataset), bool)  # as every rank knows it
 
     def dataloader(self) -> DataLoader[Any]:
         """It only counts micro-steps, so the Trainer can skip to one. It leaves torch's own seed alone."""
@@ -143,7 +131,7 @@ class _Feed:
         self._micro_step += 1
         if not self._rows:
             indices = np.repeat(self._prompts, self._trainer.num_generations)[self._own]
-            self._rows = self._examples.__getitems__(indices.tolist())
+            self._rows = [self._examples[index] for index in indices.tolist()]
         return self._rows
 
     def save_place(self, *_: object) -> None:
@@ -176,9 +164,7 @@ class _Feed:
         size = loader._stream.shuffle.global_batch
         [prompts] = sampler.draw(epoch, [(step - sampler.extent(epoch)[0]) * size + np.arange(size)])
         if any(other != prompts.tolist() for other in _from_every_rank(prompts.tolist())):
-            raise ValueError(
-                "The ranks drew different prompts. Give their loaders the same seed and weights."
-            )
+            raise ValueError("The ranks drew other prompts. Give their loaders the same seed and weights.")
         loader._seek(epoch, step + 1)
         return prompts.tolist()
 
@@ -200,10 +186,9 @@ def _check_sizes(loader: "PromptLoader", generations: int, rows: int, ranks: int
     """`rows` is how many each of the data-parallel `ranks` generates for at a time."""
     prompts, stream = rows * ranks // generations, loader._stream
     if stream.shuffle.global_batch != prompts or stream.group_size not in (1, generations):
-        is_even = prompts % ranks == 0 and loader.world_size == ranks
-        remedy = (
-            f"batch_size={prompts // ranks}" if is_even else f"batch_size={prompts}, rank=0, world_size=1"
-        )
+        remedy = f"batch_size={prompts}, rank=0, world_size=1"
+        if prompts % ranks == 0 and loader.world_size == ranks:
+            remedy = f"batch_size={prompts // ranks}"
         raise ValueError(
             f"The trainer generates {generations} completions for each of {prompts} prompts at a time, "
             f"but the loader's global batch has {stream.shuffle.global_batch} prompts, with "
@@ -212,12 +197,10 @@ def _check_sizes(loader: "PromptLoader", generations: int, rows: int, ranks: int
 
 
 def _check_tokens_agree(trainer: Any, dataset: RLJSONLDataset) -> None:
-    renderer, [prompt] = dataset._renderer, dataset._chunk(np.array([0])).prompts
+    renderer, text = dataset._renderer, dataset._renderer.read(dataset._rows[0]).text
     tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
-    if [tokenizer.encode(prompt.text, add_special_tokens=False)] != renderer.tokenizer.encode([prompt.text]):
-        raise ValueError(
-            "The dataset's tokenizer gives other ids than the trainer's. Give both the model's own."
-        )
+    if [tokenizer.encode(text, add_special_tokens=False)] != renderer.tokenizer.encode([text]):
+        raise ValueError("The dataset's tokenizer gives other ids than the trainer's. Give both the same.")
     options = getattr(trainer, "chat_template_kwargs", {})
     if any(renderer.template.options.get(name) != value for name, value in options.items()):
         raise ValueError(
@@ -230,18 +213,12 @@ def _stop_at_end_of_turn(trainer: Any, dataset: RLJSONLDataset) -> None:
     """TRL does this only if the rows that it was made with are chats, and those were a placeholder."""
     from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
-    template = dataset._renderer.template.source
-    token = get_chat_template_end_of_turn_token_id(
-        trainer.processing_class, template if isinstance(template, str) else None
-    )
-    stops = [trainer.eos_token_ids]
-    if trainer.use_vllm:
-        stops.append(trainer.vllm_generation.generation_kwargs.get("stop_token_ids"))
-    else:
-        stops.append(trainer.generation_config.eos_token_id)
-    for ids in stops:
-        if isinstance(ids, list) and token is not None and token not in ids:
-            ids.append(token)
+    template = dataset._renderer.template.options.get("chat_template")
+    token = get_chat_template_end_of_turn_token_id(trainer.processing_class, template)
+    if token is not None and token not in trainer.eos_token_ids:
+        trainer.eos_token_ids.append(token)
+        if not trainer.use_vllm:  # which has that very list
+            trainer.generation_config.eos_token_id = trainer.eos_token_ids
 
 
 def _generate_from_our_ids(trainer: Any) -> None:

@@ -1,8 +1,7 @@
 """The rows of several files as one numbered sequence, of which any can be read at once.
 
-Each file gets an index in the user's cache: a copy of its rows if they cannot be read in place (compressed,
-say), then 20 bytes a row, then a JSON footer with its length and its checksum. Each entry has a checksum
-of its own, so opening costs the same at any size, and damage is found and mended by the read that meets it.
+Each file gets an index in the user's cache, which says where its rows lie. If they cannot be read in place,
+because the file is compressed, say, the cache also holds them as lines of JSON.
 """
 
 import atexit
@@ -10,61 +9,32 @@ import contextlib
 import copy
 import functools
 import hashlib
-import json
 import mmap
 import os
 import shutil
-import struct
 import sys
 import tempfile
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from nbkit.core.errors import DataError, gathered_warnings, some, warn
-from nbkit.core.files import (
-    Stamp,
-    StrPath,
-    cache_path,
-    content_digest,
-    find_files,
-    held_out_among,
-    is_visible,
-    local_path,
-    stamp,
-    without_held_out,
-    writing,
-)
-from nbkit.core.order import derive_key, random_bits
+from nbkit.core import files
+from nbkit.core.errors import DataError, some, warn
 from nbkit.core.progress import Progress
-from nbkit.formats.records import (
-    ARROW_FILE,
-    CSV_FILE,
-    RECORD_FILE,
-    Records,
-    is_named_as_rows,
-    parse,
-    without_side_files,
-)
+from nbkit.formats import records
 
-Paths = StrPath | Iterable[StrPath] | Iterable[Mapping[str, Any]]
+Paths = files.StrPath | Iterable[files.StrPath] | Iterable[Mapping[str, Any]]
 
-_FORMAT = 4
-_COLUMNS = {"start": "<u8", "size": "<u4", "number": "<u4"}
-_ENTRY = np.dtype([*_COLUMNS.items(), ("checksum", "<u4")])
-_TAIL = struct.Struct("<II")
+_ENTRY = np.dtype([("start", "<u8"), ("size", "<u4"), ("number", "<u4")])
 _CHUNK_BYTES = 8 << 20
 # Iterating these gives names or tensors, which would pass for paths or rows, or may never end.
 _NOT_ROWS = {
     "datasets.DatasetDict": "give one of its splits, as in data['train']",
-    "datasets.IterableDatasetDict": "give list(data['train'].take(n))",
     "datasets.IterableDataset": "a stream has no row numbers, so give list(stream.take(n))",
     "pandas.DataFrame": "give frame.to_dict('records')",
     "torch.utils.data.Dataset": "give the files or the rows that it reads",
-    "torch.utils.data.DataLoader": "give the files or the rows that it reads",
 }
 
 
@@ -79,7 +49,7 @@ class Row(NamedTuple):
         return f"{self.file.name}, {self.file.unit} {self.number}"
 
     def record(self) -> dict[str, Any]:
-        return parse(self.data, self.file.unit)
+        return records.parse(self.data, self.file.unit)
 
 
 class Rows:
@@ -89,12 +59,11 @@ class Rows:
         self.held_out: list[Path] = []
         self.files = [IndexedFile(source) for source in find_sources(paths, self._training_files)]
         self.selection: np.ndarray | None = None  # where each row lies in the files, once some are chosen
-        self._starts = np.cumsum([0, *map(len, self.files)])
-        self.size = sum(file.footer.size for file in self.files)  # in bytes
+        self._starts = np.cumsum([0, *(file.count for file in self.files)])
+        self.size = sum(file.size for file in self.files)  # in bytes
         if not len(self):
             raise DataError("has no rows.", place=self.files[0].name)
-        empty = [file.name for file in self.files if not len(file)]
-        if empty:
+        if empty := [file.name for file in self.files if not file.count]:
             warn(f"Files with no rows: {len(empty):,} ({some(empty)}).")
 
     def __len__(self) -> int:
@@ -140,15 +109,15 @@ class Rows:
     def sizes(self) -> list[int]:
         """How many of the rows each file has."""
         if self.selection is None:
-            return list(map(len, self.files))
+            return [file.count for file in self.files]
         return np.bincount(self.owners(np.arange(len(self))), minlength=len(self.files)).tolist()
 
     def _in_files(self, indices: Any) -> Any:
         return indices if self.selection is None else self.selection[indices]
 
-    def _training_files(self, files: list[Path]) -> list[Path]:
-        self.held_out += held_out_among(files)
-        return without_held_out(files)
+    def _training_files(self, found: list[Path]) -> list[Path]:
+        self.held_out += files.held_out_among(found)
+        return files.without_held_out(found)
 
 
 def find_sources(paths: Any, choose: Callable[[list[Path]], list[Path]] = list) -> list[Any]:
@@ -168,22 +137,22 @@ def find_sources(paths: Any, choose: Callable[[list[Path]], list[Path]] = list) 
     return list(dict.fromkeys(file for each in given for file in _files_at(each, choose)))
 
 
-def _files_at(pattern: StrPath, choose: Callable[[list[Path]], list[Path]]) -> list[Path]:
-    if local_path(pattern).is_file():
-        return [local_path(pattern)]
-    files = choose(without_side_files(find_files(pattern, _may_hold_rows)))
-    if not files:
+def _files_at(pattern: files.StrPath, choose: Callable[[list[Path]], list[Path]]) -> list[Path]:
+    if (path := files.local_path(pattern)).is_file():
+        return [path]
+    found = choose(records.without_side_files(files.find_files(pattern, _may_hold_rows)))
+    if not found:
         raise DataError("no JSONL, JSON, Parquet, Arrow or CSV file is there. Check the path.", place=pattern)
     # Beside JSON or Parquet, an Arrow or CSV file may be more prompts, a copy of them, or a report.
-    kinds = (RECORD_FILE, ARROW_FILE, CSV_FILE)
-    examples = {kind: file.name for file in files for kind in kinds if kind.fullmatch(file.name)}
+    kinds = records.RECORD_FILE, records.ARROW_FILE, records.CSV_FILE
+    examples = {kind: file.name for file in found for kind in kinds if kind.fullmatch(file.name)}
     if len(examples) > 1:
         raise DataError(
             f"holds files of several formats, such as {some(examples.values())}. "
             "Say which are prompts, with a glob such as *.jsonl or a list of the files.",
             place=pattern,
         )
-    return files
+    return found
 
 
 def _is_a(thing: object, kind: str) -> bool:
@@ -193,149 +162,89 @@ def _is_a(thing: object, kind: str) -> bool:
 
 
 def _may_hold_rows(entry: Path) -> bool:
-    return is_visible(entry) and (entry.is_dir() or (is_named_as_rows(entry) and entry.is_file()))
-
-
-class _Footer(NamedTuple):
-    version: list[Any]  # of the data: its stamp and its digest
-    rows: int
-    size: int
-    entries_at: int  # past the rows if the index holds them, and else 0
-    unit: str
-    warnings: list[str]  # from reading the file, to be said at each opening
+    return files.is_visible(entry) and (
+        entry.is_dir() or (records.is_named_as_rows(entry) and entry.is_file())
+    )
 
 
 class IndexedFile:
     """A file, or rows in memory. It holds no descriptor, so thousands may be open, fork and pickle."""
 
     def __init__(self, source: Any) -> None:
+        reader = records.Records(source)
+        self.name, self.unit = reader.name, reader.unit
         self.path = source.absolute() if isinstance(source, Path) else None
-        self.name = str(source) if self.path else Records(source).name
-        self._source = self.path or source
+        self._source, self._in_place = self.path or source, reader.in_place
+        self.digest = self._digest()
         self._open()
-        self.unit = self.footer.unit
-        for text in self.footer.warnings:
-            warn(text)
-
-    def __len__(self) -> int:
-        return self.footer.rows
-
-    def has_changed(self) -> bool:
-        return self.path is not None and stamp(self.path) != self.stamp
+        entries = np.load(self._index, mmap_mode="r")
+        self.count: int = len(entries)
+        self.size: int = int(entries[-1]["start"] + entries[-1]["size"]) if self.count else 0  # in bytes
 
     def read(self, ordinals: np.ndarray) -> Iterator[Row]:
-        rows = self._read(ordinals)
-        if rows is None:  # the file was touched, or its index is gone or damaged
-            anew = copy.copy(self)
-            anew._open(rebuild=True)
-            rows = anew._read(ordinals) if (anew.digest, len(anew)) == (self.digest, len(self)) else None
-            if rows is None:
+        if self._stamp() != self.stamp or not self._index.exists():  # the cache may be cleared at any time
+            if self._digest() != self.digest:
                 raise DataError(
-                    "changed while it was being read, so its rows have moved. "
-                    "Make the dataset again to read it as it is now.",
+                    "changed while it was being read, so its rows have moved. Make the dataset again.",
                     place=self.name,
                 )
-            vars(self).update(vars(anew))
-        return rows
-
-    def _read(self, ordinals: np.ndarray) -> Iterator[Row] | None:
-        holds_rows = self.footer.entries_at > 0
-        try:
-            with _mapped(self._index) as index:
-                entries = np.frombuffer(index, _ENTRY, len(self), self.footer.entries_at)[ordinals]
-                spans = zip(entries["start"].tolist(), entries["size"].tolist(), strict=True)
-                with contextlib.nullcontext(index) if holds_rows else _mapped(self._source) as file:
-                    data = [file[start : start + size] for start, size in spans]
-        except (OSError, ValueError):  # gone, or shorter than it was
-            return None
-        expected = self._checksums(ordinals, entries, data if holds_rows else [])
-        if self.has_changed() or (entries["checksum"] != expected).any():
-            return None
+            self._open()
+        entries = np.load(self._index, mmap_mode="r")[ordinals]
+        # Slicing a map keeps the GIL. A read for each row would give it up, and wait to get it back.
+        with (
+            open(self._lines, "rb", 0) as file,
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as lines,
+        ):
+            if hasattr(mmap, "MADV_RANDOM"):
+                lines.madvise(mmap.MADV_RANDOM)  # or each row costs a read-ahead of megabytes
+            data = [lines[start : start + size] for start, size, _ in entries.tolist()]
         return map(Row, [self] * len(data), ordinals.tolist(), entries["number"].tolist(), data)
 
-    def _open(self, rebuild: bool = False) -> None:
-        """Saved loader states hold the digest, so its recipe must not change."""
+    def _stamp(self) -> files.Stamp | None:
+        return files.stamp(self.path) if self.path else None
+
+    def _digest(self) -> str:
+        """Saved loader states hold it, so the recipe must not change."""
         if self.path:
-            self.stamp, self.digest = stamp(self.path), content_digest([self.path])
-            # Named by path, not by content, so that an edited file's index replaces its old one.
-            self._index = cache_path("prompts", [], _FORMAT, os.path.realpath(self.path)).absolute()
-        else:
-            digest = hashlib.sha256()
-            for block in Records(self._source).blocks():
-                digest.update(block.data)
-            self.stamp, self.digest = Stamp(0, 0, 0), digest.hexdigest()[:16]
-            self._index = _spare_cache() / f"{self.digest}-{self.name.strip('<>')}"
-        cached = None if rebuild else _read_footer(self._index)
-        try:
-            self.footer = cached if cached and cached.version == [*self.stamp, self.digest] else self._build()
-        except OSError as error:
-            if self._index.parent == _spare_cache():
-                raise
-            warn(
-                f"The cache {self._index.parent} cannot be written ({error.strerror}), so files are indexed "
-                "again in each run. Set NBKIT_CACHE to a folder with room."
-            )
-            self._index = _spare_cache() / self._index.name
-            self.footer = self._build()
+            return files.content_digest([self.path])
+        digest = hashlib.sha256()
+        for block in records.Records(self._source).blocks():
+            digest.update(block.data)
+        return digest.hexdigest()[:16]
 
-    def _build(self) -> _Footer:
-        count = size = 0
-        with (
-            writing(self._index) as index,
-            tempfile.SpooledTemporaryFile(8 << 20, dir=str(self._index.parent)) as all_entries,
-            Progress(f"Indexing {os.path.basename(self.name)}", " rows") as progress,
-            gathered_warnings() as warnings,
-        ):
-            records = Records(self._source)
-            for block in records.blocks():
-                entries = np.zeros(len(block.numbers), _ENTRY)
-                entries["start"] = block.starts + (index.tell() if block.offset is None else block.offset)
-                entries["size"], entries["number"] = block.stops - block.starts, block.numbers
-                copies = []
-                if block.offset is None:
-                    index.write(block.data)
-                    copies = block.rows()
-                entries["checksum"] = self._checksums(count + np.arange(len(entries)), entries, copies)
-                all_entries.write(entries.tobytes())
-                count, size = count + len(entries), size + len(block.data)
-                progress.update(len(entries))
-            footer = _Footer([*self.stamp, self.digest], count, size, index.tell(), records.unit, warnings)
-            all_entries.seek(0)
-            shutil.copyfileobj(all_entries, index)
-            text = json.dumps(footer).encode()
-            index.write(text + _TAIL.pack(len(text), zlib.crc32(text)))
-        return footer
+    def _open(self) -> None:
+        self.stamp = self._stamp()
+        home = files.cache_path("prompts", [self.path] if self.path else [], self.digest).absolute()
+        if not (self.path and _can_write(home.parent)):
+            home = _temporary_folder() / home.name
+        self._index = home.with_suffix(".npy")
+        self._lines = self._source if self._in_place else home.with_suffix(".jsonl")
+        if not (self._index.exists() and self._lines.exists()):
+            self._build()
 
-    def _checksums(self, ordinals: np.ndarray, entries: np.ndarray, copies: list[bytes]) -> np.ndarray:
-        bits = random_bits(derive_key(*self.stamp), ordinals)
-        for column in _COLUMNS:
-            bits = random_bits(bits, entries[column])
-        if copies:
-            bits ^= np.array([zlib.crc32(row) for row in copies], np.uint64)
-        return bits.astype(np.uint32)
+    def _build(self) -> None:
+        parts = [np.empty(0, _ENTRY)]
+        with contextlib.ExitStack() as stack:
+            progress = stack.enter_context(Progress(f"Indexing {os.path.basename(self.name)}", " rows"))
+            lines = None if self._in_place else stack.enter_context(files.writing(self._lines))
+            for block in records.Records(self._source).blocks():
+                starts = block.starts + (lines.tell() if lines else block.offset or 0)
+                parts.append(np.rec.fromarrays([starts, block.stops - block.starts, block.numbers], _ENTRY))
+                if lines:
+                    lines.write(block.data)
+                progress.update(len(starts))
+        with files.writing(self._index) as index:
+            np.save(index, np.concatenate(parts))
 
 
-def _read_footer(path: Path) -> _Footer | None:
-    """None for an index that is absent or damaged: it is only a cache."""
-    with contextlib.suppress(OSError, ValueError, TypeError, struct.error), _mapped(path) as index:
-        size, checksum = _TAIL.unpack(index[-_TAIL.size :])
-        text = index[-_TAIL.size - min(size, 1 << 20) : -_TAIL.size]
-        if zlib.crc32(text) == checksum:
-            return _Footer(*json.loads(text))
-    return None
-
-
-@contextlib.contextmanager
-def _mapped(path: Path) -> Iterator[mmap.mmap]:
-    # Slicing a map keeps the GIL. A read for each row would give it up, and wait to get it back.
-    with open(path, "rb", 0) as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        if hasattr(mmap, "MADV_RANDOM"):
-            data.madvise(mmap.MADV_RANDOM)  # or each row costs a read-ahead of megabytes
-        yield data
+def _can_write(folder: Path) -> bool:
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return os.access(folder, os.W_OK)
 
 
 @functools.cache
-def _spare_cache() -> Path:
+def _temporary_folder() -> Path:
     """For rows in memory, or where the cache cannot be written. It lasts as long as the process."""
     folder = tempfile.mkdtemp(prefix="nbkit-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)

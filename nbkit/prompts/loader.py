@@ -4,25 +4,32 @@ The sampler says which prompts a global batch holds, and a rank reads only its s
 few hundred at a time, and sends them end to end, to be padded and repeated where they arrive.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, ClassVar, Self, TypedDict
 
 import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from nbkit.core.errors import check_int, some, warn
+from nbkit.core.errors import DataError, check_int, near_match, some, warn
 from nbkit.core.order import ranges
-from nbkit.formats.records import Record
+from nbkit.core.quantities import parse_number
+from nbkit.formats.fields import follow
+from nbkit.formats.records import BadRow, Record
 from nbkit.prompts.dataset import RLJSONLDataset, prompt_numbers
 from nbkit.prompts.grpo import feed_grpo
+from nbkit.prompts.index import Row, Rows
 from nbkit.prompts.render import Prompt
 from nbkit.prompts.sampler import Schedule, Shuffle, WeightedSchedule, load_schedule
-from nbkit.prompts.weights import Groups, Weights
 from nbkit.runtime.device import Compact, Device
 from nbkit.runtime.loader import Loader, Settings, Stream, check_fingerprint
+from nbkit.runtime.prefetch import Prefetcher
+
+Weights = Sequence[float] | Mapping[Any, float]
 
 _WARY_STEPS = 8
 _QUOTAS = "weights (as draws an epoch)"
@@ -48,7 +55,7 @@ class PromptStream(Stream):
     dataset: RLJSONLDataset
     settings: Settings
     shuffle: Shuffle  # what the run began as
-    groups: Groups
+    groups: "Groups"
     shares: np.ndarray | None  # the weights that it began with
     sampler: Shuffle | Schedule  # what is in force
     rank: int
@@ -58,7 +65,7 @@ class PromptStream(Stream):
 
     def length(self, epoch: int) -> int:
         first_step, draws = self.sampler.extent(epoch)
-        return first_step - (-draws // self.shuffle.global_batch)
+        return first_step + math.ceil(draws / self.shuffle.global_batch)
 
     def batches(self, epoch: int, positions: range) -> Iterator[Compact]:
         steps_in_chunk = max(1, self.dataset._chunk_size * self.world_size // self.shuffle.global_batch)
@@ -95,8 +102,8 @@ class PromptStream(Stream):
         check_fingerprint({**state["fingerprint"], **self.dataset._fingerprint()}, self.fingerprint())
         if state["format"] == 1:
             return self if self.sampler is self.shuffle else replace(self, sampler=self.shuffle)
-        groups = self.groups
-        return replace(self, sampler=load_schedule(state, self.shuffle, groups.of_prompt, len(groups.names)))
+        schedule = load_schedule(state.get("schedule", {}), self.shuffle, self.groups.of_prompt)
+        return replace(self, sampler=schedule)
 
     def schedule(self, epoch: int, step: int) -> Schedule:
         """What is in force, as a schedule that starts at that step."""
@@ -109,14 +116,18 @@ class PromptStream(Stream):
         size = self.shuffle.global_batch // self.world_size  # only an epoch's last batch is shorter
         runs = (steps[first : first + steps_in_chunk] for first in range(0, len(steps), steps_in_chunk))
         plan = self.sampler.draw(epoch, (self._own_draws(epoch, run) for run in runs))
-        for chunk in self.dataset._chunks(plan, background):
-            for start in range(0, len(chunk.indices), size):
-                batch = self._compact(
-                    chunk.indices[start : start + size], chunk.prompts[start : start + size]
-                )
-                if start == 0:  # a chunk that was only prefetched is not counted
-                    batch.on_taken = partial(self.dataset._tally, chunk)
-                yield batch
+        # In the background, one thread parses and renders a chunk while another waits for the tokenizer.
+        with (
+            Prefetcher(map(self.dataset._render, plan), int(background), "cpu") as rendered,
+            Prefetcher(map(self.dataset._encode, rendered), int(background), "cpu") as encoded,
+        ):
+            for chunk in encoded:
+                for start in range(0, len(chunk.indices), size):
+                    part = slice(start, start + size)
+                    batch = self._compact(chunk.indices[part], chunk.prompts[part])
+                    if start == 0:  # a chunk that was only prefetched is not counted
+                        batch.on_taken = partial(self.dataset._tally, chunk)
+                    yield batch
 
     def _own_draws(self, epoch: int, steps: range) -> np.ndarray:
         """This rank's share of those steps, as positions among the draws that the sampler knows of."""
@@ -199,6 +210,7 @@ class PromptLoader(Loader[PromptStream]):
     KIND = "prompt"
     NEWEST_FORMAT = 2  # format 1 has no schedule, and is still written by a loader that needs none
     DEFAULTS: ClassVar[Settings] = {"seed": 0}
+    _feed_grpo = feed_grpo  # for feed_trainer, which lies in a lower layer
 
     def __init__(
         self,
@@ -223,15 +235,14 @@ class PromptLoader(Loader[PromptStream]):
         self._group_size = check_int("group_size", group_size)
         self._is_shuffled = bool(shuffle)
         self._groups: dict[str | None, Groups] = {}  # kept, since grouping by a field reads every row
-        self._empty_groups: set[str] = set()
-        self._warned_of_repeats = False
         settings = {"seed": seed, "pad_to": pad_to, "weights": weights, "by": by}
         super().__init__(settings, rank=rank, world_size=world_size, prefetch=prefetch, device=device)
-        self._warn_of_repeats(len(dataset))
+        if 0 < (left := len(dataset) % self._stream.shuffle.global_batch) < self.world_size:
+            warn(f"An epoch's last batch is so short that {self.world_size - left} prompts are repeated.")
 
     def __len__(self) -> int:
         """The batches in a whole epoch of the prompts that are still in."""
-        return -(-self._stream.sampler.total // self._stream.shuffle.global_batch)
+        return math.ceil(self._stream.sampler.total / self._stream.shuffle.global_batch)
 
     @property
     def epoch(self) -> int:
@@ -280,18 +291,9 @@ class PromptLoader(Loader[PromptStream]):
         seed = check_int("seed", settings["seed"], least=0)
         shuffle = Shuffle(sizes, self._batch_size * self.world_size, seed, self._is_shuffled, quotas)
         weights = None if shares is None else dict(zip(groups.names, shares.tolist(), strict=True))
-        stream = PromptStream(
-            dataset,
-            {"seed": seed, "pad_to": pad_to, "by": groups.by, "weights": weights},
-            shuffle,
-            groups,
-            shares,
-            shuffle,
-            self.rank,
-            self.world_size,
-            self._group_size,
-            background=bool(self.prefetch),
-        )
+        settings = {"seed": seed, "pad_to": pad_to, "by": groups.by, "weights": weights}
+        layout = self.rank, self.world_size, self._group_size, bool(self.prefetch)
+        stream = PromptStream(dataset, settings, shuffle, groups, shares, shuffle, *layout)
         # Quotas would never draw a file that weighs under one row an epoch. Taking turns does.
         if shares is not None and (quotas is None or np.count_nonzero(quotas) < np.count_nonzero(shares)):
             stream.sampler = stream.schedule(0, 0)
@@ -304,17 +306,12 @@ class PromptLoader(Loader[PromptStream]):
         weights = shares and dict(zip(self._groups_by(saved.get("by")).names, shares, strict=False))
         return {name: saved.get(name) for name in ("seed", "pad_to", "by")} | {"weights": weights}
 
-    def _feed_grpo(self, trainer: Any, eval_loader: "PromptLoader | None") -> None:
-        feed_grpo(trainer, self, eval_loader)
-
-    def _groups_by(self, by: str | None) -> Groups:
-        if by is not None and not (by and isinstance(by, str)):
-            raise ValueError(f'by must be a field\'s name or a path such as "extra_info.level", not {by!r}')
+    def _groups_by(self, by: str | None) -> "Groups":
         if by not in self._groups:
             self._groups[by] = Groups(self.dataset._rows, by)
         return self._groups[by]
 
-    def _shares(self, groups: Groups, weights: Weights | None) -> np.ndarray | None:
+    def _shares(self, groups: "Groups", weights: Weights | None) -> np.ndarray | None:
         if weights is not None and not self._is_shuffled:
             raise ValueError("weights need shuffle=True")
         return None if weights is None else groups.shares(weights)
@@ -329,31 +326,79 @@ class PromptLoader(Loader[PromptStream]):
         return (epoch + 1, 0) if position >= self._stream.length(epoch) else (epoch, position)
 
     def _change(self, schedule: Schedule) -> None:
-        if not schedule.total:
-            raise ValueError("this would exclude every prompt, and leave none to draw. Nothing was changed.")
-        if isinstance(schedule, WeightedSchedule):
-            is_empty = (schedule.weights > 0) & (schedule.sizes == 0)
-            empty = {repr(self._stream.groups.names[group]) for group in np.flatnonzero(is_empty)}
-            if not schedule.weights[~is_empty].any():
-                raise ValueError(
-                    f"every prompt of {some(sorted(empty))} would be excluded, and nothing else has any "
-                    "weight. Nothing was changed."
-                )
-            if news := sorted(empty - self._empty_groups):
-                warn(f"Every prompt of {some(news)} is excluded, so the others share its weight.")
-            self._empty_groups = empty
-        self._warn_of_repeats(schedule.left)
-        self._warn_of_repeats(schedule.total)
+        if not schedule.can_draw():
+            raise ValueError("this would exclude every prompt that has any weight. Nothing was changed.")
         self._follow(replace(self._stream, sampler=schedule))
 
-    def _warn_of_repeats(self, draws: int) -> None:
-        ranks, left = self.world_size, draws % self._stream.shuffle.global_batch
-        if 0 < left < ranks and not self._warned_of_repeats:
-            warn(
-                f"An epoch's last batch has {left} prompts for {ranks} ranks, so "
-                f"{ranks - left} are repeated to give every rank one."
+
+class Groups:
+    """The prompts of each file, or with each value of the field `by`, which is read from every row."""
+
+    def __init__(self, rows: Rows, by: str | None) -> None:
+        if not isinstance(by, str | None):
+            raise ValueError(f'by must be a field\'s name or a path such as "extra_info.level", not {by!r}')
+        self._rows, self.by = rows, by
+        self.names = [file.name for file in rows.files]
+        if by:
+            numbers: dict[str, int] = {}
+            values = (_value(row, by) for row in rows.each(f"Reading {by}"))
+            self._numbers = np.fromiter((numbers.setdefault(value, len(numbers)) for value in values), int)
+            self.names = list(numbers)
+
+    @cached_property
+    def of_prompt(self) -> np.ndarray:
+        numbers = self._numbers if self.by else self._rows.owners(np.arange(len(self._rows)))
+        return numbers.astype(np.min_scalar_type(len(self.names)))  # narrow ones sort in linear time
+
+    def shares(self, weights: Weights) -> np.ndarray:
+        """The weight of each group, as a number."""
+        given = self._by_value(weights) if self.by else self._by_file(weights)
+        shares = np.array([_number(weight) for weight in given], float)
+        is_of_empty_file = not self.by and shares[np.equal(self._rows.sizes(), 0)].any()
+        if shares.min() < 0 or not shares.any() or is_of_empty_file:
+            raise ValueError("weights must not be negative or all 0, and an empty file's must be 0")
+        return shares
+
+    def _by_file(self, weights: Weights) -> Sequence[Any]:
+        paths = list(map(Path, self.names))
+        if isinstance(weights, Mapping):  # by path or by file name
+            named = {Path(str(name)): weight for name, weight in weights.items()}
+            keys = [path if path in named else Path(path.name) for path in paths]
+            weights = [named[key] for key in keys] if set(keys) == set(named) else []
+        if not hasattr(weights, "__len__") or len(weights) != len(paths):
+            raise ValueError(
+                f"weights must have one number for each of these files: {some(paths)}. "
+                "To weigh the values of a field, name it with by=."
             )
-            self._warned_of_repeats = True
+        return weights
+
+    def _by_value(self, weights: Weights) -> Sequence[Any]:
+        values = f"The values of {self.by!r} are {some(map(repr, sorted(self.names)), 20)}"
+        if not hasattr(weights, "items"):  # a pandas Series will do
+            raise ValueError(f"with by=, weights must map each value to a number. {values}")
+        named, known = {str(value): weight for value, weight in weights.items()}, set(self.names)
+        if unknown := [name for name, weight in named.items() if name not in known and _number(weight)]:
+            hint = near_match(unknown[0], self.names)
+            raise ValueError(f"weights has {some(map(repr, unknown))}{hint}, which no prompt has. {values}")
+        if missing := sorted(known - set(named)):
+            raise ValueError(f"weights lacks {some(map(repr, missing))}. Give 0 to leave a value out.")
+        return [named[name] for name in self.names]
+
+
+def _value(row: Row, by: str) -> str:
+    """As text, because JSON and CSV make text of a level such as 3."""
+    try:
+        _, value = follow(row.record(), by)
+    except BadRow as fault:
+        raise DataError(f"by={by!r} needs a value in every row: {fault}", place=row.place) from None
+    if isinstance(value, list | dict):
+        raise DataError(f"by={by!r} leads to {value!r:.60}. Name a field with one value.", place=row.place)
+    return str(value)
+
+
+def _number(weight: Any) -> float:
+    """Weights that a training loop works out are often tensors."""
+    return parse_number(weight.tolist() if hasattr(weight, "tolist") else weight, "weights")
 
 
 def _quotas(shares: np.ndarray, total: int) -> tuple[int, ...]:

@@ -23,7 +23,6 @@ TRUTH_FIELDS = ("ground_truth", "reward_model", "final_answer", "answer", "solut
 _GRADING_FIELD = re.compile(
     r".*(answer|solution|truth).*|gold|reference|verification_info|tests?(_list|_cases)?"
 )
-_LONGEST_TEXT = 1_000_000  # characters that are tokenised whole
 _NO_IDS = np.empty(0, np.uint32)
 
 
@@ -36,13 +35,6 @@ class Prompt:
     notes: dict[str, str] = dataclasses.field(default_factory=dict)  # what a user should know, by kind
     text: str = ""  # as rendered
     ids: np.ndarray = dataclasses.field(default_factory=lambda: _NO_IDS)
-
-    @property
-    def user_text(self) -> str:
-        """What the record says, without any template or the assistant's earlier turns."""
-        if isinstance(self.content, str):
-            return self.content
-        return "\n".join(text_of(turn) for turn in self.content.messages if turn["role"] != "assistant")
 
     @property
     def has_answer(self) -> bool:
@@ -71,14 +63,11 @@ def read_prompt(record: Record, field: Field, unit: str = "") -> Prompt:
     if isinstance(content, str):
         return Prompt(record, content, used)
     if isinstance(content, list):  # the later turns follow answers that the model has yet to give
-        if len(content) == 1:
-            return Prompt(record, content[0], used)
-        return Prompt(record, content[0], [(*used[0], 0)], notes={"first_turn": ""})
+        notes = {"first_turn": ""} if len(content) > 1 else {}
+        return Prompt(record, content[0], [(*used[0], 0)], notes=notes)
     asking = [turn for turn in content.messages if turn["role"] not in (*SYSTEM_ROLES, "assistant")]
-    if not any(text_of(turn).strip() for turn in asking):
-        raise EmptyField("the chat's user turns are empty or missing. Fill one in.")
-    if asking[-1]["role"] == "user" and not text_of(asking[-1]).strip():
-        raise EmptyField("the user's last turn is empty, so the chat asks nothing. Fill it in.")
+    if not asking or (asking[-1]["role"] == "user" and not text_of(asking[-1]).strip()):
+        raise EmptyField("the user's last turn is empty or missing, so the chat asks nothing. Fill it in.")
     chat, answer = _split_answer(content)
     return Prompt(record, chat, used, answer)
 
@@ -96,7 +85,7 @@ def _split_answer(chat: Chat) -> tuple[Chat, list[Message]]:
 
 
 class Renderer:
-    """`read` makes a prompt of a row, `render` gives its text, and `encode` sets its ids."""
+    """`read` makes a prompt of a row, with its text, and `encode` sets its ids."""
 
     def __init__(
         self,
@@ -137,31 +126,32 @@ class Renderer:
             "the chat template": hashlib.sha256(repr(recipe).encode()).hexdigest()[:16],
         }
 
-    def read(self, row: Row, limit: int = 0) -> Prompt:
-        """The row's prompt, prepared. It may raise BadRow."""
-        return self.prepare(read_prompt(row.record(), self.field, row.file.unit), row, limit)
-
-    def prepare(self, prompt: Prompt, row: Row, limit: int) -> Prompt:
-        """Make it the chat that the settings ask for, and note what is odd in it."""
-        if marker := self._markers.search(prompt.user_text):
-            prompt.notes["special_text"] = marker[0]
-        if isinstance(prompt.content, str) and self.as_chat:
-            prompt.content = Chat([{"role": "user", "content": prompt.content}])
-        if isinstance(prompt.content, Chat):
-            if self._continues is not None:
-                whole = Chat([*prompt.content.messages, *prompt.answer], *prompt.content[1:])
-                prompt.content, prompt.answer = _split_answer(whole._replace(prefill=self._continues))
-            chat = prompt.content
-            if self.system_prompt is not None and chat.messages[0]["role"] not in SYSTEM_ROLES:
-                chat.messages.insert(0, {"role": "system", "content": self.system_prompt})
-            if ignored := self.template.ignored(chat):
+    def read(self, row: Row) -> Prompt:
+        """The row's prompt, rendered, and with notes of what is odd in it. It may raise BadRow."""
+        prompt = read_prompt(row.record(), self.field, row.file.unit)
+        said = prompt.content
+        if isinstance(said, Chat):  # an assistant's turn rightly holds a template's tags, such as <think>
+            if ignored := self.template.ignored(said):
                 prompt.notes["ignored"] = ", ".join(ignored)
-        if len(row.data) > _LONGEST_TEXT:
-            _clip(prompt, max(_LONGEST_TEXT // 2, 32 * limit))
+            said = "\n".join(text_of(turn) for turn in said.messages if turn["role"] != "assistant")
+        if marker := self._markers.search(said):
+            prompt.notes["special_text"] = marker[0]
+        self.render(prompt)
         return prompt
 
-    def render(self, content: str | Chat) -> str:
-        return content if isinstance(content, str) else self.template.render(content)
+    def render(self, prompt: Prompt) -> None:
+        """Make it the chat that the settings ask for, and set its text."""
+        content = prompt.content
+        if isinstance(content, str) and not self.as_chat:
+            prompt.text = content
+            return
+        chat = Chat([{"role": "user", "content": content}]) if isinstance(content, str) else content
+        if self._continues is not None:
+            whole = chat._replace(messages=[*chat.messages, *prompt.answer], prefill=self._continues)
+            chat, prompt.answer = _split_answer(whole)
+        if self.system_prompt is not None and chat.messages[0]["role"] not in SYSTEM_ROLES:
+            chat.messages.insert(0, {"role": "system", "content": self.system_prompt})
+        prompt.content, prompt.text = chat, self.template.render(chat)
 
     def encode(self, prompts: Sequence[Prompt], total: int = 0) -> None:
         """Set the ids of prompts that have their text. The `total` of such prompts chooses the engine."""
@@ -183,26 +173,7 @@ class Renderer:
 
     def with_content(self, prompt: Prompt, content: str | Chat) -> Prompt:
         """A copy of the prompt with other content, rendered and encoded."""
-        other = dataclasses.replace(prompt, content=content, text=self.render(content))
+        text = content if isinstance(content, str) else self.template.render(content)
+        other = dataclasses.replace(prompt, content=content, text=text)
         self.encode([other])
         return other
-
-
-def _clip(prompt: Prompt, reach: int) -> None:
-    """Keep only `reach` characters at each end of a text, as the tokens of millions would take gigabytes."""
-
-    def clipped(text: str) -> str:
-        prompt.notes["truncated"] = ""
-        return text[:reach] + text[-reach:]
-
-    if isinstance(prompt.content, Chat):
-        for number, message in enumerate(prompt.content.messages):
-            if len(text_of(message)) > 2 * reach:
-                prompt.content.messages[number] = with_text(message, clipped(text_of(message)))
-    elif len(prompt.content) > 2 * reach:
-        prompt.content = clipped(prompt.content)
-
-
-def with_text(message: Message, text: str) -> Message:
-    as_parts = isinstance(message["content"], list)
-    return message | {"content": [{"type": "text", "text": text}] if as_parts else text}

@@ -112,6 +112,9 @@ class Schedule:
         taken = (step - first_step) * self.shuffle.global_batch
         return replace(self._after(epoch, taken), epoch=epoch, step=step, left=draws - taken)
 
+    def can_draw(self) -> bool:
+        return self.total > 0
+
     def without(self, prompts: np.ndarray) -> Self:
         included, pending = self.included.copy(), self.pending.copy()
         included[prompts] = pending[prompts] = False
@@ -149,9 +152,6 @@ class Schedule:
     def _order(self, epoch: int) -> np.ndarray:
         return _whole_epoch(replace(self.shuffle, quotas=None), epoch)
 
-    def _is_sound(self) -> bool:
-        return self.left == _count(self.pending)
-
 
 @dataclass(frozen=True, eq=False)
 class WeightedSchedule(Schedule):
@@ -177,6 +177,9 @@ class WeightedSchedule(Schedule):
     def weighted(self, groups: np.ndarray, weights: np.ndarray) -> "WeightedSchedule":
         return replace(self, weights=weights)
 
+    def can_draw(self) -> bool:
+        return bool(self.weights[self.sizes > 0].any())
+
     def unweighted(self) -> Schedule:
         """An epoch that has begun ends with the prompts that their groups' passes had not reached."""
         pending = self.pending if self.step else self.included
@@ -196,10 +199,6 @@ class WeightedSchedule(Schedule):
 
     def _order(self, epoch: int) -> np.ndarray:
         return np.arange(self.shuffle.total)
-
-    def _is_sound(self) -> bool:
-        in_range = np.isfinite(self.weights) & (self.weights >= 0) & (self.due >= 0) & (self.due <= 1)
-        return bool(in_range.all() and self.weights[self.sizes > 0].any())
 
     def _draws_before(self, epoch: int) -> int:
         return 0 if epoch == self.epoch else self.left + (epoch - self.epoch - 1) * self.total
@@ -295,27 +294,18 @@ class Interleave(NamedTuple):
         return np.ceil(time * self.weights - self.due).clip(min=0).astype(np.int64)
 
 
-def load_schedule(state: Mapping[str, Any], shuffle: Shuffle, groups: np.ndarray, count: int) -> Schedule:
-    """The schedule in a loader's state. `groups` has each prompt's, of `count` in all."""
+def load_schedule(saved: Mapping[str, Any], shuffle: Shuffle, groups: np.ndarray) -> Schedule:
+    """The schedule whose `state` that was. `groups` has each prompt's."""
     try:
-        saved = state["schedule"]
-        epoch, step, left = numbers = saved["epoch"], saved["step"], saved["left"]
         included, pending = (_unpacked(saved[name], shuffle.total) for name in ("included", "pending"))
-        schedule = Schedule(shuffle, epoch, step, left, included, pending)
-        if saved["weights"] is None:
-            pending[schedule._order(epoch)] = pending.copy()
-        else:
-            weights, due = np.array([saved["weights"], saved["due"]], float).reshape(2, count)
-            schedule = replace(schedule.weighted(groups, weights), due=due)
-        is_whole = all(type(number) is int and number >= 0 for number in numbers) and left <= shuffle.total
-        is_reached = (epoch, step) <= (state["epoch"], state["position"]) or (
-            (epoch, step) == (state["epoch"] + 1, 0)
-        )
-        if is_whole and is_reached and included.any() and included[pending].all() and schedule._is_sound():
-            return schedule
+        schedule = Schedule(shuffle, saved["epoch"], saved["step"], saved["left"], included, pending)
+        if saved["weights"] is not None:
+            weights, due = np.array([saved["weights"], saved["due"]], float)
+            return replace(schedule.weighted(groups, weights), due=due)
     except (KeyError, TypeError, ValueError, zlib.error):
-        pass
-    raise DataError("This state's record of excluded prompts and weights is damaged. Use an earlier one.")
+        raise DataError("This state's record of excluded prompts is damaged. Use an earlier one.") from None
+    pending[schedule._order(schedule.epoch)] = pending.copy()
+    return schedule
 
 
 def _packed(flags: np.ndarray) -> str:
@@ -323,11 +313,7 @@ def _packed(flags: np.ndarray) -> str:
 
 
 def _unpacked(text: str, total: int) -> np.ndarray:
-    size = (total + 7) // 8
-    stream = zlib.decompressobj()
-    data = stream.decompress(base64.b64decode(text), size + 1)
-    if len(data) != size or not stream.eof:
-        raise ValueError("it has not a bit for each prompt")
+    data = zlib.decompress(base64.b64decode(text))
     return np.unpackbits(np.frombuffer(data, np.uint8), count=total).astype(bool)
 
 

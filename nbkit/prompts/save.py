@@ -1,10 +1,7 @@
 """A dataset's prompts as the rows that TRL and verl read, in a JSONL or Parquet file."""
 
-import contextlib
 import json
 import os
-import pickle
-import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -23,7 +20,7 @@ if TYPE_CHECKING:
 LAYOUTS = ("trl", "verl")
 MIXED = "some prompts are chats and some plain text, and TRL takes one kind. Set as_chat=True."
 _VERL_COLUMNS = ("ability", "agent_name", "images", "videos")  # it reads these if they are there
-_ROW_GROUP_BYTES = 32 << 20
+_RENDERED = ("prompt", "tools", "chat_template_kwargs")
 _WARNINGS = {
     "truncated": "were truncated to max_seq_length={limit}.",
     "wrapped": (
@@ -31,8 +28,7 @@ _WARNINGS = {
         "will make them longer: set as_chat=True to cut them to fit that."
     ),
     "no truth": f"have none of the fields {', '.join(TRUTH_FIELDS)}, so their ground_truth is null.",
-    "setup": "have tools or template options. They are saved, but the trainer takes those from its settings.",
-    "prefill": "end in an assistant's turn to go on from. The trainer may close it and begin another.",
+    "setup": "have tools, template options or a prefill, which a trainer may not take from a row.",
 }
 
 
@@ -42,13 +38,11 @@ def save(dataset: "RLJSONLDataset", path: StrPath, layout: str) -> None:
     write = {".jsonl": _write_jsonl, ".parquet": _write_parquet}.get(target.suffix.lower())
     if write is None:
         raise ValueError(f"path must end in .jsonl or .parquet, and {str(path)!r} does not")
-    if target.is_dir():
-        raise DataError("this is a folder. Give the path of a file.", place=target)
     if os.path.realpath(target) in [os.path.realpath(file.path) for file in dataset._rows.files if file.path]:
         raise DataError("the prompts are read from this file. Save them under another name.", place=target)
     counts: Counter[str] = Counter()
     with writing(target) as file:
-        write(file, _chunks(dataset, layout, counts), target)
+        write(file, _rows(dataset, layout, counts), target)
     for kind, count in (+counts).items():
         what = _WARNINGS[kind].format(limit=dataset.max_seq_length)
         warn(f"{target}: {count:,} of {len(dataset):,} prompts {what}")
@@ -92,32 +86,26 @@ def clear_of(fields: Record, names: Iterable[str]) -> Record:
     }
 
 
-def _chunks(dataset: "RLJSONLDataset", layout: str, counts: Counter[str]) -> Iterator[list[Record]]:
+def _rows(dataset: "RLJSONLDataset", layout: str, counts: Counter[str]) -> Iterator[Record]:
     kinds = set()
     for indices in dataset._rows.chunks("Saving prompts"):
-        rows, owners = [], dataset._rows.owners(indices)
-        for index, owner, prompt in zip(
-            indices.tolist(), owners, dataset._chunk(indices).prompts, strict=True
-        ):
+        prompts, owners = dataset._encode(dataset._render(indices)).prompts, dataset._rows.owners(indices)
+        for index, owner, prompt in zip(indices.tolist(), owners, prompts, strict=True):
             content = content_for_trainer(dataset, prompt, index)
-            # An object that holds the prompt, or a list of turns, holds more than that.
-            taken = {location[0] for location in prompt.used if len(location) == 1}
-            others = {key: value for key, value in prompt.record.items() if key not in taken}
+            others = {key: value for key, value in prompt.record.items() if (key,) not in prompt.used}
             others = clear_of(with_answer(others, prompt), ["prompt"])
             counts["truncated"] += "truncated" in prompt.notes
             if isinstance(content, Chat):
-                counts["setup"] += bool(content.tools or content.options)
-                counts["prefill"] += bool(content.prefill)
+                counts["setup"] += any([content.tools, content.options, content.prefill])
             if layout == "trl":
                 kinds.add(type(content))
                 if len(kinds) > 1:
                     raise DataError(MIXED, place=dataset._rows[index].place)
-                rows.append(_trl_row(content, others, index))
+                yield _trl_row(content, others, index)
             else:
                 counts["wrapped"] += isinstance(content, str)
                 counts["no truth"] += truth_of(others) is None
-                rows.append(_verl_row(content, others, index, dataset._rows.files[owner].name))
-        yield rows
+                yield _verl_row(content, others, index, dataset._rows.files[owner].name)
 
 
 def _trl_row(content: str | Chat, others: Record, index: int) -> Record:
@@ -172,7 +160,7 @@ def _free_name(name: str, record: Record) -> str:
     return name
 
 
-def _write_jsonl(file: BinaryIO, chunks: Iterable[list[Record]], path: Path) -> None:
+def _write_jsonl(file: BinaryIO, rows: Iterable[Record], path: Path) -> None:
     made_text: set[str] = set()
 
     def as_text(value: Any) -> str:
@@ -180,65 +168,37 @@ def _write_jsonl(file: BinaryIO, chunks: Iterable[list[Record]], path: Path) -> 
         return value.isoformat() if hasattr(value, "isoformat") else str(value)
 
     encoder = json.JSONEncoder(ensure_ascii=False, default=as_text)
-    for rows in chunks:
-        lines = "".join(encoder.encode(row) + "\n" for row in rows)
-        file.write(lines.encode(errors="backslashreplace"))  # which is JSON's own escape for a lone surrogate
+    for row in rows:  # a lone surrogate gets JSON's own escape
+        file.write(encoder.encode(row).encode(errors="backslashreplace") + b"\n")
     if made_text:
         warn(f"{path}: JSON has no {some(sorted(made_text))}, so those values are text. Parquet keeps them.")
 
 
-def _write_parquet(file: BinaryIO, chunks: Iterable[list[Record]], path: Path) -> None:
-    """Two passes, because the last row may add a column, or give the first value of one."""
+def _write_parquet(file: BinaryIO, rows: Iterable[Record], path: Path) -> None:
+    """It holds all the rows, because the last may add a column, or give the first value of one."""
     arrow = import_extra("pyarrow", "parquet", f"Writing {path}")
     parquet = import_extra("pyarrow.parquet", "parquet", f"Writing {path}")
-    columns: dict[str, Any] = {}
-    with tempfile.TemporaryFile(dir=path.resolve().parent) as spool:
-        count = 0
-        for rows in chunks:
-            for name in dict.fromkeys(key for row in rows for key in row):
-                with _holding(f"the field {name!r}", path):
-                    found = arrow.schema([(name, arrow.array([row.get(name) for row in rows]).type)])
-                    columns[name] = arrow.unify_schemas(
-                        [columns.get(name, found), found], promote_options="permissive"
-                    )
-            pickle.dump(rows, spool)
-            count += 1
-        spool.seek(0)
-        schema = arrow.unify_schemas(list(columns.values()))
-        with _holding("a field", path):
-            writer = parquet.ParquetWriter(file, schema)
-        with writer:
-            tables = []
-            for number in range(1, count + 1):
-                rows = pickle.load(spool)
-                with _holding("a field", path):
-                    tables.append(arrow.Table.from_pylist(rows, schema))
-                _check_unchanged(rows, tables[-1], path)
-                if number == count or sum(table.nbytes for table in tables) >= _ROW_GROUP_BYTES:
-                    writer.write_table(arrow.concat_tables(tables))
-                    tables = []
+    rows, columns, remedy = list(rows), {}, "Save as .jsonl."
+    for name in dict.fromkeys(key for row in rows for key in row):
+        values = [row.get(name) for row in rows]
+        try:
+            columns[name] = arrow.array(values)
+            parquet.write_table(arrow.table({name: columns[name][:0]}), arrow.BufferOutputStream())
+        except (arrow.ArrowException, OverflowError, UnicodeError) as error:
+            raise DataError(f"cannot hold the field {name!r} ({error}). {remedy}", place=path) from None
+        if name in _RENDERED and any(map(_differ, values, columns[name].to_pylist())):
+            raise DataError(
+                f"Parquet would give all the objects in {name!r} the same keys and types, which tool calls "
+                f"do not have, so a trainer would render them differently. {remedy}",
+                place=path,
+            )
+    parquet.write_table(arrow.table(columns), file)
 
 
-def _check_unchanged(rows: list[Record], table: Any, path: Path) -> None:
-    """A column gives all its objects the same keys, in the same order, and a template would show that."""
-    for name in {"prompt", "tools", "chat_template_kwargs"}.intersection(table.column_names):
-        for row, stored in zip(rows, table[name].to_pylist(), strict=True):
-            given = row.get(name)
-            if name == "prompt" and isinstance(given, list):  # the order of a message's own keys never shows
-                given, stored = ([sorted(turn.items()) for turn in turns] for turns in (given, stored))
-            if repr(given) != repr(stored):
-                raise DataError(
-                    f"Parquet would change the chats, as the objects in {name!r} differ in their keys or "
-                    "types, as tool calls do. A trainer would render them differently. Save as .jsonl.",
-                    place=path,
-                )
-
-
-@contextlib.contextmanager
-def _holding(field: str, path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError, OverflowError, NotImplementedError) as error:  # pyarrow's are among these
-        raise DataError(
-            f"Parquet needs one type a column, and cannot hold {field} ({error}). Save as .jsonl.", place=path
-        ) from None
+def _differ(given: Any, stored: Any) -> bool:
+    """Whether a template could tell them apart. It shows the order of any keys but a message's own."""
+    if isinstance(given, list):
+        return any(map(_differ, given, stored))
+    if isinstance(given, dict) and "role" in given:
+        return repr(sorted(given.items())) != repr(sorted(stored.items()))
+    return repr(given) != repr(stored)

@@ -2,32 +2,25 @@
 
 import bisect
 import dataclasses
-from typing import NamedTuple
 
 import numpy as np
 
-from nbkit.formats.chat import SYSTEM_ROLES, Chat, text_of
-from nbkit.prompts.render import Prompt, Renderer, with_text
+from nbkit.formats.chat import SYSTEM_ROLES, Chat, Message, text_of
+from nbkit.prompts.render import Prompt, Renderer
 
 SIDES = ("right", "left", "middle")
 _WORTH_KEEPING = 16  # tokens a message: rather than cut them all shorter, leave out the oldest exchange
 
 
-class Cut(NamedTuple):
-    """A shortened prompt. A text has fewer ids, and a chat has other messages too."""
+def truncate(prompt: Prompt, limit: int, side: str, renderer: Renderer) -> Prompt | None:
+    """An overlong prompt, cut to `limit` or a little under. None if its frame alone is too long.
 
-    prompt: Prompt
-    removed: dict[int, slice]  # the characters taken out of each message that is kept, or a text's tokens
-
-
-def truncate(prompt: Prompt, limit: int, side: str, renderer: Renderer) -> Cut | None:
-    """An overlong prompt, cut to `limit` or a little under. None if its frame alone is too long."""
+    A chat gets other messages. A text gets only other ids, since they may end inside a character.
+    """
     if isinstance(prompt.content, Chat):
         return _ChatCutter(prompt, prompt.content, side, renderer).fit(limit)
-    removed = _gap(len(prompt.ids), limit, side, renderer)
-    if removed is None:
-        return None
-    return Cut(dataclasses.replace(prompt, ids=np.delete(prompt.ids, removed)), {0: removed})
+    gap = _gap(len(prompt.ids), limit, side, renderer)
+    return gap and dataclasses.replace(prompt, ids=np.delete(prompt.ids, gap))
 
 
 def least_limit(prompt: Prompt, renderer: Renderer) -> int:
@@ -84,13 +77,13 @@ class _ChatCutter:
         asked = [n for n, message in enumerate(chat.messages) if message["role"] == "user"]
         self._exchanges = [0, *asked[1:]]
 
-    def fit(self, limit: int) -> Cut | None:
+    def fit(self, limit: int) -> Prompt | None:
         spared = set(self._system)
         if self._prefill is not None and len(self._tokens[self._prefill]) <= limit // 2:
             spared.add(self._prefill)
 
         def is_roomy(start: int) -> bool:
-            return len(self._cut(start, _WORTH_KEEPING, spared).prompt.ids) <= limit
+            return len(self._cut(start, _WORTH_KEEPING, spared).ids) <= limit
 
         # Keep the most exchanges that leave room, and the last one in any case.
         starts = self._exchanges
@@ -98,17 +91,17 @@ class _ChatCutter:
         return self._shrink(limit, start, spared) or self._shrink(limit, start, set())
 
     def least(self) -> int:
-        return len(self._cut(self._exchanges[-1], 1, set()).prompt.ids)
+        return len(self._cut(self._exchanges[-1], 1, set()).ids)
 
-    def _shrink(self, limit: int, start: int, spared: set[int]) -> Cut | None:
+    def _shrink(self, limit: int, start: int, spared: set[int]) -> Prompt | None:
         lengths = [len(self._tokens[n]) for n in self._kept(start) if n not in spared]
 
         def total_under(cap: int) -> int:
             return sum(min(length, cap) for length in lengths)
 
         cap = max(lengths)
-        cut = self._cut(start, cap, spared) if start else Cut(self._prompt, {})
-        while (excess := len(cut.prompt.ids) - limit) > 0:
+        cut = self._cut(start, cap, spared) if start else self._prompt
+        while (excess := len(cut.ids) - limit) > 0:
             if cap <= 1:
                 return None
             cap = max(1, bisect.bisect(range(1, cap), total_under(cap) - excess, key=total_under))
@@ -118,22 +111,22 @@ class _ChatCutter:
     def _kept(self, start: int) -> list[int]:
         return [n for n in range(len(self._tokens)) if n >= start or n in self._system]
 
-    def _cut(self, start: int, cap: int, spared: set[int]) -> Cut:
+    def _cut(self, start: int, cap: int, spared: set[int]) -> Prompt:
         """From the message `start` on, with at most `cap` tokens in each that is not spared."""
-        messages, removed = [], {}
-        for number in self._kept(start):
-            message, gap = self._chat.messages[number], slice(0, 0)
-            if number not in spared and len(self._tokens[number]) > cap:
-                text, gap = text_of(message), self._excess(number, cap)
-                message = with_text(message, text[: gap.start] + text[gap.stop :])
-            messages.append(message)
-            removed[number] = gap
-        return Cut(self._renderer.with_content(self._prompt, self._chat._replace(messages=messages)), removed)
+        messages = [
+            self._chat.messages[n] if n in spared else self._trimmed(n, cap) for n in self._kept(start)
+        ]
+        return self._renderer.with_content(self._prompt, self._chat._replace(messages=messages))
 
-    def _excess(self, number: int, cap: int) -> slice:
+    def _trimmed(self, number: int, cap: int) -> Message:
+        message, tokens = self._chat.messages[number], self._tokens[number]
+        if len(tokens) <= cap:
+            return message
         # Decoding only measures: it may not give the text back, and a cut may fall inside a character.
-        tokens = self._tokens[number]
         first, last = _ends(cap, "left" if number == self._prefill else self._side)
         ends = tokens[:first], tokens[len(tokens) - last :]
         head, tail = (len(self._renderer.tokenizer.decode(ids).strip("\ufffd")) for ids in ends)
-        return slice(head, max(head, len(text_of(self._chat.messages[number])) - tail))
+        text = text_of(message)
+        text = text[:head] + text[max(head, len(text) - tail) :]
+        as_parts = isinstance(message["content"], list)
+        return message | {"content": [{"type": "text", "text": text}] if as_parts else text}

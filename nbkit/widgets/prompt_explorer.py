@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from nbkit.analysis.prompts.audit import UNUSABLE, Survey
 from nbkit.analysis.prompts.cuts import limit_costs
-from nbkit.core.errors import DataError, check_choice, check_int, counted, warn
+from nbkit.core.errors import DataError, check_choice, check_int, counted
 from nbkit.core.files import SAMPLES
 from nbkit.formats.fields import Field
 from nbkit.plots.prompts import limit_span, plot_limit
@@ -28,7 +28,7 @@ from nbkit.widgets.notebook import in_terms_of_settings
 from nbkit.widgets.panel import Panel, Section, note, row
 from nbkit.widgets.prompt_view import PAGE, PromptList, PromptPane
 
-_VIEWS = ("longest first", "cut", "with a problem", "not saved", "in file order")
+_VIEWS = ("longest first", "cut", "with a problem", "in file order")
 _DEFAULT = "by default"  # the dataset's overlong=None, which a menu cannot hold
 _LARGEST_LIMIT = 1 << 24
 
@@ -69,13 +69,13 @@ class PromptExplorer(Panel):
         self.batch_size = counter("batch_size", 1, 1 << 20)
         self.overlong = dropdown("overlong", [_DEFAULT, *OVERLONG])
         self.truncation_side, self.show = dropdown("truncation_side", SIDES), dropdown("Show", _VIEWS)
-        self._try_chat, self._toggle = checkbox("Try as_chat"), button("Leave out", "of the saved file")
+        self._toggle = button("Leave out", "of the saved file")
         self._browser = Browser("row", per_page=PAGE, search=["text"], controls=[self.show])
         self.search, self.position = self._browser.search, self._browser.index
         self._layout, self._cleans = dropdown("layout", LAYOUTS), checkbox("Leave out rows with a problem")
         self._cleans.value = True
         self._saver = Saver(self, "Save", "cleaned.jsonl", self._save, self._layout, self._cleans)
-        self._summary, self._offer, self._verdict, self._to_save = (w.HTML() for _ in range(4))
+        self._summary, self._verdict, self._to_save = w.HTML(), w.HTML(), w.HTML()
         self._chart, self._list, self._pane = Chart(), PromptList(), PromptPane()
         self._options, self._against = options, (against, against_field)
         self._by_hand: dict[int, bool] = {}  # whether the reader wants a row saved
@@ -97,6 +97,7 @@ class PromptExplorer(Panel):
                 rows_chosen_by_hand=(self, "_by_hand"),
             )
             self._lay_out()
+            self._draw_problems()
             self._draw_all()
 
     @property
@@ -124,58 +125,32 @@ class PromptExplorer(Panel):
         """The lengths against this limit, and what each limit would cost."""
         return plot_limit(*self._lengths_and_drops(), self.limit.value, self.batch_size.value)
 
-    @property
-    def _survey(self) -> Survey:
-        return self._surveys[self._try_chat.value]
-
-    @property
-    def _renderer(self) -> Renderer:
-        assert self._survey.renderer
-        return self._survey.renderer
-
-    @property
-    def _prompts(self) -> pd.DataFrame:
-        return self._survey.usable
-
     def _read(self, paths: Paths, tokenizer: Any, sample: int) -> None:
-        """Survey the rows as they are given and, if an instruct model would expect that, as chats."""
         for name in self._options:
             check_choice("an option", name, _keywords(RLJSONLDataset))
-        check_choice("on_bad_line", self._options.get("on_bad_line", "error"), ("error", "skip"))
         rendering = {name: value for name, value in self._options.items() if name in _keywords(Renderer)}
-        renderer, rows = Renderer(tokenizer, **rendering), Rows(paths)
-        self._surveys = [self._surveyed(rows, renderer, sample)]
-        if self._prompts.empty:
-            first = self._survey.table.iloc[0]
-            raise DataError(f"No row is usable. The first is {first.place}: {first.detail}")
-        if renderer.template.source and not self._prompts["is_chat"].all():
-            rendering["as_chat"] = True
-            chatting = Renderer(renderer.tokenizer, **rendering)
-            try:
-                survey = self._surveyed(rows, chatting, sample)
-            except ImportError as error:
-                warn(f"The prompts are plain text, and an instruct model expects as_chat=True. {error}")
-            else:
-                self._surveys += [] if survey.usable.empty else [survey]
+        self._renderer = Renderer(tokenizer, **rendering)
+        self._survey = self._surveyed(Rows(paths), sample)
+        self._prompts = self._survey.usable
 
-    def _surveyed(self, rows: Rows, renderer: Renderer, most: int | None) -> Survey:
-        survey = Survey(rows, renderer, renderer.field, most)
-        if self._against[0] is not None and not survey.usable.empty:
+    def _surveyed(self, rows: Rows, most: int | None) -> Survey:
+        survey = Survey(rows, self._renderer, self._renderer.field, most)
+        if survey.usable.empty:
+            first = survey.table.iloc[0]
+            raise DataError(f"No row is usable. The first is {first.place}: {first.detail}")
+        if self._against[0] is not None:
             try:
                 survey.mark_benchmark(*self._against)
             except DataError as error:  # `field` is the prompts' here
-                raise DataError(
-                    error.problem.replace("field=", "against_field="), place=error.place
-                ) from None
+                problem = error.problem.replace("field=", "against_field=")
+                raise DataError(problem, place=error.place) from None
         return survey
 
     def _lay_out(self) -> None:
-        survey, notes = self._survey, [self._survey.notice]
-        if survey.is_sample:
-            notes.append(f"This is a random sample={len(survey.table):,} of the {len(survey.rows):,} rows.")
-        self._offer.layout.flex = "1 1 0"
+        lacks_template = self._renderer.template.source and (self._prompts["frame"] == 0).any()
+        advice = "An instruct model expects its chat template. Plain prompts get it with as_chat=True."
         self._show(
-            *([row(self._offer, self._try_chat)] if len(self._surveys) > 1 else []),
+            w.HTML(_note(advice, "info") if lacks_template else ""),
             row(self.limit, self.batch_size, self.overlong, self.truncation_side),
             Section(self._summary, self._chart),
             self._verdict,
@@ -184,11 +159,10 @@ class PromptExplorer(Panel):
             self._to_save,
             self._saver,
         )
-        self._about = " ".join(filter(None, notes))
         traitlets.link((self.position, "value"), (self._list, "position"))
         self._on(self.limit, self._follow_limit)
         self._on(self._chart, self._follow_rule)
-        self._on([self.batch_size, self.overlong, self._try_chat], self._draw_all)
+        self._on([self.batch_size, self.overlong], self._draw_all)
         self._on(self.truncation_side, self._follow_side)
         self._on(self.show, lambda: self._draw_rows(stay=False))
         self._on(self._cleans, self._draw_rows)
@@ -236,19 +210,17 @@ class PromptExplorer(Panel):
         return why.mask(is_dropped & (why == ""), "too long")
 
     def _save(self, path: Path) -> str:
-        survey, renderer = self._survey, self._renderer
-        if survey.is_sample:
-            survey = self._surveyed(survey.rows, renderer, None)
+        survey = self._surveyed(self._survey.rows, None) if self._survey.is_sample else self._survey
         why = self._why_left_out(survey.table)
         if (why != "").all():
             raise DataError(f"Nothing was saved, as all is left out{_reasons(why)}.")
         settings: dict[str, Any] = self._options | {
-            "as_chat": renderer.as_chat,
             "overlong": "error" if self.overlong.value == "error" else "truncate",  # the dropped are gone
             "truncation_side": self.truncation_side.value,
         }
         kept = survey.rows.select(np.flatnonzero(why == ""))
-        RLJSONLDataset(kept, renderer.tokenizer, self.limit.value, **settings).save(path, self._layout.value)
+        dataset = RLJSONLDataset(kept, self._renderer.tokenizer, self.limit.value, **settings)
+        dataset.save(path, self._layout.value)
         left_out = f" Left out{_reasons(why)}." if len(kept) < len(why) else ""
         return (
             f"Saved {len(kept):,} of {counted(len(why), 'row')} to {path}, in the {self._layout.value} "
@@ -257,7 +229,6 @@ class PromptExplorer(Panel):
 
     def _draw_all(self) -> None:
         self.truncation_side.disabled = self.overlong.value in ("drop", "error")
-        self._draw_problems()
         self._draw_costs()
         self._draw_chart()
 
@@ -266,29 +237,18 @@ class PromptExplorer(Panel):
         self._chart.show(self.figure())
 
     def _draw_problems(self) -> None:
-        counts, view = self.problems["problem"].value_counts(), self.show.value
-        self.show.options = [
-            *((name, name) for name in _VIEWS),
-            *((f"{k} ({n:,})", k) for k, n in counts.items()),
-        ]
-        self.show.value = view if view in (*_VIEWS, *counts.index) else _VIEWS[0]
-        where = " in this sample" if self._survey.is_sample else ""
-        if counts.empty:
-            benchmark = "" if self._against[0] is None else "benchmark items, "
-            verdict = f"No duplicates, {benchmark}empty prompts, bad lines or special-token text{where}."
+        survey, problems = self._survey, self.problems["problem"]
+        kinds = [(f"{kind} ({count:,})", kind) for kind, count in problems.value_counts().items()]
+        self.show.options = [*zip(_VIEWS, _VIEWS, strict=True), *kinds]
+        where = f" in this sample, of {len(survey.table):,} rows" if survey.is_sample else ""
+        if problems.empty:
+            verdict = f"No duplicates, bad lines or other problems{where}."
         else:
-            verdict = (
-                f"{counted(counts.sum(), 'row')} with a problem{where}{_reasons(self.problems['problem'])}."
-            )
-            verdict += " Show lists each kind."
-        if unusable := counts[counts.index.isin(UNUSABLE)].sum():
-            skips = self._options.get("on_bad_line") == "skip"
-            verdict += (
-                f" The dataset will skip {unusable:,}."
-                if skips
-                else (f' {unusable:,} will stop the dataset, unless on_bad_line="skip".')
-            )
-        self._verdict.value = _note(f"{verdict} {self._about}", "good" if counts.empty else "warning")
+            verdict = f"{counted(len(problems), 'row')} with a problem{where}{_reasons(problems)}."
+        if problems.isin(UNUSABLE).any() and self._options.get("on_bad_line") != "skip":
+            verdict += ' The dataset stops at a bad line or an empty prompt, unless on_bad_line="skip".'
+        level = "good" if problems.empty else "warning"
+        self._verdict.value = _note(f"{verdict} {survey.notice or ''}", level)
 
     def _draw_costs(self) -> None:
         limit, costs, prompts = self.limit.value, self.costs, self._prompts
@@ -297,55 +257,40 @@ class PromptExplorer(Panel):
         to_cut = over[fates == "cut"]
         fates[to_cut.index[self._survey.cannot_fit(to_cut, limit)]] = "refused"
         counts = fates.value_counts()
-        outcome = ", ".join(f"{count:,} {fate}" for fate, count in counts.items())
+        outcome = "".join(f", {count:,} {fate}" for fate, count in counts.items())
         self._summary.value = (
             f"<b>{len(over):,}</b> of {counted(len(prompts), 'prompt')} {'is' if len(over) == 1 else 'are'} "
-            f"too long ({len(over) / len(prompts):.1%}{outcome and ': '}{outcome}), and "
+            f"too long ({len(over) / len(prompts):.1%}{outcome}), and "
             f"<b>{counted(costs['lost'], 'token')}</b> lost ({costs['lost'] / prompts['tokens'].sum():.1%}). "
             f"Padding is <b>{costs['padding']:.0%}</b> of a batch, or {costs['padding_to_limit']:.0%} with "
             f"pad_to={limit}."
         )
         if refusal := self._refusal(counts, len(prompts)):
             self._summary.value += _note(f"The dataset will refuse this: {refusal}", "error")
-        if len(self._surveys) > 1:
-            self._offer.value = self._chat_offer()
         self._draw_rows()
 
     def _refusal(self, fates: pd.Series, total: int) -> str:
-        if "refused" in fates and self.overlong.value == "error":
-            return "a prompt is too long. Raise the limit, or choose what to do under overlong."
-        if "refused" in fates:
-            return "some prompts' headers and tools alone are too long. Raise the limit."
-        if fates.get("dropped") == total:
-            return "no prompt is left. Raise the limit."
+        if "refused" in fates or fates.get("dropped") == total:
+            return "with these settings, prompts cannot be made to fit. Raise the limit."
         if self.overlong.value == _DEFAULT and fates.get("dropped", 0) > MOST_DROPPED * total:
             return 'over a tenth of the prompts would be dropped. Raise the limit, or set overlong="drop".'
         return ""
 
-    def _chat_offer(self) -> str:
-        plain, chats = (survey.usable["tokens"] for survey in self._surveys)
-        before, after = ((lengths > self.limit.value).mean() for lengths in (plain, chats))
-        change = (
-            f"the median goes from {plain.median():,.0f} to {chats.median():,.0f} tokens, and the share over "
-            f"this limit from {before:.1%} to {after:.1%}."
-        )
-        if self._try_chat.value:
-            return _note(f"Shown as chats: {change} To train so, set as_chat=True.", "info")
-        cause = "Plain prompts do not get this tokenizer's chat template, which an instruct model expects."
-        return _note(f"{cause} With as_chat=True, {change}", "warning")
+    def _rows_in(self, view: str) -> pd.DataFrame:
+        table, prompts = self._survey.table, self._prompts
+        if view == "longest first":
+            return prompts.sort_values("tokens", ascending=False, kind="stable")
+        if view == "cut":
+            return prompts[prompts["tokens"] > self.limit.value].sort_values("tokens", kind="stable")
+        if view == "in file order":
+            return prompts
+        return table[table["problem"] != "" if view == "with a problem" else table["problem"] == view]
 
     def _draw_rows(self, stay: bool = True) -> None:
-        table, prompts, view = self._survey.table, self._prompts, self.show.value
+        table = self._survey.table
         why = self._why_left_out(table)
         self._is_saved = why == ""
-        rows = {
-            "longest first": lambda: prompts.sort_values("tokens", ascending=False, kind="stable"),
-            "cut": lambda: prompts[prompts["tokens"] > self.limit.value].sort_values("tokens", kind="stable"),
-            "with a problem": lambda: table[table["problem"] != ""],
-            "not saved": lambda: table[~self._is_saved],
-            "in file order": lambda: prompts,
-        }.get(view, lambda: table[table["problem"] == view])()
-        self._browser.show(rows, stay)
+        self._browser.show(self._rows_in(self.show.value), stay)
         count = f"<b>{self._is_saved.sum():,}</b> of {counted(len(table), 'row')}"
         if self._survey.is_sample:
             count += f" in this sample, and reads all {len(self._survey.rows):,}"
@@ -363,9 +308,8 @@ class PromptExplorer(Panel):
             return
         index = self._browser.found.index[self.position.value - 1]
         fate = self._fates(self._browser.found.loc[[index]]).item()
-        self._toggle.disabled = bool(
-            entry.problem in UNUSABLE or (entry.tokens > limit and fate == "dropped")
-        )
+        is_dropped = bool(entry.tokens > limit) and fate == "dropped"
+        self._toggle.disabled = is_dropped or entry.problem in UNUSABLE
         self._toggle.description = "Leave out" if self._is_saved[index] else "Keep"
         self._pane.show(self._survey, self._renderer, index, limit, self.truncation_side.value, fate)
 

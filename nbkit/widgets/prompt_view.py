@@ -8,16 +8,19 @@ import pandas as pd
 import traitlets
 
 from nbkit.analysis.prompts.audit import UNUSABLE, Survey
-from nbkit.analysis.prompts.cuts import Piece, Stretch, pieces, stretches
+from nbkit.analysis.prompts.cuts import stretches
 from nbkit.core.errors import counted
+from nbkit.formats.tokenizer import Tokenizer
 from nbkit.plots.style import escape, sendable
 from nbkit.prompts.render import Renderer
+from nbkit.prompts.truncate import truncate
 from nbkit.widgets.browser import Browser
 from nbkit.widgets.panel import View, module, note, tabs
 
 PAGE = 50  # rows sent to the browser at a time
 _PREVIEW = 80  # characters of each
 _KEPT_END, _REMOVED_END = 120, 40  # tokens drawn at each end of a long stretch
+_MOST_IN_A_BOX = 12  # tokens, where bytes never come to a character
 _TEXT_END = 25_000  # characters shown at each end of a long text
 
 
@@ -29,7 +32,9 @@ class PromptList(View):
     position = traitlets.Int(1).tag(sync=True)
 
     def show(self, browser: Browser, limit: int, is_kept: pd.Series) -> None:
-        opening = _usual_opening(browser.on_page["text"])
+        # With a long opening left in, such as a system prompt, every row would read the same.
+        shared = os.path.commonprefix(browser.on_page["text"].tolist()).rfind(" ") + 1  # noqa: RUF071, as text
+        start = shared if shared > _PREVIEW // 5 and len(browser.on_page) > 1 else 0
         rows = [
             {
                 "place": sendable(row.place),
@@ -37,28 +42,11 @@ class PromptList(View):
                 "isOver": row.tokens > limit,
                 "isKept": bool(is_kept[row.Index]),
                 "problem": row.problem,
-                "text": sendable(_preview(row.text, opening)),
+                "text": sendable(("… " if start else "") + row.text[start : start + _PREVIEW]),
             }
             for row in browser.on_page.itertuples()
         ]
         self._page = {"rows": rows, "first": browser.first, "size": PAGE, "total": len(browser.found)}
-
-
-def _usual_opening(texts: pd.Series) -> str:
-    """What most of them begin with, such as a system prompt or an instruction, in whole words."""
-    ordered = sorted(set(texts))
-    if len(ordered) < 2:
-        return ""
-    quarter = len(ordered) // 4
-    shared = os.path.commonprefix([ordered[quarter], ordered[-1 - quarter]])  # noqa: RUF071, as text
-    return shared[: max(shared.rfind(" "), shared.rfind("\n")) + 1]
-
-
-def _preview(text: str, opening: str) -> str:
-    """With a long opening left in, every row would read the same."""
-    if len(opening) > _PREVIEW // 5 and text.startswith(opening):
-        text = "… " + text.removeprefix(opening)
-    return text[:_PREVIEW]
 
 
 class PromptPane:
@@ -81,25 +69,23 @@ class PromptPane:
             problem = note(f"{entry.place}, {entry.problem}: {entry.detail}", "error")
             self.tokens.value = self.record.value = _page(problem, _text_html(entry.text))
             return
-        prompt = renderer.read(survey.rows[index], limit)
-        prompt = renderer.with_content(prompt, prompt.content)
+        prompt = renderer.read(survey.rows[index])
+        renderer.encode([prompt])
         self.record.value = _page(
             _text_html(json.dumps(prompt.record, indent=2, ensure_ascii=False, default=str))
         )
         notes = note(f"{entry.problem}: {entry.detail}", "warning") if entry.problem else ""
-        if "truncated" in prompt.notes:
-            notes += note("This row is so long that only its two ends are tokenised.", "warning")
-
-        length = len(prompt.ids)
-        parts = stretches(prompt, limit, side, renderer) if fate == "cut" or length <= limit else None
-        if parts is None:
-            parts = [Stretch(pieces(prompt.ids.tolist(), renderer.tokenizer), False)]
-            fate = "refused, as its headers and tools alone are too long" if fate == "cut" else fate
+        whole, length = prompt.ids.tolist(), len(prompt.ids)
+        if length <= limit:
+            kept, fate = whole, f"{limit - length:,} under the limit"
+        elif fate != "cut":
+            kept = []
+        elif cut := truncate(prompt, limit, side, renderer):
+            kept, fate = cut.ids.tolist(), f"cut to {len(cut.ids):,}"
         else:
-            ids = [token for part in parts if part.is_kept for piece in part.pieces for token in piece.ids]
-            self.text = renderer.tokenizer.decode(ids)
-            fate = f"cut to {len(ids):,}" if length > limit else f"{limit - length:,} under the limit"
-        boxes = "".join(_stretch_html(part, renderer.tokenizer.special_tokens) for part in parts)
+            kept, fate = [], "refused, as its headers and tools alone are too long"
+        self.text = renderer.tokenizer.decode(kept)
+        boxes = "".join(_stretch_html(*each, renderer.tokenizer) for each in stretches(whole, kept))
         self.tokens.value = _page(
             f'<div class="nbkit-prompt-head"><span><b>{escape(entry.place)}</b>: {counted(length, "token")}, '
             f'{fate}</span><span class="nbkit-prompt-key"><span class="special">special</span> '
@@ -114,26 +100,29 @@ def _page(*parts: str) -> str:
     return f'<div class="nbkit-prompt-page">{"".join(parts)}</div>'
 
 
-def _stretch_html(stretch: Stretch, special: dict[int, str]) -> str:
+def _stretch_html(ids: list[int], is_kept: bool, tokenizer: Tokenizer) -> str:
     """Every cut lies at an end of a stretch, so a long one has its middle folded away."""
+    end, kind = (_KEPT_END, "") if is_kept else (_REMOVED_END, "cut")
+    if len(ids) <= 3 * end:
+        return _boxes(ids, kind, tokenizer)
+    summary = f"<summary>{len(ids) - 2 * end:,} more tokens {'kept' if is_kept else 'removed'}</summary>"
+    middle = _both_ends(tokenizer.decode(ids[end:-end]))
+    folded = f'<details>{summary}<span class="{kind}">{middle}</span></details>'
+    return _boxes(ids[:end], kind, tokenizer) + folded + _boxes(ids[-end:], kind, tokenizer)
 
-    def box(piece: Piece) -> str:
-        is_special = any(token in special for token in piece.ids)
-        kind = ("special" if is_special else "") if stretch.is_kept else "cut"
-        title = f"ids {list(piece.ids)}" if piece.ids else "the rest of the token before the cut"
-        text = escape(piece.text).replace("\n", "↵\n")
-        return f'<span class="{kind}" title="{title}">{text}</span>'
 
-    end = _KEPT_END if stretch.is_kept else _REMOVED_END
-    if len(stretch.pieces) <= 3 * end:
-        return "".join(map(box, stretch.pieces))
-    head, middle, tail = stretch.pieces[:end], stretch.pieces[end:-end], stretch.pieces[-end:]
-    count = sum(len(piece.ids) for piece in middle)
-    fate, kind = ("kept", "") if stretch.is_kept else ("removed", "cut")
-    text = _both_ends("".join(piece.text for piece in middle))
-    summary = f"<summary>{count:,} more tokens {fate}</summary>"
-    folded = f'<details>{summary}<span class="{kind}">{text}</span></details>'
-    return "".join([*map(box, head), folded, *map(box, tail)])
+def _boxes(ids: list[int], kind: str, tokenizer: Tokenizer) -> str:
+    """A box for each token, or for the few that make up a character between them."""
+    boxes, group = [], []
+    for number, token in enumerate(ids, 1):
+        group.append(token)
+        text = tokenizer.piece(token) if len(group) == 1 else tokenizer.decode(group)
+        if tokenizer.decode(group).endswith("\ufffd") and len(group) < _MOST_IN_A_BOX and number < len(ids):
+            continue
+        shown = kind or ("special" if token in tokenizer.special_tokens else "")
+        boxes.append(f'<span class="{shown}" title="ids {group}">{escape(text)}</span>'.replace("\n", "↵\n"))
+        group = []
+    return "".join(boxes)
 
 
 def _text_html(text: str) -> str:

@@ -13,7 +13,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from nbkit import DataError, DataWarning, PromptLoader, RLJSONLDataset
+from nbkit import DataError, PromptLoader, RLJSONLDataset
 from nbkit.prompts.sampler import Interleave
 from tests.prompts.helpers import CHAT, PLAIN, TOKENIZER, numbered
 
@@ -84,7 +84,6 @@ def test_excluding_gives_the_plain_stream_less_those_prompts(seed):
             assert not queue
 
 
-@pytest.mark.filterwarnings("ignore:Every prompt of")
 @pytest.mark.parametrize("seed", range(24))
 def test_a_run_of_changes_resumes_anywhere_on_any_number_of_ranks(tmp_path, seed):
     rng = random.Random(seed)
@@ -272,16 +271,15 @@ def test_weights_may_be_a_series_or_tensors(weights):
     assert Counter(names[row] for row in flat(loader)) == {"a": 2, "b": 6}
 
 
-def test_a_group_with_no_prompt_left_gives_up_its_weight_with_a_warning():
+def test_a_group_with_no_prompt_left_gives_up_its_weight():
     dataset, names = topics(a=9, b=4, c=5)
     rows = {name: [row for row in range(18) if names[row] == name] for name in "abc"}
     loader = PromptLoader(dataset, 3, by="meta.topic", weights={"a": 1, "b": 1, "c": 0})
-    with pytest.warns(DataWarning, match="Every prompt of 'b' is excluded"):
-        loader.exclude(rows["b"])
+    loader.exclude(rows["b"])
     assert set(flat(loader)) == set(rows["a"])
-    with pytest.raises(ValueError, match="nothing else has any weight"):
+    with pytest.raises(ValueError, match="every prompt that has any weight"):
         loader.exclude(rows["a"])
-    with pytest.raises(ValueError, match="nothing else has any weight"):
+    with pytest.raises(ValueError, match="every prompt that has any weight"):
         loader.set_weights({"a": 0, "b": 1, "c": 0})
 
 
@@ -333,9 +331,6 @@ def test_workers_follow_changes_made_before_they_start_and_later_ones_are_refuse
     [
         {"included": "AAAA"},
         {"pending": None},
-        {"left": -1},
-        {"step": 99},
-        {"weights": [0, 0]},
         {"due": [0.5]},
     ],
 )

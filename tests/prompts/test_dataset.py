@@ -77,14 +77,10 @@ def test_many_files_a_folder_and_a_glob(tmp_path):
         RLJSONLDataset([files[0], folder / "*.parquet"], TOKENIZER, 9)
 
 
-def test_in_order_the_next_chunk_is_tokenised_in_the_background(tmp_path, encoded):
+def test_in_order_it_tokenises_a_chunk_at_a_time_and_each_row_once(tmp_path, encoded):
     dataset = RLJSONLDataset(numbered(tmp_path / "a.jsonl", 1000), TOKENIZER, 9, chunk_size=10)
-    assert text_of(dataset[0]) == "row 0"
-    assert encoded.wait_for("row 19")
-    assert len(encoded.rows()) == 20
-    assert list(map(text_of, map(dataset.__getitem__, range(1, 1000)))) == [
-        f"row {n}" for n in range(1, 1000)
-    ]
+    assert text_of(dataset[0]) == "row 0" and len(encoded.rows()) == 10
+    assert [text_of(dataset[n]) for n in range(1, 1000)] == [f"row {n}" for n in range(1, 1000)]
     assert len(encoded.rows()) == 1000
 
 
@@ -99,38 +95,23 @@ def test_a_worker_forked_after_a_batch_encode_does_not_hang(tmp_path, monkeypatc
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "true")
     dataset = RLJSONLDataset(numbered(tmp_path / "a.jsonl", 100), TOKENIZER, 9, chunk_size=10)
     expected = torch.stack([dataset[n]["input_ids"] for n in range(100)])
-    dataset[0]  # so that its threads are running at the fork
     batches = DataLoader(dataset, 5, num_workers=2, timeout=60)
     assert torch.equal(torch.cat([batch["input_ids"] for batch in batches]), expected)
 
 
-def test_in_a_file_too_large_to_check_a_bad_line_fails_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(screen, "_CHECKED_BYTES", 0)
+def test_a_bad_line_anywhere_is_found_on_opening(tmp_path):
     (path := tmp_path / "a.jsonl").write_text('{"text": "a"}\n{"text": "a\\ud83d"}\n{"text": "c"}\n')
-    dataset = RLJSONLDataset(path, TOKENIZER, 64)
-    assert (text_of(dataset[0]), text_of(dataset[2])) == ("a", "c")
-    with pytest.raises(DataError, match="line 2"):
-        dataset[1]
-    path.write_text('{"text": "a"}\n{"text": "half writ')
     with pytest.raises(DataError, match="line 2"):
         RLJSONLDataset(path, TOKENIZER, 64)
 
 
-@pytest.mark.parametrize("closing", [True, False])
-def test_it_pickles_and_leaves_no_thread_or_descriptor(closing):
+def test_it_pickles_and_holds_no_thread_or_descriptor():
     gc.collect()
     before = (threads(), open_files())
     dataset = RLJSONLDataset(PLAIN, TOKENIZER, 512, chunk_size=10)
     first = unpadded(dataset[0])
-    assert threads() != before[0]
     with pickle.loads(pickle.dumps(dataset)) as copy:
         assert unpadded(copy[0]) == first
-    if closing:
-        dataset.close()
-        with pytest.raises(ValueError, match="closed"):
-            dataset[0]
-    else:
-        del dataset
     assert (threads(), open_files()) == before
 
 

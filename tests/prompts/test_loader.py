@@ -125,7 +125,7 @@ def test_any_number_of_ranks_resumes_the_same_global_stream(tmp_path, seed):
 
 def test_rows_repeated_to_even_out_ranks_are_reported(tmp_path):
     dataset = RLJSONLDataset(numbered(tmp_path / "a.jsonl", 9), TOKENIZER, 9)
-    with pytest.warns(DataWarning, match="3 are repeated"):
+    with pytest.warns(DataWarning, match="3 prompts are repeated"):
         assert global_batches(loaders(dataset, 4, 8, shuffle=False)) == [list(range(8)), [8, 0, 1, 2]]
 
 

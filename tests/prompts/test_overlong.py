@@ -48,10 +48,8 @@ def test_past_a_tenth_the_choice_is_the_users():
 
 
 @pytest.mark.filterwarnings("ignore:Dropped")
-@pytest.mark.parametrize("is_large", [False, True])
-def test_the_rows_that_stay_are_those_of_a_plain_loop(tmp_path, monkeypatch, is_large):
-    for name in ("_CACHED_BYTES", "_CHECKED_BYTES") if is_large else ():
-        monkeypatch.setattr(screen, name, 0)
+def test_the_rows_that_stay_are_those_of_a_plain_loop(tmp_path, monkeypatch):
+    monkeypatch.setattr(screen, "_CACHED_BYTES", 0)
     rng, rows, kept = random.Random(0), [], []
     for number in range(300):
         size = rng.randrange(1, 70 if number % 10 == 0 else 6)

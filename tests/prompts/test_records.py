@@ -231,15 +231,3 @@ def test_a_tokenizers_further_templates_are_chosen_as_transformers_chooses(datas
             row["messages"], tools=row.get("tools"), chat_template=name, tokenize=False
         )
         assert text_of(dataset(row, tokenizer=folder / given, chat_template=name)[0]) == expected
-
-
-@pytest.mark.parametrize("given", ["", "tokenizer.model"])
-def test_a_sentencepiece_model_that_cannot_be_read_says_what_is_missing(
-    dataset, tmp_path, monkeypatch, given
-):
-    monkeypatch.setattr("nbkit.formats.tokenizer._is_installed", lambda name: name != "sentencepiece")
-    (folder := tmp_path / "llama").mkdir()
-    (folder / "tokenizer.model").write_bytes(b"\n\x0e\n\x05<unk>\x15\0\0\0\0\x18\x02\xff")
-    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
-    with pytest.raises(DataError, match=r"sentencepiece model.*pip install sentencepiece"):
-        dataset({"text": "a"}, tokenizer=folder / given)

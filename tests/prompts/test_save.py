@@ -141,7 +141,7 @@ def test_verls_layout_is_made_or_kept(tmp_path):
     [
         ({"text": "a", "answer": 1}, "verl", {}, "verl reads only chats"),
         ({"messages": ASKED}, "verl", {}, "ground_truth is null"),
-        ({"prompt": [*ASKED, turn("assistant", "It is")]}, "trl", {}, "may close it"),
+        ({"prompt": [*ASKED, turn("assistant", "It is")]}, "trl", {}, "or a prefill"),
         ({"messages": ASKED}, "trl", {"chat_template": "{{ messages[0].content }}"}, "same chat_template"),
         ({"text": "a", "day": datetime.date(2020, 1, 2)}, "trl", {}, "JSON has no date"),
     ],

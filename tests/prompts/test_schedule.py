@@ -8,8 +8,6 @@ import pytest
 from nbkit import PromptLoader, RLJSONLDataset
 from tests.prompts.helpers import TOKENIZER
 
-pytestmark = pytest.mark.filterwarnings("ignore:Every prompt of")
-
 BATCH = 3
 
 

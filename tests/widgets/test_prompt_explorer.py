@@ -1,9 +1,7 @@
 import html
 import re
 
-import numpy as np
 import pytest
-from transformers import AutoTokenizer
 
 from nbkit import DataError, DataWarning, RLJSONLDataset
 from nbkit.plots.style import rule_of
@@ -29,7 +27,7 @@ def test_what_is_not_struck_out_is_what_the_dataset_gives(path):
     assert explorer.error is None
     dataset = RLJSONLDataset(path, TOKENIZER, 120, truncation_side="middle", chunk_size=1000)
     with pytest.warns(DataWarning):
-        item = dataset[explorer.matches.index[0]]
+        item = list(dataset)[explorer.matches.index[0]]
     spans = re.findall(r'<span class="(\w*)" title[^>]*>([^<]*)</span>', explorer._pane.tokens.value)
     kept = "".join(text for kind, text in spans if kind != "cut")
     assert html.unescape(kept).replace("↵", "") == explorer.text == text_of(item)
@@ -119,7 +117,7 @@ def test_search_and_text_that_looks_like_markup(tmp_path):
 def test_every_problem_can_be_opened(tmp_path):
     rows = [{"text": "fine"}, *({"other": f"<{n}>"} for n in range(60)), {"text": " "}]
     explorer = PromptExplorer(jsonl(tmp_path / "a.jsonl", rows), on_bad_line="skip")
-    assert "will skip 61" in explorer._verdict.value
+    assert "61 rows with a problem" in explorer._verdict.value
     assert explorer.show.options[-2:] == (("bad line (60)", "bad line"), ("empty prompt (1)", "empty prompt"))
     explorer.show.value = "bad line"
     for number in range(60):
@@ -130,39 +128,27 @@ def test_every_problem_can_be_opened(tmp_path):
     assert "line 62, empty prompt" in explorer._pane.tokens.value and explorer.error is None
 
 
-def test_the_list_leaves_out_an_opening_that_most_prompts_share():
-    rows = [{"text": f"Solve this problem with care: {word}"} for word in ("apes", "ants", "bees", "cows")]
-    explorer = PromptExplorer([*rows, {"text": "Why?"}], TOKENIZER, system_prompt="Be brief.")
+def test_the_list_leaves_out_an_opening_that_the_prompts_share():
+    rows = [{"text": f"Solve this problem with care: {word}"} for word in ("apes", "ants", "bees")]
+    explorer = PromptExplorer(rows, TOKENIZER, system_prompt="Be brief.")
     explorer.show.value = "in file order"
-    previews = [row["text"] for row in explorer._list._page["rows"]]
-    assert previews == ["… apes", "… ants", "… bees", "… cows", "Be brief.\nWhy?"]
+    assert [row["text"] for row in explorer._list._page["rows"]] == ["… apes", "… ants", "… bees"]
 
 
 def test_plain_prompts_with_a_chat_template_are_offered_as_chat():
-    explorer = PromptExplorer(PLAIN, max_seq_length=100, sample=50, overlong="truncate")
-    texts = [read_jsonl(PLAIN)[row]["text"] for row in explorer.matches.index]
-    over = np.mean([len(chat_ids(reference(), [turn("user", text)])) > 100 for text in texts])
-    assert "as_chat=True" in explorer._offer.value and f"to {over:.1%}." in explorer._offer.value
-    explorer._try_chat.value = True
-    assert explorer.costs["cut"] == round(50 * over) and explorer.text.startswith("<|im_start|>")
-    assert PromptExplorer(PLAIN, as_chat=True, sample=5)._offer.value == ""
-    assert PromptExplorer(CHAT, sample=5)._offer.value == ""
-
-
-@pytest.mark.hub
-def test_gsm8k_with_an_instruct_tokenizer(real_data, from_hub):
-    tokenizer = from_hub(AutoTokenizer, "HuggingFaceTB/SmolLM2-135M-Instruct")
-    path = real_data / "prompts/gsm8k_test.jsonl"
-    questions = [row["question"] for row in read_jsonl(path)]
-    plain = np.mean([len(tokenizer.encode(text)) > 128 for text in questions])
-    chat = np.mean([len(chat_ids(tokenizer, [turn("user", text)])) > 128 for text in questions])
-    assert f"from {plain:.1%} to {chat:.1%}" in PromptExplorer(path, tokenizer, 128)._offer.value
+    for path, options, is_offered in [
+        (PLAIN, {}, True),
+        (PLAIN, {"as_chat": True}, False),
+        (CHAT, {}, False),
+    ]:
+        explorer = PromptExplorer(path, sample=5, **options)
+        assert ("as_chat=True" in explorer._body.children[0].value) == is_offered
 
 
 def test_a_large_file_is_sampled_and_says_so():
     explorer = PromptExplorer(PLAIN, sample=50)
     assert len(explorer.matches) == 50 and explorer.matches.index.max() > 300
-    assert re.search("No duplicates.* in this sample.*50 of the 600", explorer._verdict.value)
+    assert re.search("No duplicates.* in this sample, of 50 rows", explorer._verdict.value)
     assert "in this sample" not in PromptExplorer(PLAIN)._verdict.value
 
 
@@ -182,8 +168,8 @@ def test_a_wrong_setting_is_a_message_in_the_panel(options, cause):
 
 
 def test_save_writes_every_row_as_the_controls_say_and_asks_before_replacing(tmp_path):
-    explorer = PromptExplorer(PLAIN, max_seq_length=300, sample=20)
-    explorer.limit.value, explorer.overlong.value, explorer._try_chat.value = 120, "drop", True
+    explorer = PromptExplorer(PLAIN, max_seq_length=300, sample=20, as_chat=True)
+    explorer.limit.value, explorer.overlong.value = 120, "drop"
     saver, path = explorer._saver, tmp_path / "out.jsonl"
     saver.path.value = str(path)
     saver.button.click()

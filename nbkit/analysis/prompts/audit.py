@@ -36,11 +36,10 @@ class _Entry(NamedTuple):
     problem: str
     detail: str
     tokens: int = 0
-    is_chat: bool = False
+    identity: int = 0  # equal for prompts that differ only in their white space
+    frame: int = 0  # equal for chats that differ only in what their turns say, and 0 for plain text
     has_answer: bool = False
     answer: str = ""
-    identity: int = 0  # equal for prompts that differ only in their white space
-    frame: int = 0  # equal for prompts that differ only in what their turns say
 
 
 class Survey:
@@ -75,11 +74,9 @@ class Survey:
     def mark_benchmark(self, benchmark: Any, field: Field) -> None:
         """Mark the prompts that hold one of its items."""
         rows = self.usable.index.to_numpy()
-        usable = self.rows.select(rows)
-        texts = [
-            _text(read_prompt(row.record(), self._field, row.file.unit)) for row in usable.each("Reading")
-        ]
-        found = contamination([{"text": text} for text in texts], benchmark, field=field).sort_values("share")
+        prompts = map(self._read, self.rows.select(rows).each("Reading prompts"))
+        texts = [{"text": _text(prompt)} for prompt in prompts if isinstance(prompt, Prompt)]
+        found = contamination(texts, benchmark, field=field).sort_values("share")
         details = {
             rows[match.prompt]: f"it holds {match.share:.0%} of item {match.item}: {match.item_text:.300}"
             for match in found.itertuples()
@@ -115,9 +112,7 @@ class Survey:
         try:
             if self.renderer is None:
                 return read_prompt(row.record(), self._field, row.file.unit)
-            prompt = self.renderer.read(row)
-            prompt.text = self.renderer.render(prompt.content)
-            return prompt
+            return self.renderer.read(row)
         except BadRow as fault:
             if not fault.can_skip:  # it is about the settings, not about the row
                 raise fault.at(row.place) from None
@@ -125,33 +120,23 @@ class Survey:
 
     def _describe(self, row: Row, prompt: Prompt | BadRow) -> _Entry:
         place = row.place if len(self.rows.files) > 1 else f"{row.file.unit} {row.number}"
-        if isinstance(prompt, Prompt) and self.renderer and not len(prompt.ids):
-            prompt = BadRow("the tokenizer makes no tokens of it.")
         if isinstance(prompt, BadRow):
             problem = "empty prompt" if isinstance(prompt, EmptyField) else "bad line"
             return _Entry(place, row.data.decode(errors="backslashreplace"), problem, str(prompt))
         content, text = prompt.content, _text(prompt)
-        (problem, detail), (identity, frame) = self._problem(prompt, text), _identity(content)
-        tokens, is_chat, answer = len(prompt.ids), isinstance(content, Chat), _answer(prompt)
-        return _Entry(
-            place, text, problem, detail, tokens, is_chat, prompt.has_answer, answer, identity, frame
-        )
+        entry = _Entry(place, text, *self._problem(prompt, text), len(prompt.ids), *_identity(content))
+        return entry._replace(has_answer=prompt.has_answer, answer=_answer(prompt))
 
     def _problem(self, prompt: Prompt, text: str) -> tuple[str, str]:
         """The kind of problem that a usable prompt has, and the detail."""
         marker = self._special.search(text)
         if special := prompt.notes.get("special_text") or (marker and marker[0]):
             return "special token", f"its text spells out {special}, which becomes the real one."
-        if isinstance(prompt.content, Chat):
-            for turn in prompt.content.messages:
-                if turn["role"] not in _USUAL_ROLES:
-                    return (
-                        "unknown role",
-                        f"a message is from {turn['role']!r}, which a template may leave out.",
-                    )
+        turns = prompt.content.messages if isinstance(prompt.content, Chat) else []
+        if roles := [turn["role"] for turn in turns if turn["role"] not in _USUAL_ROLES]:
+            return "unknown role", f"a message is from {roles[0]!r}, which a template may leave out."
         if ignored := prompt.notes.get("ignored"):
-            kind = "tools ignored" if "tools" in ignored else "options ignored"
-            return kind, f"it has {ignored}, which this chat template never reads."
+            return "tools ignored", f"it has {ignored}, which this chat template never reads."
         if prompt.answer and not _answer(prompt):
             return "empty answer", "its last turn is the assistant's, and says nothing."
         return "", ""
