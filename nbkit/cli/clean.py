@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
                 args.data, against=benchmarks, field=args.against_field, tokenizer=args.tokenizer, **settings
             )
         except DataError as error:
-            raise DataError(str(error).replace("field=", "--against-field")) from None
+            raise DataError(str(error).replace("field=", "against_field=")) from None
         ranks = Ranks(distributed)
         found = checker.run(ranks=ranks)
         broken = found[found["kind"] == "format"]

@@ -73,7 +73,7 @@ class Corpus:
         if eos_id is None:
             raise DataError(
                 "no tok/meta.json says which token ends a document, so eos_id is required. "
-                "GPT-2's, for one, is eos_id=50256 (on the command line, --eos-id 50256).",
+                "GPT-2's, for one, is eos_id=50256.",
                 place=self.data_dir or outside[0],
             )
         self.eos_id: int = eos_id

@@ -254,10 +254,11 @@ class _Cuts:
         stretches = self._bounds.searchsorted(places, side="right") - 1
         return self._kept_before[stretches] + (places - self._bounds[stretches]) * self._stays[stretches]
 
-    def kept(self, start: int, stop: int) -> np.ndarray:
-        """Whether each token from `start` to `stop` stays."""
-        low, high = self._bounds.searchsorted(start, side="right") - 1, self._bounds.searchsorted(stop)
-        return self._stays[low:high].repeat(np.diff(self._bounds[low : high + 1].clip(start, stop)))
+    def kept(self, start: int, stop: int) -> list[list[int]]:
+        """The stretches from `start` to `stop` that stay, counted from `start`."""
+        stretches = self._bounds.reshape(-1, 2)
+        low, high = self._bounds.searchsorted([start, stop], side="right") // 2
+        return (stretches[low : high + 1].clip(start, stop) - start).tolist()
 
 
 def _write_without(shard: Shard, cuts: _Cuts, target: Path, progress: Progress) -> None:
@@ -307,7 +308,8 @@ def _kept(shard: Shard, cuts: _Cuts) -> Iterator[np.ndarray]:
     """The tokens that stay, a chunk at a time and as they are stored."""
     for start in range(0, shard.tokens, _CHUNK_TOKENS):
         stop = min(start + _CHUNK_TOKENS, shard.tokens)
-        yield shard.read(start, stop)[cuts.kept(start, stop)].astype(shard.dtype, copy=False)
+        tokens = shard.read(start, stop)
+        yield np.concatenate([tokens[low:high] for low, high in cuts.kept(start, stop)], dtype=shard.dtype)
 
 
 def _write_index(shard: Shard, cuts: _Cuts, target: Path) -> None:
