@@ -271,7 +271,9 @@ def _write_without(shard: Shard, cuts: _Cuts, target: Path, progress: Progress) 
     with writing(target) as file:
         _write_header(shard, cuts.left, file)
         for tokens in _kept(shard, cuts):
-            file.write(tokens.data)
+            size = file.write(tokens.data)
+            if hasattr(os, "posix_fadvise"):  # the disk starts on it now, and not when the file is synced
+                os.posix_fadvise(file.fileno(), file.tell() - size, size, os.POSIX_FADV_DONTNEED)
             progress.update(len(tokens))
     masks = [shard.mask] if shard.mask else []
     if shard.format == "datatrove":
