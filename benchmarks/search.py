@@ -1,17 +1,18 @@
-"""How fast are `Corpus.find` and `contamination`, and how well does the second find planted questions?
+"""How fast are `check`, `Corpus.find` and `contamination`, and how well does the last find planted questions?
 
     python -m benchmarks.search FOLDER
 
 FOLDER holds GSM8K as gsm8k_train.jsonl and gsm8k_test.jsonl. The corpus for the timings is its training
 set's sentences, drawn at random, so that words and near misses are as common as in real text of the
-benchmark's own kind. The larger corpus has ten links to each shard of the smaller.
-Rates are for the whole call, with the shards in the page cache, in one thread.
+benchmark's own kind. One document in a hundred is a copy. Rates are for the whole call, with the shards in
+the page cache, in one thread. Bytes a document are what the peak grows by at ten times the data.
 """
 
 import argparse
 import json
 import random
 import re
+import shutil
 import tempfile
 import textwrap
 import time
@@ -22,15 +23,15 @@ import numpy as np
 import nbkit
 from benchmarks.corpora import preload
 from benchmarks.measure import Measured, in_fresh_process, machine
+from nbkit.core.order import ranges
 from nbkit.formats.tokenizer import Tokenizer
 
-SHARD_TOKENS = 10_000_000
+SENTENCES = 10  # in a document
 QUERIES = {
     "find, a phrase": "sold half as many zebras",
-    "find, a word": "Weng",
     "find, common words": "of the the",
-    "find, ids": [11, 13, 11, 13],
 }
+CHECK, WITH_VAL = "check", "check, with a val split of 2%"
 SHORT = "contamination, items of 4 to 9 words"
 
 
@@ -73,21 +74,21 @@ def found_in(rows: list[dict[str, str]], test: Path, folder: Path, tokenizer: st
     return set(nbkit.contamination(folder / "data", test, field="question")["item"])
 
 
-def write_shards(folder: Path, train: list[dict[str, str]], name: str, shards: int) -> None:
+def write_shards(folder: Path, train: list[dict[str, str]], name: str, tokens: int) -> None:
+    """Ten sources of one shard each. Their val split is called `held`, so that it is compared only if wanted."""
     tokenizer, rng = Tokenizer(name), np.random.default_rng(0)
     texts = [" " + part for row in train for text in row.values() for part in re.split(r"(?<=[.?]) ", text)]
+    sentences = [*tokenizer.encode(texts), [tokenizer.eos_id]]
     dtype = np.min_scalar_type(tokenizer.vocab_size)
-    sentences = [np.array(ids, dtype) for ids in tokenizer.encode(texts)]
-    sentences += [np.array([tokenizer.eos_id], dtype)] * (len(sentences) // 20)
-    count = int(SHARD_TOKENS / np.mean([len(each) for each in sentences]))
-    for source in range(10):
-        (folder / f"tok/train/{source}").mkdir(parents=True)
-    for shard in range(shards):
-        drawn = [sentences[number] for number in rng.integers(len(sentences), size=count).tolist()]
-        path = folder / f"tok/train/0/{shard}.bin"
-        np.concatenate([*drawn, sentences[-1]]).tofile(path)
-        for source in range(1, 10):
-            (folder / f"tok/train/{source}" / path.name).hardlink_to(path)
+    ids, sizes = np.concatenate(sentences).astype(dtype), np.array(list(map(len, sentences)))
+    for split, size in (("train", tokens), ("held", tokens // 50)):
+        for source in range(10):
+            drawn = rng.integers(len(texts), size=(int(size / sizes.mean() / SENTENCES), SENTENCES + 1))
+            drawn[:, -1] = len(texts)
+            drawn[1::100] = drawn[:-1:100]
+            (folder / f"tok/{split}/{source}").mkdir(parents=True)
+            places = ranges((sizes.cumsum() - sizes)[drawn.ravel()], sizes[drawn.ravel()])
+            ids[places].tofile(folder / f"tok/{split}/{source}/0.bin")
     tokenizer.save(folder / "tok/tokenizer")
     meta = {"eos_id": tokenizer.eos_id, "dtype": dtype.name, "tokenizer": "tokenizer"}
     (folder / "tok/meta.json").write_text(json.dumps(meta))
@@ -95,26 +96,34 @@ def write_shards(folder: Path, train: list[dict[str, str]], name: str, shards: i
 
 def time_task(task: str, folder: Path, sources: int, test: Path) -> tuple[float, float, float]:
     """Millions of tokens a second by the clock and by CPU time, and megabytes."""
-    corpus = nbkit.Corpus(folder, sources=map(str, range(sources)))
-    contamination = nbkit.contamination
-    corpus.find("the", 1)  # imports, and loading the tokenizer, are not timed
-    preload(folder / "tok/train/0")
+    names = list(map(str, range(sources)))
+    corpus = nbkit.Corpus(folder, sources=names)
+    check, contamination = nbkit.check, nbkit.contamination
+    check(corpus, sample=100)  # imports, and loading the tokenizer, are not timed
+    if task == WITH_VAL:
+        for name in names:
+            shutil.copytree(folder / "tok/held" / name, folder / "tok/val" / name)
+    for name in names:
+        preload(folder / "tok/train" / name)
     benchmark = test if task == "contamination" else short_items(read_rows(test))
     began = time.process_time()
     with Measured() as run:
         if task in QUERIES:
             corpus.find(QUERIES[task], None)
+        elif task in (CHECK, WITH_VAL):
+            check(corpus)
         else:
-            contamination(corpus, benchmark, field="question", limit=None)
-    millions = sum(corpus.sizes.values()) / 1e6
-    return millions / run.seconds, millions / (time.process_time() - began), run.megabytes
+            contamination(corpus, benchmark, field="question")
+    busy, millions = time.process_time() - began, sum(corpus.sizes.values()) / 1e6
+    shutil.rmtree(folder / "tok/val", ignore_errors=True)
+    return millions / run.seconds, millions / busy, run.megabytes
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--tokenizer", default="openai-community/gpt2")
-    parser.add_argument("--shards", type=int, default=10, help="of 10M tokens, in the smaller corpus")
+    parser.add_argument("--millions", type=int, default=20, help="of tokens, in the smaller corpus")
     args = parser.parse_args()
     test = args.folder / "gsm8k_test.jsonl"
     train, questions = read_rows(args.folder / "gsm8k_train.jsonl"), read_rows(test)
@@ -129,16 +138,18 @@ def main() -> None:
             alarms = len(found_in(train, test, folder / "clean", tokenizer))
             print(f"| {kind} | {len(hits)} | {alarms} of {len(questions):,}, {alarms / len(questions):.1%} |")
 
-        write_shards(folder / "big", train, args.tokenizer, args.shards)
-        print("\n| Task | Tokens | M tokens/s (500 and 30 wanted) | By CPU time | Peak MB |")
-        print("|---|---|---|---|---|")
-        for task in (*QUERIES, "contamination", SHORT):
-            for sources in (1,) if task == SHORT else (1, 10):
+        write_shards(folder / "big", train, args.tokenizer, args.millions * 10**6)
+        documents = nbkit.check(folder / "big", sources=["0"]).attrs["documents"]["0"]
+        print("\n| Task | Tokens | M tokens/s | By CPU time | Peak MB | Bytes a document |")
+        print("|---|---|---|---|---|---|")
+        for task in (CHECK, WITH_VAL, *QUERIES, "contamination", SHORT):
+            peaks = []
+            for sources in (1, 10) if task in (CHECK, WITH_VAL, "contamination") else (2,):
                 figures = in_fresh_process(time_task, task, folder / "big", sources, test)
+                peaks.append(figures[-1])
                 cells = " | ".join(f"{figure:,.0f}" for figure in figures)
-                print(
-                    f"| {task} | {sources * args.shards * SHARD_TOKENS // 10**6:,}M | {cells} |", flush=True
-                )
+                growth = f"{(peaks[1] - peaks[0]) * 1e6 / (9 * documents):.0f}" if sources == 10 else ""
+                print(f"| {task} | {sources * args.millions:,}M | {cells} | {growth} |", flush=True)
 
 
 if __name__ == "__main__":

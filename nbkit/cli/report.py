@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 import pandas as pd
 
-from nbkit.analysis.tokens.check import DOCUMENT_KINDS, Checker, excerpts
+from nbkit.analysis.tokens.check import DOCUMENT_KINDS, Checker, excerpts, worst_first
 from nbkit.analysis.tokens.contamination import place_of
 from nbkit.analysis.tokens.stats import SAMPLE_TOKENS, Distributions
 from nbkit.core.errors import Finding
@@ -39,9 +39,8 @@ def _split(checker: Checker, found: pd.DataFrame) -> dict[str, Any]:
     charts = [plot_distributions(measured, {name: {name: 1.0} for name in corpus.sizes}, tokenizer)]
     charts += [plot_divergence(measured.divergence)] if len(corpus.sizes) > 1 else []
     examples = {}
-    for kind, rows in found[found["kind"].isin(DOCUMENT_KINDS)].groupby("kind", sort=False):
-        distinct = rows.drop_duplicates("detail")
-        shown = excerpts(distinct[:: max(len(distinct) // _EXAMPLES, 1)][:_EXAMPLES], corpus, tokenizer)
+    for kind, rows in worst_first(found[found["kind"].isin(DOCUMENT_KINDS)]).groupby("kind", sort=False):
+        shown = excerpts(rows.drop_duplicates("detail")[:_EXAMPLES], corpus, tokenizer)
         examples[kind] = len(rows), list(shown.itertuples())
     return {
         "name": corpus.split,

@@ -6,7 +6,7 @@ import ipywidgets as w
 import numpy as np
 import pandas as pd
 
-from nbkit.analysis.tokens.check import DOCUMENT_KINDS, excerpts
+from nbkit.analysis.tokens.check import DOCUMENT_KINDS, excerpts, worst_first
 from nbkit.analysis.tokens.contamination import place_of
 from nbkit.core.errors import counted
 from nbkit.core.quantities import format_percent
@@ -77,7 +77,7 @@ class Review(w.VBox):
 
     def show(self, found: pd.DataFrame) -> None:
         """Review what `check` found, in place of what it found before."""
-        self._found = found[found["kind"].isin(DOCUMENT_KINDS)]
+        self._found = worst_first(found[found["kind"].isin(DOCUMENT_KINDS)])
         self._documents = sum(found.attrs["documents"].values())
         self.refresh()
 
@@ -119,7 +119,8 @@ class Review(w.VBox):
         groups = [*rows.groupby("kind", sort=False), ("In all", rows.drop_duplicates(["file", "start"]))]
         lines = []
         for kind, each in groups:
-            is_known = self._documents and (kind in DOCUMENT_KINDS or not self.refusal)
+            # Added places are of all the data, and the count of documents may be of a sample.
+            is_known = self._documents and (kind in DOCUMENT_KINDS or not (self.refusal and self.added))
             share = format_percent(len(each) / self._documents) if is_known else "–"
             lines.append([escape(kind), f"{len(each):,}", share, f"{each['kept'].sum():,}"])
         self.counts.value = table(["Kind", "Documents", "Share", "Kept"], lines)

@@ -267,7 +267,7 @@ class TokenExplorer(Panel):
         scope = "in this sample" if read < total else "in all the data"
         counts = [f"{kind} ({count:,})" for kind, count in found["kind"].value_counts().items()]
         sampled = sum(each.sampled for each in self._measured.stats.values())
-        status = f"Sampled: {format_count(sampled)} of {format_count(total)} tokens were read."
+        status = f"Sampled: the statistics are of {format_count(sampled)} of {format_count(total)} tokens."
         self._status.value = note(status) if sampled < total else ""
         if counts:
             self._status.value += note(f"Found {scope}: {', '.join(counts)}. See Checks.", "warning")

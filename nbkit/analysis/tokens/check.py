@@ -294,10 +294,17 @@ def _where(corpus: Corpus, source: str) -> str:
     return source if is_path(source) else f"{corpus.split}/{source}"
 
 
+def worst_first(found: pd.DataFrame) -> pd.DataFrame:
+    """Under each kind: one row for each different fault, the commonest first, and then the rest."""
+    alike = found.groupby(["kind", "detail"], sort=False)["kind"]
+    keys = -alike.transform("size").to_numpy(np.int64), alike.cumcount() > 0, found["kind"].factorize()[0]
+    return found.iloc[np.lexsort(keys)]
+
+
 def summarise(found: pd.DataFrame, corpus: Corpus) -> list[Finding]:
-    """A line for each source and kind of fault, with its count and its first place."""
+    """A line for each source and kind of fault, with its count and an example."""
     findings = []
-    for (name, kind), rows in found.groupby(["source", "kind"], sort=False):
+    for (name, kind), rows in worst_first(found).groupby(["source", "kind"], sort=False):
         first, where = rows.iloc[0], _where(corpus, name)
         if kind in SHARD_KINDS:
             others = f" {counted(len(rows) - 1, 'more shard')} too." if len(rows) > 1 else ""
@@ -307,7 +314,7 @@ def summarise(found: pd.DataFrame, corpus: Corpus) -> list[Finding]:
         [document] = corpus.documents(rows[:1], most_tokens=0).itertuples()
         share = format_percent(len(rows) / found.attrs["documents"][name])
         text = f"{kind}: {counted(len(rows), 'document')} ({share}). "
-        text += f"The first, in {place_of(document)}: {first.detail}"
+        text += f"One is in {place_of(document)}: {first.detail}"
         findings.append(Finding("info" if is_held_out(corpus.split) else "warning", where, text))
     return findings
 

@@ -270,7 +270,3 @@ class Distributions:
                 rates = fitting / tokens * np.array([1, cut["windows"], cut["documents"]])
             self._packed[name, T] = rates
         return self._packed[name, T]
-
-
-def document_edges(corpus: Corpus, source: str, shard: Shard, start: int, stop: int) -> np.ndarray:
-    return corpus.source(source).edges(shard, start, stop)
