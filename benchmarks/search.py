@@ -9,6 +9,7 @@ the page cache, in one thread. Bytes a document are what the peak grows by at te
 """
 
 import argparse
+import ctypes
 import json
 import random
 import re
@@ -75,7 +76,7 @@ def found_in(rows: list[dict[str, str]], test: Path, folder: Path, tokenizer: st
 
 
 def write_shards(folder: Path, train: list[dict[str, str]], name: str, tokens: int) -> None:
-    """Ten sources of one shard each. Their val split is called `held`, so that it is compared only if wanted."""
+    """Ten sources of one shard each. Their val split is called `held`, so that check passes it over."""
     tokenizer, rng = Tokenizer(name), np.random.default_rng(0)
     texts = [" " + part for row in train for text in row.values() for part in re.split(r"(?<=[.?]) ", text)]
     sentences = [*tokenizer.encode(texts), [tokenizer.eos_id]]
@@ -99,13 +100,14 @@ def time_task(task: str, folder: Path, sources: int, test: Path) -> tuple[float,
     names = list(map(str, range(sources)))
     corpus = nbkit.Corpus(folder, sources=names)
     check, contamination = nbkit.check, nbkit.contamination
-    check(corpus, sample=100)  # imports, and loading the tokenizer, are not timed
+    check(corpus, against=test, sample=100)  # imports, and loading the tokenizer, are not timed
     if task == WITH_VAL:
         for name in names:
             shutil.copytree(folder / "tok/held" / name, folder / "tok/val" / name)
     for name in names:
         preload(folder / "tok/train" / name)
     benchmark = test if task == "contamination" else short_items(read_rows(test))
+    ctypes.CDLL(None).malloc_trim(0)  # or what the warm-up freed would hide what the call needs
     began = time.process_time()
     with Measured() as run:
         if task in QUERIES:

@@ -99,7 +99,7 @@ class _Reading(NamedTuple):
 
     documents: Documents
     faults: list[_Fault]
-    val_runs: list[np.ndarray]
+    val_runs: np.ndarray
     items: set[tuple[str, int]]  # a benchmark's name, and an item that was found
 
 
@@ -109,7 +109,7 @@ class Checker:
     def __init__(
         self, data: Any, *, against: Any = None, field: Field = None, tokenizer: Any = None, **settings: Any
     ) -> None:
-        tokenizer = None if tokenizer is None else Tokenizer(tokenizer)
+        tokenizer = tokenizer if isinstance(tokenizer, Tokenizer | None) else Tokenizer(tokenizer)
         self._unopened: dict[str, DataError] = {}
         self.held_out: list[str] = []  # such as a val.bin beside loose shards
         if isinstance(data, Corpus) and settings:
@@ -180,7 +180,7 @@ class Checker:
                 functools.partial(self._read, validation, advance or bar.update), shards
             )
         if validation:
-            runs = [np.concatenate(each.val_runs, axis=1) for each in readings]
+            runs = [each.val_runs for each in readings]
             for number, offset, detail in validation.leaks([each.documents for each in readings], runs):
                 readings[number].faults.append(_Fault("validation", offset, detail))
         table = self._table(readings)
@@ -200,7 +200,8 @@ class Checker:
     def _read(
         self, validation: Validation | None, advance: Callable[[int], object], parts: Sequence[Span]
     ) -> _Reading:
-        reading = _Reading(Documents(parts[0]), [], [np.empty((2, 0), np.int64)], set())
+        reading = _Reading(Documents(parts[0]), [], np.empty((2, 0), np.int64), set())
+        val_runs = [reading.val_runs]
         margin = max([LOOP_MARGIN, *(each.margin for each in self._benchmarks.values())])
         most_ids, has_eos = self.vocab_size or _MOST_IDS, False
         strays: dict[int, int] = {}  # how many lie in a chunk, by the place of the first
@@ -212,14 +213,14 @@ class Checker:
                     [places] = np.nonzero((own < 0) | (own >= most_ids))
                     strays[chunk.first + chunk.start + places[0]] = len(places)
                 if validation:
-                    reading.val_runs.append(validation.runs_in(chunk, hashes))
+                    val_runs.append(validation.runs_in(chunk, hashes))
                 reading.faults.extend([*self._loops_in(chunk), *self._items_in(chunk, reading.items)])
                 advance(len(own))
             reading.faults.extend(self._shard_faults(parts, strays, has_eos))
         except DataError as error:
             reading.faults.append(_Fault("format", None, error.problem))
         reading.documents.close()
-        return reading
+        return reading._replace(val_runs=np.concatenate(val_runs, axis=1))
 
     def _loops_in(self, chunk: Chunk) -> Iterator[_Fault]:
         """A loop's place is its first repeat, since the first EOS of a run still belongs to a document."""

@@ -11,7 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from nbkit.analysis.tokens.matcher import FEWEST_WORDS, GAP, Items, Speller, character_speller, code_points
+from nbkit.analysis.tokens.matcher import (
+    FEWEST_WORDS,
+    GAP,
+    Items,
+    character_speller,
+    code_points,
+    token_speller,
+)
 from nbkit.analysis.tokens.stats import CHUNK, Chunk, spans
 from nbkit.core.errors import DataError, check_int, counted, some, warn
 from nbkit.core.files import local_path, without_held_out
@@ -105,7 +112,7 @@ class Benchmark:
             self._items = Items([code_points(text) for text in self.texts], character_speller())
         else:
             encoded = [np.array(ids, np.int64) for ids in tokenizer.encode(self.texts)]
-            self._items = Items(encoded, Speller.of(tokenizer))
+            self._items = Items(encoded, token_speller(tokenizer))
         self._share = share
         self.margin = 2 * self._items.most_tokens + 4 * GAP  # room for a match
         short = self._items.too_short

@@ -44,6 +44,8 @@ def find_loops(tokens: np.ndarray, edges: np.ndarray) -> list[Loop]:
     is_likely = np.ones((len(blocks), half), bool)  # for each block and period
     for place in (0, half // 2, half - 1):
         is_likely &= blocks[:, place + 1 : place + 1 + half] == blocks[:, place, None]
+    if not is_likely.any():
+        return []
     rows, shifts = np.divmod(np.flatnonzero(is_likely), half)
     repeats = (sliding_window_view(blocks, half, axis=1)[rows, shifts + 1] == blocks[rows, :half]).all(axis=1)
     _, shortest = np.unique(rows[repeats], return_index=True)
@@ -71,7 +73,10 @@ class Documents:
 
     def __init__(self, span: Span) -> None:
         self.source, self.path = span.source.name, span.shard.path
-        self._size, self._eos_id = span.shard.tokens, span.source.eos_id
+        self._size, self._eos_id = (
+            span.shard.tokens,
+            np.min_scalar_type(span.source.eos_id).type(span.source.eos_id),
+        )
         self._lead = int(span.source.delimiter == "before")
         self._edges, self._hashes = array("q", [0]), array("Q")
         self._reached = 0
@@ -88,12 +93,12 @@ class Documents:
 
     def add(self, chunk: Chunk) -> Hashes:
         """A document's pieces are summed with the powers of their places in the shard, and then divided."""
-        hashes = Hashes(np.subtract(chunk.tokens, self._eos_id, dtype=np.int64, casting="unsafe"))
-        sums = np.diff(hashes.sums[np.r_[chunk.start, chunk.own_edges, chunk.stop]])
+        hashes, ends = Hashes(chunk.tokens ^ self._eos_id), chunk.own_edges
+        sums = np.diff(hashes.sums[np.concatenate([[chunk.start], ends, [chunk.stop]])])
         sums *= np.uint64(pow(BASE, chunk.first, 2**64))
         is_whole = self._open is not None and self._reached == chunk.first + chunk.start
         sums[:1] = sums[:1] + self._open if is_whole else 0
-        ends = chunk.first + chunk.own_edges
+        ends += chunk.first
         starts = np.append(self._edges[-1], ends)[:-1] + self._lead
         self._hashes.frombytes((sums[:-1] * np.uint64(INVERSE) ** starts.astype(np.uint64)).tobytes())
         self._edges.frombytes(ends.tobytes())
@@ -179,23 +184,25 @@ class Validation:
         self, shards: Sequence[Documents], runs: Sequence[np.ndarray]
     ) -> Iterator[tuple[int, int, str]]:
         """A shard's number, an offset and a line about it, the surest first. `runs` are each shard's."""
-        tables = []
-        for number, (documents, (found, offsets)) in enumerate(zip(shards, runs, strict=True)):
+        tables, holders = [], np.zeros_like(self._seen)
+        for found, _ in runs:
+            np.add.at(holders, found, 1)
+        for number, (documents, pairs) in enumerate(zip(shards, runs, strict=True)):
             for equal, copy in zip(*self._whole.find(documents.hashes), strict=True):
                 if documents.hashes[copy]:
                     yield number, documents.edges[copy], f"a copy of {self._name(self._distinct[equal])}"
+            found, offsets = pairs[:, holders[pairs[0]] <= _MOST_HOLDERS]
             held = documents.holding(offsets)
             starts, stops = documents.edges[held], documents.edges[held + 1]
             tables.append(np.column_stack([np.full_like(found, number), starts, stops, found, offsets]))
         hits = pd.DataFrame(np.concatenate(tables), columns=["shard", "start", "stop", "run", "offset"])
-        hits = hits[hits.groupby("run")["run"].transform("size") <= _MOST_HOLDERS].merge(self._holders)
-        pairs = hits.groupby(["shard", "start", "stop", "holder"], as_index=False)
-        pairs = pairs.agg({"run": "nunique", "offset": "min"}).sort_values(
+        shared = hits.merge(self._holders).groupby(["shard", "start", "stop", "holder"], as_index=False)
+        shared = shared.agg({"run": "nunique", "offset": "min"}).sort_values(
             "run", ascending=False, kind="stable"
         )
-        val_runs = np.bincount(self._holders["holder"])[pairs["holder"]]
-        train_runs = (pairs["stop"] - pairs["start"]).clip(2 * _VAL_RUN, _LONG) / _VAL_RUN
-        for pair in pairs[2 * pairs["run"] > np.minimum(val_runs, train_runs)].itertuples():
+        val_runs = np.bincount(self._holders["holder"])[shared["holder"]]
+        train_runs = (shared["stop"] - shared["start"]).clip(2 * _VAL_RUN, _LONG) / _VAL_RUN
+        for pair in shared[2 * shared["run"] > np.minimum(val_runs, train_runs)].itertuples():
             yield pair.shard, pair.offset, f"has {_VAL_RUN * pair.run:,} tokens of {self._name(pair.holder)}"
 
     def _name(self, holder: int) -> str:

@@ -7,7 +7,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,9 +38,9 @@ class Hashes:
 
     def __init__(self, values: np.ndarray) -> None:
         powers, self._inverses = _powers(len(values).bit_length())
-        self.sums = np.zeros(len(values) + 1, np.uint64)
-        self.sums[1:] = values
-        self.sums *= powers[: len(self.sums)]
+        self.sums = np.empty(len(values) + 1, np.uint64)
+        self.sums[0] = 0
+        np.multiply(values, powers[1 : len(self.sums)], out=self.sums[1:], dtype=np.uint64, casting="unsafe")
         self.sums.cumsum(out=self.sums)
 
     def between(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
@@ -114,10 +114,6 @@ class Speller:
         self._table["sum"] = np.add.reduceat(alone, firsts, dtype=np.uint32)
         self._table["head"], self._table["tail"] = as_right[firsts], as_left[firsts + lengths - 2]
 
-    @classmethod
-    def of(cls, tokenizer: Tokenizer) -> Self:
-        return cls([tokenizer.piece(token) for token in range(tokenizer.vocab_size)])
-
     def words(self, tokens: np.ndarray, edges: np.ndarray = _NO_EDGES) -> Words:
         """`edges` are the places at which a document begins, and so a word."""
         entries = self._table.take(tokens, mode="clip")
@@ -129,6 +125,11 @@ class Speller:
         totals = np.zeros(len(tokens) + 1, np.uint32)
         sums.cumsum(out=totals[1:], dtype=np.uint32)
         return Words(np.diff(totals.take(starts, mode="clip"), append=totals[-1:]), starts)
+
+
+@functools.lru_cache(maxsize=1)
+def token_speller(tokenizer: Tokenizer) -> Speller:
+    return Speller([tokenizer.piece(token) for token in range(tokenizer.vocab_size)])
 
 
 @functools.cache

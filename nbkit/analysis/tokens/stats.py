@@ -23,7 +23,7 @@ from nbkit.mixture.shards import Shard
 from nbkit.mixture.source import Source
 
 SAMPLE_TOKENS = 20_000_000
-CHUNK = 1 << 16  # tokens or characters; the arrays made from them then stay in the processor's cache
+CHUNK = 1 << 17  # tokens or characters. Fewer were slower, and more were no faster
 
 _CACHE_FORMAT = 2
 _SPAN_TOKENS = 1 << 18  # of a sample, and longer than nearly any document
