@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,22 +10,12 @@ from typing import Any
 import pandas as pd
 
 from nbkit.analysis.prompts.audit import check_prompts
-from nbkit.analysis.puzzles.audit import (
-    check_puzzles,
-    check_submission,
-    puzzle_kind,
-)
-from nbkit.analysis.tokens.check import Checker, describe_sources, summarise
-from nbkit.analysis.tokens.contamination import (
-    best_matches,
-    contamination,
-    describe_match,
-    likely_field,
-    read_items,
-)
+from nbkit.analysis.puzzles.audit import check_puzzles, check_submission, puzzle_kind
+from nbkit.analysis.tokens.check import Checker, name_of, summarise
+from nbkit.analysis.tokens.contamination import contamination, describe_matches, likely_field, read_items
 from nbkit.core.errors import DataError, Finding, Level, counted, gathered_warnings, some
 from nbkit.core.files import find_files, is_visible
-from nbkit.core.quantities import parse_count
+from nbkit.core.quantities import format_count, parse_count
 from nbkit.formats.fields import Field
 from nbkit.formats.records import ARROW_FILE, CSV_FILE, is_named_as_rows
 from nbkit.formats.tokenizer import Tokenizer
@@ -57,38 +46,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     sets = _sets_by_kind(args.paths)
-    if args.against_field and not args.against:
-        raise ValueError("--against-field needs --against")
-    if args.against and not (sets["tokens"] or sets["prompts"]):
+    if args.against and not sets.keys() & {"shards", "prompts"}:
         raise ValueError("--against searches shards and prompts. To compare puzzles, give both as paths.")
     tokenizer = Tokenizer(args.tokenizer) if args.tokenizer else None
     sample = None if args.sample is None else parse_count(args.sample, "--sample")
-    benchmarks = {
-        path: _benchmark(path, args.against_field or likely_field(path, args.field)) for path in args.against
-    }
+    benchmarks = {path: _read_benchmark(path, args) for path in args.against}
     findings: list[Finding] = []
     checked: list[tuple[Checker, pd.DataFrame]] = []
     with torchrun() as distributed, gathered_warnings() as notices:
         ranks = Ranks(distributed)
-        checkers = [
-            each for paths in sets["tokens"] for each in _checkers(paths, args, tokenizer, benchmarks)
-        ]
-        for checker in checkers:
-            found = checker.run(sample, ranks)
-            checked.append((checker, found))
-            findings += [*describe_sources(found, checker.corpus), *summarise(found, checker.corpus)]
-            for name, each in found.attrs["benchmarks"].items():
-                findings.append(_items_line("info", checker.corpus.split, name, each["found"], each["items"]))
+        for paths in sets["shards"].values():
+            for checker in _checkers(paths, args, against=benchmarks, tokenizer=tokenizer):
+                checked.append((checker, checker.run(sample, ranks)))
+                findings += _describe(*checked[-1])
         if ranks.rank:
             return 0
-        puzzles = [path for paths in sets["puzzles"] for path in paths]
+        puzzles = sets["puzzles"][None]
         findings += check_puzzles(puzzles) if puzzles else []
-        findings += [
-            line for paths in sets["submission"] for each in paths for line in check_submission(each, puzzles)
-        ]
-        for files in sets["prompts"]:
+        for path in sets["submission"][None]:
+            findings += check_submission(path, puzzles)
+        for files in sets["prompts"].values():
             findings += check_prompts(files, tokenizer=tokenizer, field=args.field)
-            findings += [line for each in benchmarks.items() for line in _compare(files, *each, args.field)]
+            for name, items in benchmarks.items():
+                findings += _compare(files, name, items, args.field)
     findings += [Finding("warning", some(args.paths), notice) for notice in dict.fromkeys(notices)]
     levels = Counter(finding.level for finding in findings)
     verdict = f"{counted(levels['error'], 'error')}, {counted(levels['warning'], 'warning')}"
@@ -96,11 +76,9 @@ def run(args: argparse.Namespace) -> int:
         tables = [found.assign(split=checker.corpus.split) for checker, found in checked]
         places = [place for table in tables for place in table.to_dict("records")]
         report = {"format": _JSON_FORMAT, "errors": levels["error"], "warnings": levels["warning"]}
-        print(json.dumps(report | {"findings": [each._asdict() for each in findings], "places": places}))
+        print(json.dumps({**report, "findings": [each._asdict() for each in findings], "places": places}))
     else:
-        text = "\n".join([*map(": ".join, findings), verdict])
-        encoding = sys.stdout.encoding or "utf-8"  # a redirect on Windows has few characters
-        print(text.encode(encoding, "backslashreplace").decode(encoding))
+        print(*map(": ".join, findings), verdict, sep="\n")
     if args.html:
         from nbkit.cli.report import write_report  # only this needs matplotlib
 
@@ -108,27 +86,19 @@ def run(args: argparse.Namespace) -> int:
     return int(levels["error"] > 0)
 
 
-def _sets_by_kind(patterns: list[str]) -> dict[str, list[list[Path]]]:
-    """What is checked together: a data folder, a path's prompts, and the loose shards of one tok/ or none."""
-    sets: dict[str, list[list[Path]]] = defaultdict(list)
-    loose: dict[Path | None, list[Path]] = defaultdict(list)
+def _sets_by_kind(patterns: list[str]) -> dict[str, dict[Any, list[Path]]]:
+    """What is checked together: all puzzles, one path's prompts, and the shards of one tok/ or of none."""
+    sets: dict[str, dict[Any, list[Path]]] = defaultdict(lambda: defaultdict(list))
     for pattern in patterns:
-        matches, found = at_path_or_prefix(pattern), defaultdict(list)
-        for kind, path in (each for match in matches for each in _classify(match)):
-            found[kind].append(path)
+        matches = at_path_or_prefix(pattern)
+        found = list(dict.fromkeys(each for match in matches for each in _classify(match)))
         if not found:
             problem = "holds no shards, puzzles or prompts" if matches else "does not exist"
             raise DataError(f"{pattern} {problem}. Check the path.")
         # Beside other data, a CSV file is more often a table of sizes or runs.
-        prompts = found["csv"] if found.keys() == {"csv"} else found["prompts"]
-        sets["prompts"] += [prompts] if prompts else []
-        sets["tokens"] += [[folder] for folder in found["corpus"]]
-        sets["puzzles"].append(found["puzzles"])
-        sets["submission"].append(found["submission"])
-        for path in found["shards"]:
-            tok = next((each for each in path.resolve().parents if each.name == "tok"), None)
-            loose[tok].append(path)
-    sets["tokens"] += [list(dict.fromkeys(paths)) for paths in loose.values()]
+        for kind, path in [each for each in found if not CSV_FILE.fullmatch(each[1].name)] or found:
+            tok = next((each for each in (path, *path.resolve().parents) if each.name == "tok"), None)
+            sets[kind][{"prompts": pattern, "shards": tok}.get(kind)].append(path)
     return sets
 
 
@@ -137,7 +107,7 @@ def _classify(path: Path) -> Iterator[tuple[str, Path]]:
     # A corpus often lies on another disk, so a link named tok is followed.
     entries = [each for each in path.glob("*") if is_visible(each) or each.name == "tok"]
     if path.is_dir() and "tok" in (path.name, path.resolve().name):
-        yield "corpus", path if path.name == "tok" else path.resolve()
+        yield "shards", path if path.name == "tok" else path.resolve()
     elif kind := puzzle_kind(path):
         yield kind, path
     elif path.suffix and path.with_suffix(".bin").is_file() and not is_named_as_rows(path):
@@ -145,37 +115,44 @@ def _classify(path: Path) -> Iterator[tuple[str, Path]]:
     elif any(each.suffix.lower() in ENDINGS for each in (path, *entries) if each.is_file()):
         yield "shards", path
     elif path.is_file() or any(ARROW_FILE.fullmatch(each.name) for each in entries):
-        yield "csv" if CSV_FILE.fullmatch(path.name) else "prompts", path
+        yield "prompts", path
     else:
+        has_tok = (path / "tok").is_dir()
         for each in sorted(entries, key=Path.as_posix):
-            is_metadata = each.name == "dataset_dict.json" or (
-                (path / "tok").is_dir() and each.suffix == ".json"
-            )
+            is_metadata = each.name == "dataset_dict.json" or (has_tok and each.suffix == ".json")
             if each.is_dir() or (is_named_as_rows(each) and not is_metadata):
                 yield from _classify(each)
 
 
-def _benchmark(path: str, field: Field) -> list[dict[str, str]]:
-    """Read at once, so that a wrong one shows before the data is scanned."""
+def _read_benchmark(path: str, args: argparse.Namespace) -> list[dict[str, str]]:
+    """At once, so that a wrong one shows before the data is scanned."""
     try:
-        return [{"text": text} for text in read_items(path, field)]
+        texts = read_items(path, args.against_field or likely_field(path, args.field))
     except DataError as error:
-        raise DataError(str(error).replace("field=", "--against-field")) from None
+        raise DataError(str(error).replace("field=", "against_field=")) from None
+    return [{"text": text} for text in texts]
 
 
-def _checkers(paths: list[Path], args: argparse.Namespace, tokenizer: Any, benchmarks: Any) -> list[Checker]:
+def _checkers(paths: list[Path], args: argparse.Namespace, **sought: Any) -> list[Checker]:
     """One for each split."""
-    sought = {"against": benchmarks, "tokenizer": tokenizer}
-    settings = {"eos_id": args.eos_id, "dtype": args.dtype, "delimiter": args.delimiter}
-    if paths[0].name != "tok":
-        checker = Checker(paths, **sought, **settings)
-        return (
-            [checker, Checker(checker.validation, **sought)]
-            if checker.held_out and checker.validation
-            else [checker]
-        )
-    splits = {each.parts[-3] for each in paths[0].glob("*/*/*") if not each.parts[-3].startswith(".")}
-    return [Checker(paths, split=split, **sought, **settings) for split in sorted(splits) or ["train"]]
+    settings = {"eos_id": args.eos_id, "dtype": args.dtype, "delimiter": args.delimiter, **sought}
+    if paths[0].name == "tok":
+        splits = {each.parts[-3] for each in paths[0].glob("[!.]*/*/*")}
+        return [Checker(paths[0], split=split, **settings) for split in sorted(splits) or ["train"]]
+    loose = Checker(paths, **settings)
+    return [loose, Checker(loose.validation, **sought)] if loose.held_out and loose.validation else [loose]
+
+
+def _describe(checker: Checker, found: pd.DataFrame) -> Iterator[Finding]:
+    for name, source in checker.corpus.sources.items():
+        kinds = some(sorted({f"{shard.format} {shard.dtype.name}" for shard in source.shards}))
+        text = f"{counted(source.tokens, 'token')} in {counted(len(source.shards), 'shard')} of {kinds}; "
+        read, documents = found.attrs["read"][name], counted(found.attrs["documents"][name], "document")
+        text += documents if read == source.tokens else f"only a sample of {format_count(read)} was checked"
+        yield Finding("info", name_of(checker.corpus, name), text)
+    yield from summarise(found, checker.corpus)
+    for name, each in found.attrs["benchmarks"].items():
+        yield _items_line("info", checker.corpus.split, name, each["found"], each["items"])
 
 
 def _compare(files: list[Path], benchmark: str, items: Any, field: Field) -> list[Finding]:
@@ -185,10 +162,9 @@ def _compare(files: list[Path], benchmark: str, items: Any, field: Field) -> lis
     if not files:
         return [Finding("info", where, "is the benchmark, so was not compared with it.")]
     matches = contamination(files, items, data_field=field)
-    best = best_matches(matches)
-    listed = [Finding("info", where, describe_match(match)) for match in best[:_MOST_LISTED].itertuples()]
-    level: Level = "warning" if listed else "info"
-    return [_items_line(level, where, benchmark, sorted(best["item"]), matches.attrs["items"]), *listed]
+    listed = [Finding("info", where, line) for line in describe_matches(matches, _MOST_LISTED)]
+    found, total = sorted(set(matches["item"])), matches.attrs["items"]
+    return [_items_line("warning" if found else "info", where, benchmark, found, total), *listed]
 
 
 def _items_line(level: Level, where: str, benchmark: str, found: list[int], items: int) -> Finding:

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from nbkit.analysis.tokens.contamination import best_matches, describe_match, place_of
+from nbkit.analysis.tokens.contamination import best_matches, describe_matches, place_of
 from nbkit.analysis.tokens.matcher import shared_stretches
 from nbkit.core.errors import check_int, counted
 from nbkit.plots.style import GREY, ORANGE, escape
@@ -41,24 +40,15 @@ def show_matches(matches: pd.DataFrame, most: int = 50) -> object:
         most: How many items to show. Those with the highest shares come first.
     """
     best = best_matches(matches)
-    shown = list(best.head(check_int("most", most)).itertuples())
-    summary = _summary(len(best), matches.attrs.get("items"))
-    lines = [describe_match(match) for match in shown[:_MOST_AS_TEXT]]
-    html = f"<p><b>{summary}</b>"
+    shown, total = best.head(check_int("most", most)), matches.attrs.get("items")
+    summary = f"Found in the data: {len(best):,}" if len(best) else "Found in the data: none"
+    summary += f" of the benchmark's {counted(total, 'item') if total else 'items'}."
     if len(shown) < len(best):
-        html += f" These are the {len(shown):,} with the highest shares."
-    html += f'</p><div style="{_BOX}">{"".join(map(_pair_html, shown))}</div>'
+        summary += f" These are the {len(shown):,} with the highest shares."
+    html = f'<p><b>{summary}</b></p><div style="{_BOX}">{"".join(map(_pair_html, shown.itertuples()))}</div>'
     # These classes keep Lab from typesetting what lies between two dollar signs.
     html = f'<div class="tex2jax_ignore mathjax_ignore">{html}</div>'
-    return _Shown(html, "\n".join([summary, *lines]))
-
-
-def _summary(found: int, total: int | None) -> str:
-    if total is None:
-        return f"{counted(found, 'item')} found in the data."
-    if not found:
-        return f"None of the benchmark's {counted(total, 'item')} is in the data."
-    return f"Found in the data: {found:,} of the benchmark's {counted(total, 'item')} ({found / total:.1%})."
+    return _Shown(html, "\n".join([summary, *describe_matches(matches, _MOST_AS_TEXT)]))
 
 
 def _pair_html(match: Any) -> str:
@@ -73,15 +63,8 @@ def _pair_html(match: Any) -> str:
 
 
 def _marked(text: str, other: str) -> str:
-    stretches = shared_stretches(text, other)
-    first = stretches[0][0] if stretches else 0
-    at = int(np.clip(first - _MOST_CHARACTERS // 10, 0, max(len(text) - _MOST_CHARACTERS, 0)))
-    end = at + _MOST_CHARACTERS
-    html = "…" if at else ""
-    for start, stop in stretches:
-        if start < end:
-            html += (
-                f'{escape(text[at:start])}<mark style="{_MARK}">{escape(text[start : min(stop, end)])}</mark>'
-            )
-            at = stop
-    return html + escape(text[at:end]) + ("…" if end < len(text) else "")
+    shown, html, at = text[:_MOST_CHARACTERS], "", 0
+    for start, stop in shared_stretches(shown, other):
+        html += f'{escape(shown[at:start])}<mark style="{_MARK}">{escape(shown[start:stop])}</mark>'
+        at = stop
+    return html + escape(shown[at:]) + ("…" if shown != text else "")

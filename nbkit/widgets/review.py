@@ -32,7 +32,7 @@ def documents_html(places: pd.DataFrame, corpus: Corpus, tokenizer: Tokenizer | 
         keep = f'<span class="nbkit-keep" {choice} tabindex="0">Keep</span>' if "kept" in places else ""
         place = f"{place_of(each)}; {counted(each.tokens, 'token')}"
         html += (
-            f'<div class="nbkit-document{" nbkit-kept" * is_kept}">{keep}<b>{escape(each.kind)}</b> '
+            f'<div class="nbkit-document{" nbkit-kept" if is_kept else ""}">{keep}<b>{escape(each.kind)}</b> '
             f'{escape(each.detail)}<div class="nbkit-muted">{escape(place)}</div><div class="nbkit-text">'
             f'<span class="nbkit-muted">{escape(each.before)}</span>{escape(each.after)}</div></div>'
         )

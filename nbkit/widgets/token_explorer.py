@@ -1,6 +1,5 @@
 """TokenExplorer: what is in each source, how do they differ, and what should be taken out?"""
 
-import itertools
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -9,7 +8,7 @@ import ipywidgets as w
 import pandas as pd
 from matplotlib.figure import Figure
 
-from nbkit.analysis.tokens.check import SHARD_KINDS, Checker, summarise
+from nbkit.analysis.tokens.check import Checker, summarise
 from nbkit.analysis.tokens.stats import SAMPLE_TOKENS, Distributions
 from nbkit.core.errors import check_choice, check_int, counted, warn
 from nbkit.core.files import StrPath
@@ -21,10 +20,9 @@ from nbkit.plots.style import GREY, escape, source_colours
 from nbkit.plots.tokens import MIX, piece, plot_distributions, plot_divergence, visible
 from nbkit.widgets.browser import Clickable, button
 from nbkit.widgets.chart import Chart
-from nbkit.widgets.jobs import Job
-from nbkit.widgets.panel import Default, Panel, error_html, findings_html, note, row, table, tabs
+from nbkit.widgets.panel import Default, Panel, findings_html, note, row, table, tabs
 from nbkit.widgets.review import Review
-from nbkit.widgets.token_search import ScanBar, SearchPage, as_query
+from nbkit.widgets.token_search import Scan, SearchPage
 
 _T = Default(256)
 _SHOWN_TOKENS, _SHOWN_OF_A_PAIR = 12, 10
@@ -39,6 +37,8 @@ _COLUMNS = {
     "cut_by_windows": ("Cut by windows", "{:.1%}".format),
     "cut_by_packing": ("Cut by packing", "{:.1%}".format),
 }
+_ONLY_A_SAMPLE = "Only a sample is checked. Press “Check all the data” first."
+_TABLES = '<div class="nbkit-token-tables">{}</div>'
 _CUTS_NOTE = (
     '<div class="nbkit-muted">The last two are shares of the documents that fit a row of T: those that plain '
     'windows cut, and those that <code>packing="documents"</code> does. A dash means that too few fit.</div>'
@@ -131,7 +131,7 @@ class TokenExplorer(Panel):
     @property
     def hits(self) -> pd.Series:
         """How often each source has what is in the search box. It waits for the scan to end."""
-        return pd.Series(self._search_page.final_counts(), name="hits")
+        return self._search_page.final_counts()
 
     def contrast(self, source: str, other: str | None = None) -> pd.DataFrame:
         """The tokens that set `source` apart from `other`, or from the rest, as in `distinctive_tokens`."""
@@ -171,22 +171,17 @@ class TokenExplorer(Panel):
         orders = [("Name", ""), *((title, key) for key, (title, _) in _COLUMNS.items())]
         self._order = w.Dropdown(options=orders, description="Sort by")
         self._heat, self._contrast = Chart(), Clickable().add_class("nbkit-pair")
-        self._pair = [w.Dropdown(options=names, value=name, layout={"width": "48%"}) for name in names[:2]]
+        self._pair = [w.Dropdown(options=names, value=names[at], layout={"width": "48%"}) for at in (0, -1)]
         beside = w.VBox([w.HBox(self._pair), self._contrast], layout={"flex": "0 0 330px"})
-        divergence = w.HBox([self._heat, beside])
-        if len(names) == 1:
-            divergence.layout.display = "none"
-            divergence = w.VBox(
-                [divergence, w.HTML(note("There is only one source, so nothing to compare."))]
-            )
-        self._status, self._verdict, self._scan = w.HTML(), w.HTML(layout={"flex": "1"}), ScanBar()
+        self._status, self._verdict = w.HTML(), w.HTML(layout={"flex": "1"})
+        self._scan = Scan(sum(self.corpus.sizes.values()))
         self.check_all = button("Check all the data")
         self.review = Review(self, self.corpus, self._tokenizer)
         self._search_page = page = SearchPage(self.corpus, self._tokenizer, self._colours)
         pages = {
             "Tokens": w.VBox([self._curves, self._tokens]),
             "Sources": w.VBox([self._order, self._table]),
-            "Divergence": divergence,
+            "Divergence": w.HBox([self._heat, beside]),
             "Checks": w.VBox([w.HBox([self._verdict, self._scan, self.check_all]), self.review]),
             "Search": page,
         }
@@ -197,11 +192,11 @@ class TokenExplorer(Panel):
         self._on(self._curves, self._follow_curve, "selected")
         self._on(self._curves, self._follow_rule)
         self._on(self._heat, self._follow_square, "selected")
-        self._on(self.check_all, self._start_checking_all)
+        self._on(self.check_all, lambda: self._scan.start(self._check_all))
         self._on(self.search, self._search)
         self._on(page.by_source, page.choose_source, "clicked")
         self._on(page.take_out, self._review_hits)
-        for view in (self._tokens, self._contrast, page.lines):
+        for view in (self._tokens, self._contrast):
             self._on(view, partial(self._follow_token, view), "clicked")
 
     def _change_mix(self) -> None:
@@ -234,55 +229,30 @@ class TokenExplorer(Panel):
         self.review.add(self._search_page.places(), f"has “{self._search_page.name}”")
         self.tabs.selected_index = _CHECKS_TAB
 
-    def _start_checking_all(self) -> None:
-        self.check_all.layout.display = "none"
-        self._scan.end()
-        self._scan.job = Job(self._check_all, "nbkit-check")
-
-    def _check_all(self, job: Job) -> None:
-        """The scan's thread."""
-        total, read, chunks = sum(self.corpus.sizes.values()), 0, itertools.count()
-
-        def advance(tokens: int) -> None:
-            nonlocal read
-            read += tokens
-            if job.stopped.is_set():
-                raise InterruptedError
-            if next(chunks) % 256 == 0:
-                self._scan.show(read / total)
-
-        try:
-            found = self._checker.run(advance=advance)
-            with self._reporting(self.check_all):
-                self._show_found(found)
-        except Exception as error:
-            self._verdict.value += "" if job.stopped.is_set() else error_html(error)
-            self.check_all.layout.display = None
-        finally:
-            self._scan.show(None)
+    def _check_all(self, advance: Any) -> None:
+        found = self._checker.run(advance=advance)
+        with self._reporting(self.check_all):  # so that no click is heard meanwhile
+            self._show_found(found)
 
     def _show_found(self, found: pd.DataFrame) -> None:
         self.found, self.findings = found, summarise(found, self.corpus)
-        read, total = sum(found.attrs["read"].values()), sum(self.corpus.sizes.values())
-        scope = "in this sample" if read < total else "in all the data"
-        counts = [f"{kind} ({count:,})" for kind, count in found["kind"].value_counts().items()]
-        sampled = sum(each.sampled for each in self._measured.stats.values())
+        total, sampled = self._scan.total, sum(each.sampled for each in self._measured.stats.values())
+        is_sample = sum(found.attrs["read"].values()) < total
+        counts = ", ".join(f"{kind} ({count:,})" for kind, count in found["kind"].value_counts().items())
+        verdict = f"Found {'in this sample' if is_sample else 'in all the data'}: {counts or 'nothing'}."
         status = f"Sampled: the statistics are of {format_count(sampled)} of {format_count(total)} tokens."
         self._status.value = note(status) if sampled < total else ""
-        if counts:
-            self._status.value += note(f"Found {scope}: {', '.join(counts)}. See Checks.", "warning")
+        self._status.value += note(f"{verdict} See Checks.", "warning") if counts else ""
 
-        sought = ["duplicates", "loops", *(["validation text"] if self._checker.validation else [])]
-        sought += [
-            f"{counted(each['items'], 'item')} of {name}" for name, each in found.attrs["benchmarks"].items()
-        ]
-        verdict = f"Looked {scope}, {format_count(read)} tokens, for {', '.join(sought)} and broken shards."
-        if not counts:
-            verdict += f" Nothing was found{' in this sample' * (read < total)}."
-        self._verdict.value = note(verdict, "info" if counts or read < total else "good")
-        self._verdict.value += findings_html(summarise(found[found["kind"].isin(SHARD_KINDS)], self.corpus))
-        self.check_all.layout.display = None if read < total else "none"
-        self.review.refusal = "Only a sample is checked. Press “Check all the data” first." * (read < total)
+        sought = "duplicates, loops, broken shards"
+        sought += ", validation text" if self._checker.validation else ""
+        for name, each in found.attrs["benchmarks"].items():
+            sought += f", {counted(each['items'], 'item')} of {name}"
+        level = "info" if counts or is_sample else "good"
+        self._verdict.value = note(f"Looked for {sought}. {verdict}", level)
+        self._verdict.value += findings_html(summarise(found[found["offset"].isna()], self.corpus))
+        self.check_all.layout.display = None if is_sample else "none"
+        self.review.refusal = _ONLY_A_SAMPLE if is_sample else ""
         self.review.show(found)
 
     def _refresh(self) -> None:
@@ -291,7 +261,7 @@ class TokenExplorer(Panel):
             self._show_source(self.source.value, T)
         elif self.tabs.selected_index == _SOURCES_TAB:
             self._show_summary()
-        elif self.tabs.selected_index == _DIVERGENCE_TAB and len(self._pair) == 2:
+        elif self.tabs.selected_index == _DIVERGENCE_TAB:
             self._show_pair(*(control.value for control in self._pair))
 
     def _show_source(self, name: str, T: int) -> None:
@@ -315,20 +285,15 @@ class TokenExplorer(Panel):
         colour = self._colours.get(name, GREY)
         tables = _tokens_html("Commonest", self.top_tokens, colour)
         tables += _tokens_html("Most distinctive", self.distinctive_tokens, colour)
-        self._tokens.value = (
-            f'<b>{self._named(name)}</b>: {line}<div class="nbkit-token-tables">{tables}</div>'
-        )
+        self._tokens.value = f"<b>{self._named(name)}</b>: {line}{_TABLES.format(tables)}"
 
     def _show_summary(self) -> None:
         summary, order, rows = self.summary, self._order.value, []
         sources = summary.drop(MIX).sort_values(order, ascending=False) if order else summary.drop(MIX)
-        for name, values in summary.loc[[MIX, *sources.index]].iterrows():
-            cells = [
-                "–" if pd.isna(values[key]) else show(values[key]) for key, (_, show) in _COLUMNS.items()
-            ]
-            rows.append(
-                [f"<b>{self._named(name)}</b>" if name == self.source.value else self._named(name), *cells]
-            )
+        for name in [MIX, *sources.index]:
+            values, named = summary.loc[name].dropna(), self._named(name)
+            cells = [show(values[key]) if key in values else "–" for key, (_, show) in _COLUMNS.items()]
+            rows.append([f"<b>{named}</b>" if name == self.source.value else named, *cells])
         header = ["Source", *(title for title, _ in _COLUMNS.values())]
         self._table.value = f'<div class="nbkit-scrolling">{table(header, rows)}</div>{_CUTS_NOTE}'
 
@@ -337,14 +302,12 @@ class TokenExplorer(Panel):
         if self._heat.selected is None:  # no control changes the picture
             self._heat.show(plot_divergence(bits))
         self._heat.selected = f"{bits.index.get_loc(first)},{bits.index.get_loc(second)}"
-        html = f"{bits.loc[first, second]:.2f} bits apart. These tell them apart:"
-        html += '<div class="nbkit-token-tables">'
+        tables = ""
         for name, other in ((first, second), (second, first)):
             tokens = self.contrast(name, other).head(_SHOWN_OF_A_PAIR).rename(columns={"elsewhere": "other"})
-            html += _tokens_html(self._named(name), tokens, self._colours[name])
-        self._contrast.value = (
-            f"{html}</div>" if first != second else "Choose two sources, or click a square."
-        )
+            tables += _tokens_html(self._named(name), tokens, self._colours[name])
+        apart = f"{bits.loc[first, second]:.2f} bits apart. These tell them apart:{_TABLES.format(tables)}"
+        self._contrast.value = apart if first != second else "Choose two different sources."
 
     def _named(self, name: str) -> str:
         colour = self._colours.get(name, "var(--nbkit-ink)")
@@ -357,7 +320,7 @@ def _tokens_html(title: str, frame: pd.DataFrame, colour: str) -> str:
     for token_id, token, share, *others in frame.itertuples():
         text = escape(visible(token))
         bar = f"--bar:{share / frame['share'].max():.0%};--colour:{colour}44"
-        action = f'data-choice="{escape(as_query([token_id]))}" tabindex="0"'
+        action = f'data-choice="&lt;id {token_id}&gt;" tabindex="0"'
         tip = f"{text} (id {token_id}). Click to search for it."
         cell = f'<span class="nbkit-text" {action} style="{bar}" title="{tip}">{text}</span>'
         rows.append([cell, *map(format_percent, [share, *others])])

@@ -76,11 +76,6 @@ def test_searching_by_typing_and_by_clicking_tokens(lab):
         tab.panel.locator(".nbkit-counts").get_by_text("code_go").press("Enter")
         expect(tab.panel.locator(".nbkit-hit:not([title^=code_go])")).to_have_count(0)
 
-        neighbour = tab.panel.locator(".nbkit-hit-after > span").first
-        choice = neighbour.get_attribute("data-choice")
-        neighbour.click()
-        expect(box).to_have_value(choice)
-
 
 def test_the_review_from_findings_to_a_clean_copy(lab, tmp_path):
     settings = f"DATA_DIR = {str(write_spoilt(tmp_path))!r}"

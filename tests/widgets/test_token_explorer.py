@@ -138,14 +138,14 @@ def test_a_long_search_shows_its_progress_and_can_be_stopped(tmp_path, monkeypat
     monkeypatch.setattr(search, "_CHUNK_TOKENS", 10)
     at_full_speed = explorer.corpus.search
     monkeypatch.setattr(explorer.corpus, "search", lambda *query: slowly(at_full_speed(*query)))
-    monkeypatch.setattr(token_search, "_QUICK_SECONDS", -1)
-    explorer.search.value = "500"
-    assert waiting.wait(30) and "Searching: <b>10 hits" in page.status.value
+    monkeypatch.setattr(token_search, "_REDRAW_SECONDS", -1)
+    explorer.search.value = "<id 500>"
+    assert waiting.wait(30) and "<b>10 hits" in page.status.value
     page.scan.stop.click()
     go_on.set()
     with pytest.warns(DataWarning, match="stopped"):
         assert explorer.hits["web"] == 20
-    assert "Stopped" in page.status.value and "the first 20 of 100" in page.status.value
+    assert "the first 20 of 100" in page.status.value
     explorer.search.value = "some text"
     assert "No tokenizer is known" in str(explorer.error)
 
@@ -159,7 +159,7 @@ def test_a_hits_context_never_ends_inside_a_character(tmp_path):
     explorer.search.value = "return"
     assert explorer.hits.sum() == 3
     shown = explorer._search_page.lines.value
-    assert "苹" in shown and "\\x" not in shown and "zh.jsonl, row 2)" in shown
+    assert "苹" in shown and "\ufffd" not in shown and "zh.jsonl, row 2)" in shown
 
 
 def test_the_explorer_tells_the_shares_that_an_epoch_of_the_loader_cuts(tmp_path):

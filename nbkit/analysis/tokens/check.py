@@ -4,36 +4,28 @@ One scan reads every shard. It hashes each document and looks for loops, validat
 items as it goes. The hashes are compared at the end, which gives the duplicates.
 """
 
-import functools
 import itertools
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from nbkit.analysis.tokens.contamination import (
+    NO_TOKENIZER,
     Benchmark,
     corpus_arguments,
-    needed_tokenizer,
     opening_of,
     place_of,
 )
-from nbkit.analysis.tokens.faults import (
-    LOOP_MARGIN,
-    Documents,
-    Validation,
-    find_duplicates,
-    find_loops,
-    share_respelt,
-)
+from nbkit.analysis.tokens.faults import LOOP_MARGIN, Documents, Validation, duplicates, find_loops, respelt
 from nbkit.analysis.tokens.stats import Chunk, Span, spans
-from nbkit.core.errors import DataError, Finding, Level, counted, some
+from nbkit.core.errors import DataError, Finding, Level, counted
 from nbkit.core.files import held_out_among, is_held_out
 from nbkit.core.progress import Progress
-from nbkit.core.quantities import format_count, format_percent, parse_count
+from nbkit.core.quantities import format_percent, parse_count
 from nbkit.formats.fields import Field
 from nbkit.formats.tokenizer import Tokenizer
 from nbkit.mixture.corpus import Corpus
@@ -100,7 +92,7 @@ class _Reading(NamedTuple):
     documents: Documents
     faults: list[_Fault]
     val_runs: np.ndarray
-    items: set[tuple[str, int]]  # a benchmark's name, and an item that was found
+    items: dict[str, set[int]]  # those that were found of each benchmark
 
 
 class Checker:
@@ -109,7 +101,6 @@ class Checker:
     def __init__(
         self, data: Any, *, against: Any = None, field: Field = None, tokenizer: Any = None, **settings: Any
     ) -> None:
-        tokenizer = tokenizer if isinstance(tokenizer, Tokenizer | None) else Tokenizer(tokenizer)
         self._unopened: dict[str, DataError] = {}
         self.held_out: list[str] = []  # such as a val.bin beside loose shards
         if isinstance(data, Corpus) and settings:
@@ -117,42 +108,38 @@ class Checker:
         self.corpus = corpus = data if isinstance(data, Corpus) else self._open(data, tokenizer, settings)
         self.validation = None
         try:
-            self.validation = None if is_held_out(corpus.split) else corpus.validation()
             if self.held_out:
                 self.validation = Corpus(corpus.data_dir, "val", **corpus.settings, sources=self.held_out)
+            elif not is_held_out(corpus.split):
+                self.validation = corpus.validation()
         except DataError as error:
             self._unopened["val"] = error
         self.tokenizer = corpus.load_tokenizer(tokenizer)
-        own = self.tokenizer.vocab_size if self.tokenizer else None
-        self.vocab_size = own if tokenizer is not None else corpus.vocab_size or own
+        self.vocab_size = corpus.vocab_size or (self.tokenizer.vocab_size if self.tokenizer else None)
         if not isinstance(against, Mapping):
             name = os.fspath(against) if isinstance(against, str | os.PathLike) else "the benchmark"
             against = {} if against is None else {name: against}
-        self._benchmarks = {
-            name: Benchmark(rows, field, needed_tokenizer(corpus, self.tokenizer))
-            for name, rows in against.items()
-        }
+        if against and self.tokenizer is None:
+            raise DataError(NO_TOKENIZER, place=corpus.data_dir)
+        self._benchmarks = {name: Benchmark(rows, field, self.tokenizer) for name, rows in against.items()}
 
-    def _open(self, data: Any, tokenizer: Tokenizer | None, settings: dict[str, Any]) -> Corpus:
+    def _open(self, data: Any, tokenizer: Any, settings: dict[str, Any]) -> Corpus:
         """A source at a time, so that one which cannot be opened is a finding and the rest are checked."""
         arguments = corpus_arguments(data, tokenizer, **settings)
         if arguments is None:
-            problem = "is no data folder with tok/ in it, and holds no shards. Check the path."
-            raise DataError(problem, place=data if isinstance(data, str | os.PathLike) else "data")
-        wanted = arguments.pop("sources", None)
-        loose = {name: find_shards(name) for name in map(os.fspath, wanted or ()) if is_path(name)}
+            raise DataError("is no data folder with tok/ in it, and holds no shards.", place=f"{data}"[:200])
+        wanted, paths = arguments.pop("sources", None), dict(arguments.pop("paths", None) or {})
+        loose = {name: find_shards(name) for name in wanted or () if is_path(name)}
         self.held_out = held_out_among([file for files in loose.values() for file in files])
-        paths = {name: [file for file in files if file not in self.held_out] for name, files in loose.items()}
-        paths = dict(arguments.pop("paths", None) or {}) | {
-            name: each for name, each in paths.items() if each
-        }
+        for name, files in loose.items():
+            paths[name] = [file for file in files if file not in self.held_out] or [name]
         corpus = Corpus(**arguments, paths=paths, sources=[])
         vocab_size, corpus.vocab_size = corpus.vocab_size, None  # stray ids are for the scan to name
-        for name in corpus.names if wanted is None else map(os.fspath, wanted):
+        for name in wanted or corpus.names:
             try:
-                if wanted is None:
+                if not wanted:
                     corpus._open([name])  # a folder may be empty
-                elif name in paths or not loose.get(name):
+                elif name not in self.held_out:
                     corpus.source(name)
             except DataError as error:
                 self._unopened[name] = error
@@ -161,24 +148,15 @@ class Checker:
             raise DataError("there are no tokens to check. Check the path.", place=corpus.data_dir)
         return corpus
 
-    def run(
-        self,
-        sample: int | None = None,
-        ranks: Ranks | None = None,
-        advance: Callable[[int], object] | None = None,
-    ) -> pd.DataFrame:
-        """`advance` is told of the tokens read, in place of a progress bar. It may raise, to stop."""
-        ranks = ranks or Ranks(False)
-        shards = _by_shard(self.corpus, sample)
+    def run(self, sample: int | None = None, ranks: Ranks | None = None, advance: Any = None) -> pd.DataFrame:
+        """`advance(tokens)` is told of what is read, in place of a progress bar. It may raise, to stop."""
+        ranks, shards = ranks or Ranks(False), _by_shard(self.corpus, sample)
         val_shards = _by_shard(self.validation, sample) if self.validation and shards else []
         validation = Validation(val_shards, ranks) if val_shards else None
         total = sum(span.size for parts in ranks.own(shards) for span in parts)
-        with Progress(
-            "Checking", " tokens", total, **({"disable": True} if advance or ranks.rank else {})
-        ) as bar:
-            readings = ranks.share_out(
-                functools.partial(self._read, validation, advance or bar.update), shards
-            )
+        with Progress("Checking", " tokens", total) as progress:
+            advance = advance or progress.update
+            readings = ranks.share_out(lambda parts: self._read(parts, validation, advance), shards)
         if validation:
             runs = [each.val_runs for each in readings]
             for number, offset, detail in validation.leaks([each.documents for each in readings], runs):
@@ -189,65 +167,54 @@ class Checker:
         for parts, each in zip(shards, readings, strict=True):
             documents[each.documents.source] += max(int(np.count_nonzero(each.documents.hashes)), 1)
             read[each.documents.source] += sum(span.size for span in parts)
-        found = sorted(set().union(*(each.items for each in readings)))
-        benchmarks = {
-            name: {"items": each.count, "found": [item for of, item in found if of == name]}
-            for name, each in self._benchmarks.items()
-        }
+        benchmarks = {}
+        for name, benchmark in self._benchmarks.items():
+            found = sorted({item for each in readings for item in each.items[name]})
+            benchmarks[name] = {"items": benchmark.count, "found": found}
         table.attrs = {"documents": dict(documents), "read": dict(read), "benchmarks": benchmarks}
         return table
 
-    def _read(
-        self, validation: Validation | None, advance: Callable[[int], object], parts: Sequence[Span]
-    ) -> _Reading:
-        reading = _Reading(Documents(parts[0]), [], np.empty((2, 0), np.int64), set())
-        val_runs = [reading.val_runs]
+    def _read(self, parts: Sequence[Span], validation: Validation | None, advance: Any) -> _Reading:
+        documents, faults, val_runs = Documents(parts[0]), list[_Fault](), [np.empty((2, 0), np.int64)]
+        items: dict[str, set[int]] = {name: set() for name in self._benchmarks}
         margin = max([LOOP_MARGIN, *(each.margin for each in self._benchmarks.values())])
-        most_ids, has_eos = self.vocab_size or _MOST_IDS, False
-        strays: dict[int, int] = {}  # how many lie in a chunk, by the place of the first
+        most_ids, strays, has_eos = self.vocab_size or _MOST_IDS, 0, False
         try:
             for chunk in (chunk for span in parts for chunk in span.chunks(margin)):
-                hashes, own = reading.documents.add(chunk), chunk.tokens[chunk.start : chunk.stop]
+                hashes, own = documents.add(chunk), chunk.tokens[chunk.start : chunk.stop]
                 has_eos = has_eos or self.corpus.eos_id in own
-                if own.min() < 0 or own.max() >= most_ids:
-                    [places] = np.nonzero((own < 0) | (own >= most_ids))
-                    strays[chunk.first + chunk.start + places[0]] = len(places)
+                strays += int(np.count_nonzero((own < 0) | (own >= most_ids)))
                 if validation:
                     val_runs.append(validation.runs_in(chunk, hashes))
-                reading.faults.extend([*self._loops_in(chunk), *self._items_in(chunk, reading.items)])
+                faults += self._loops_in(chunk)
+                for name, benchmark in self._benchmarks.items():
+                    for item, share, start, _ in benchmark.find(chunk):
+                        items[name].add(item)
+                        detail = f"{share:.0%} of item {item} of {name}: {opening_of(benchmark.texts[item])}"
+                        faults.append(_Fault("contamination", chunk.first + start, detail, share))
                 advance(len(own))
-            reading.faults.extend(self._shard_faults(parts, strays, has_eos))
+            faults += self._shard_faults(parts, strays, has_eos)
         except DataError as error:
-            reading.faults.append(_Fault("format", None, error.problem))
-        reading.documents.close()
-        return reading._replace(val_runs=np.concatenate(val_runs, axis=1))
+            faults.append(_Fault("format", None, error.problem))
+        documents.close()
+        return _Reading(documents, faults, np.concatenate(val_runs, axis=1), items)
 
     def _loops_in(self, chunk: Chunk) -> Iterator[_Fault]:
         """A loop's place is its first repeat, since the first EOS of a run still belongs to a document."""
         for start, stop, period in find_loops(chunk.tokens, chunk.edges):
             if chunk.start <= start + period < chunk.stop and (start or not chunk.first):
-                ids = chunk.tokens[start : start + period].tolist()
-                phrase = repr(self.tokenizer.decode(ids)) if self.tokenizer else f"ids {ids}"
+                [phrase] = spell(chunk.tokens[start : start + period], [], self.tokenizer)
                 more = " or more" if stop == len(chunk.tokens) and stop not in chunk.edges else ""
-                detail = f"{phrase} comes {(stop - start) // period:,} times running{more}"
+                detail = f"{phrase!r} comes {(stop - start) // period:,} times running{more}"
                 yield _Fault("repetition", chunk.first + start + period, detail, stop - start)
 
-    def _items_in(self, chunk: Chunk, found: set[tuple[str, int]]) -> Iterator[_Fault]:
-        for name, benchmark in self._benchmarks.items():
-            for item, share, start, _ in benchmark.find(chunk):
-                found.add((name, item))
-                detail = f"{share:.0%} of item {item} of {name}: {opening_of(benchmark.texts[item])}"
-                yield _Fault("contamination", chunk.first + start, detail, share)
-
-    def _shard_faults(self, parts: Sequence[Span], strays: dict[int, int], has_eos: bool) -> Iterator[_Fault]:
+    def _shard_faults(self, parts: Sequence[Span], strays: int, has_eos: bool) -> Iterator[_Fault]:
         source, shard, read = parts[0].source, parts[0].shard, sum(span.size for span in parts)
         if strays:
             vocabulary = f"the vocabulary of {self.vocab_size:,}" if self.vocab_size else "any vocabulary"
-            fact = (
-                f"{sum(strays.values()):,} of {read:,} ids lie past {vocabulary}, from token {min(strays):,}"
-            )
+            fact = f"{strays:,} of {read:,} ids lie past {vocabulary}"
             yield _Fault("vocabulary", None, f"{fact}. Check the tokenizer and dtype.")
-        if self.tokenizer and (share := share_respelt(parts[0], self.tokenizer)) > _MOST_RESPELT:
+        if self.tokenizer and (share := respelt(parts[0], self.tokenizer)) > _MOST_RESPELT:
             fact = f"{share:.0%} of a sample of its ids are not what the tokenizer makes of their text"
             yield _Fault("tokenizer", None, f"{fact}. Tokenise it again, or name the one that made it.")
         if not has_eos and source.delimiter != "index" and read >= min(shard.tokens, _LONGEST_DOCUMENT):
@@ -266,7 +233,7 @@ class Checker:
         rows.sort(key=lambda row: (SHARD_KINDS + DOCUMENT_KINDS).index(row[0]))
         tables = [pd.DataFrame(rows, columns=["kind", "source", "file", "offset", "detail"], dtype=object)]
         shards = [each.documents for each in readings]
-        for documents, (offsets, details) in zip(shards, find_duplicates(shards), strict=True):
+        for documents, (offsets, details) in zip(shards, duplicates(shards), strict=True):
             if offsets.size:
                 same = {"kind": ["duplicate"], "source": [documents.source], "file": [documents.path]}
                 table = pd.DataFrame(same, dtype=object).loc[np.zeros_like(offsets)].reset_index(drop=True)
@@ -281,17 +248,7 @@ def _by_shard(corpus: Corpus, sample: int | None) -> list[list[Span]]:
     return [list(group) for _, group in groups]
 
 
-def describe_sources(found: pd.DataFrame, corpus: Corpus) -> Iterator[Finding]:
-    """A line for each source that says what was read of it."""
-    for name, source in corpus.sources.items():
-        kinds = some(sorted({f"{shard.format} {shard.dtype.name}" for shard in source.shards}))
-        text = f"{counted(source.tokens, 'token')} in {counted(len(source.shards), 'shard')} of {kinds}; "
-        read, documents = found.attrs["read"][name], counted(found.attrs["documents"][name], "document")
-        text += documents if read == source.tokens else f"only a sample of {format_count(read)} was checked"
-        yield Finding("info", _where(corpus, name), text)
-
-
-def _where(corpus: Corpus, source: str) -> str:
+def name_of(corpus: Corpus, source: str) -> str:
     return source if is_path(source) else f"{corpus.split}/{source}"
 
 
@@ -306,7 +263,7 @@ def summarise(found: pd.DataFrame, corpus: Corpus) -> list[Finding]:
     """A line for each source and kind of fault, with its count and an example."""
     findings = []
     for (name, kind), rows in worst_first(found).groupby(["source", "kind"], sort=False):
-        first, where = rows.iloc[0], _where(corpus, name)
+        first, where = rows.iloc[0], name_of(corpus, name)
         if kind in SHARD_KINDS:
             others = f" {counted(len(rows) - 1, 'more shard')} too." if len(rows) > 1 else ""
             level: Level = "warning" if kind == "eos" else "error"
@@ -321,16 +278,24 @@ def summarise(found: pd.DataFrame, corpus: Corpus) -> list[Finding]:
 
 
 def excerpts(places: pd.DataFrame, corpus: Corpus, tokenizer: Tokenizer | None) -> pd.DataFrame:
-    """The places with their documents, and the text `before` and `after` each: ids, with no tokenizer."""
+    """The places with their documents, and the text `before` and `after` each."""
     documents = corpus.documents(places, most_tokens=0).assign(before="", after="")
     for _, shard, rows, offsets in corpus.by_shard(places):
         for row, offset in zip(rows.tolist(), offsets.tolist(), strict=True):
             start, size = map(int, documents[["start", "tokens"]].iloc[row])
             first, last = max(offset - _SHOWN_BEFORE, start), min(offset + _SHOWN_AFTER, start + size)
-            ids = shard.read(first, last).tolist()
-            decode = tokenizer.decode if tokenizer else lambda some: "".join(f"{each} " for each in some)
-            # The offset may lie inside a character, so the text is decoded whole and then cut.
-            text, cut = decode(ids), len(decode(ids[: offset - first]).rstrip("\ufffd"))
-            before, after = "…" * (first > start) + text[:cut], text[cut:] + "…" * (last < start + size)
-            documents.iloc[row, -2:] = before, after
+            before, after = spell(shard.read(first, last), [offset - first], tokenizer)
+            documents.iloc[row, -2] = f"…{before}" if first > start else before
+            documents.iloc[row, -1] = f"{after}…" if last < start + size else after
     return documents
+
+
+def spell(ids: np.ndarray, cuts: Sequence[int], tokenizer: Tokenizer | None) -> list[str]:
+    """The text of some tokens, in pieces. It is decoded whole, since a cut may lie inside a character."""
+
+    def text_to(stop: int) -> str:
+        text = tokenizer.decode(ids[:stop]) if tokenizer else "".join(f"<id {each}>" for each in ids[:stop])
+        return text.strip("\N{REPLACEMENT CHARACTER}")
+
+    whole, ends = text_to(len(ids)), [len(text_to(cut)) for cut in cuts]
+    return [whole[start:stop] for start, stop in itertools.pairwise([0, *ends, len(whole)])]

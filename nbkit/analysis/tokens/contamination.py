@@ -11,14 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from nbkit.analysis.tokens.matcher import (
-    FEWEST_WORDS,
-    GAP,
-    Items,
-    character_speller,
-    code_points,
-    token_speller,
-)
+from nbkit.analysis.tokens.matcher import FEWEST_WORDS, Items, character_speller, code_points, token_speller
 from nbkit.analysis.tokens.stats import CHUNK, Chunk, spans
 from nbkit.core.errors import DataError, check_int, counted, some, warn
 from nbkit.core.files import local_path, without_held_out
@@ -33,6 +26,7 @@ from nbkit.prompts.dataset import RLJSONLDataset
 from nbkit.prompts.index import find_sources
 
 MIN_SHARE = 0.5
+NO_TOKENIZER = "no tok/meta.json names the tokenizer, so text cannot be compared. Pass tokenizer=."
 
 _CONTEXT_TOKENS, _CONTEXT_CHARACTERS = 24, 120  # on each side of a match
 _OPENING = 60  # characters of an item, in a line about it
@@ -83,9 +77,11 @@ def contamination(
     arguments = corpus_arguments(data, tokenizer)
     if isinstance(data, Corpus) or arguments is not None:
         corpus = data if arguments is None else Corpus(**arguments)
-        if missing := [name for name in (arguments or {}).get("sources", ()) if name not in corpus.sizes]:
-            raise DataError("there are no tokens to search. Check the path.", place=some(missing))
-        known = needed_tokenizer(corpus, tokenizer)
+        for name in (arguments or {}).get("sources", ()):
+            corpus.source(name)  # which refuses a path with no tokens
+        known = corpus.load_tokenizer(tokenizer)
+        if known is None:
+            raise DataError(NO_TOKENIZER, place=corpus.data_dir)
         items = Benchmark(benchmark, field, known, min_share)
         columns, matches = ["source", "file", "offset", "origin", "row"], _in_shards(corpus, known, items)
     else:
@@ -108,13 +104,15 @@ class Benchmark:
         self, rows: Any, field: Field, tokenizer: Tokenizer | None, share: float = MIN_SHARE
     ) -> None:
         self.texts = read_items(rows, field)
+        if not self.texts:
+            raise DataError("The benchmark has no rows. Check its path.")
         if tokenizer is None:
             self._items = Items([code_points(text) for text in self.texts], character_speller())
         else:
             encoded = [np.array(ids, np.int64) for ids in tokenizer.encode(self.texts)]
             self._items = Items(encoded, token_speller(tokenizer))
         self._share = share
-        self.margin = 2 * self._items.most_tokens + 4 * GAP  # room for a match
+        self.margin = self._items.margin
         short = self._items.too_short
         self.count = len(self.texts) - len(short)
         problem = f"under {FEWEST_WORDS} words, and would be found anywhere by chance"
@@ -135,13 +133,12 @@ def _in_shards(corpus: Corpus, tokenizer: Tokenizer, benchmark: Benchmark) -> It
     with Progress("Comparing", " tokens", sum(corpus.sizes.values())) as progress:
         for span in (span for name in corpus.sizes for span in spans(corpus.source(name))):
             for chunk in span.chunks(benchmark.margin):
-                matches = list(benchmark.find(chunk))
-                offsets = [chunk.first + start for _, _, start, _ in matches]
-                origins = zip(*span.shard.origins(offsets), strict=True) if matches else ()
-                for (item, share, start, stop), offset, origin in zip(matches, offsets, origins, strict=True):
+                for item, share, start, stop in benchmark.find(chunk):
+                    offset = chunk.first + start
+                    [origin], [row] = span.shard.origins([offset])
                     ids = chunk.tokens[_context(chunk, start, stop, _CONTEXT_TOKENS)].tolist()
                     text = tokenizer.decode(ids[:-1] if ids[-1] == corpus.eos_id else ids)
-                    yield item, share, span.source.name, span.shard.path, offset, *origin, text
+                    yield item, share, span.source.name, span.shard.path, offset, origin, row, text
                 progress.update(chunk.stop - chunk.start)
 
 
@@ -190,8 +187,13 @@ def best_matches(matches: pd.DataFrame) -> pd.DataFrame:
     return counted_matches.sort_values("share", ascending=False, kind="stable").drop_duplicates("item")
 
 
-def describe_match(match: Any) -> str:
-    return f"{match.share:.0%} of item {match.item} is in {place_of(match)}: {opening_of(match.item_text)}"
+def describe_matches(matches: pd.DataFrame, most: int) -> list[str]:
+    """A line for each of the items with the highest shares."""
+    best = best_matches(matches)[:most].itertuples()
+    return [
+        f"{each.share:.0%} of item {each.item} is in {place_of(each)}: {opening_of(each.item_text)}"
+        for each in best
+    ]
 
 
 def opening_of(text: str) -> str:
@@ -237,17 +239,6 @@ def corpus_arguments(data: Any, tokenizer: Any = None, **settings: Any) -> dict[
     return arguments | settings
 
 
-def needed_tokenizer(corpus: Corpus, given: Any) -> Tokenizer:
-    tokenizer = corpus.load_tokenizer(given)
-    if tokenizer is None:
-        raise DataError(
-            "no tok/meta.json names the tokenizer that made these shards, so they cannot be compared with "
-            "text. Pass tokenizer=.",
-            place=corpus.data_dir,
-        )
-    return tokenizer
-
-
 def _holds_shards(pattern: Path) -> bool:
     found = at_path_or_prefix(pattern)
     return any(each.suffix in (*ENDINGS, ".idx") for path in found for each in (path, *path.glob("*")))
@@ -260,15 +251,13 @@ def _as_rows(source: Any) -> Any:
         source = list(source)
     if not isinstance(source, list | tuple) or not any(isinstance(each, str) for each in source):
         return source
-    if all(map(_is_path, source)):
+    if any(isinstance(each, os.PathLike) for each in source) or all(map(_is_path, source)):
         return source
     return [{"text": text} for text in source]
 
 
-def _is_path(name: object) -> bool:
-    if isinstance(name, str):
-        return bool(_SPELT_AS_A_PATH.fullmatch(name)) or os.path.exists(name)
-    return isinstance(name, os.PathLike)
+def _is_path(name: Any) -> bool:
+    return bool(_SPELT_AS_A_PATH.fullmatch(str(name))) or os.path.exists(str(name))
 
 
 def read_items(benchmark: Any, field: Field) -> list[str]:
@@ -303,11 +292,6 @@ def _read(rows: Any, field: Field, is_benchmark: bool = False) -> Iterator[_Prom
             text = text_in(rows._record(each), each.file.unit)
             yield _Prompt(number, each.file.name, each.ordinal, text)
         return
-    if type(rows) is dict or not isinstance(rows, Iterable | os.PathLike):
-        raise ValueError(f"Expected a path, or a list of texts or of rows, not a {type(rows).__name__}.")
-    if isinstance(rows, str | os.PathLike) and Path(rows).suffix in (".txt", ".md"):
-        remedy = "Give the texts in it as a list or as JSONL, or search what `nbkit tokenize` makes of it."
-        raise DataError(f"is plain text, not rows. {remedy}", place=rows)
     before = 0
     for source in find_sources(rows, list if is_benchmark else without_held_out):
         records = Records(source, on_bad_line="skip")
@@ -317,8 +301,6 @@ def _read(rows: Any, field: Field, is_benchmark: bool = False) -> Iterator[_Prom
                 raise DataError(records.first_skipped)
             yield from (_Prompt(before + row, records.name, row, text) for row, _, text in good)
         before += records.count
-        if not records.count:
-            raise DataError("has no rows. Check the path.", place=records.name)
         if records.skipped:
             share = f"{records.skipped:,} of {records.count:,} rows"
             warn(f"{share} have no usable text, so were not compared. The first is {records.first_skipped}")

@@ -73,10 +73,8 @@ class Documents:
 
     def __init__(self, span: Span) -> None:
         self.source, self.path = span.source.name, span.shard.path
-        self._size, self._eos_id = (
-            span.shard.tokens,
-            np.min_scalar_type(span.source.eos_id).type(span.source.eos_id),
-        )
+        self._size, eos_id = span.shard.tokens, span.source.eos_id
+        self._eos_id = np.min_scalar_type(eos_id).type(eos_id)  # or the tokens would be widened to meet it
         self._lead = int(span.source.delimiter == "before")
         self._edges, self._hashes = array("q", [0]), array("Q")
         self._reached = 0
@@ -118,23 +116,19 @@ class Documents:
         return describe_place(self.source, self.path, self._edges[number])
 
 
-def find_duplicates(shards: Sequence[Documents]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def duplicates(shards: Sequence[Documents]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """For each shard: the offsets of the documents that copy an earlier one, and a line about each."""
     hashes = np.concatenate([np.empty(0, np.uint64), *(each.hashes for each in shards)])
     hashes.sort()
-    repeated, repeats = np.unique(
-        hashes[1:][(hashes[1:] == hashes[:-1]) & (hashes[1:] != 0)], return_counts=True
-    )
-    del hashes
+    hashes = hashes[1:][hashes[1:] == hashes[:-1]]
+    repeated, repeats = np.unique(hashes[hashes != 0], return_counts=True)
     index, details = RunIndex(repeated), np.full(len(repeated), "", object)
     for documents in shards:
         groups, numbers = index.find(documents.hashes)
         _, firsts = np.unique(groups, return_index=True)
         firsts = firsts[details[groups[firsts]] == ""]
         for group, number in zip(groups[firsts].tolist(), numbers[firsts].tolist(), strict=True):
-            details[group] = (
-                f"one of {repeats[group] + 1:,} copies of the document in {documents.name(number)}"
-            )
+            details[group] = f"one of {repeats[group] + 1:,} copies of the text in {documents.name(number)}"
         yield documents.edges[np.delete(numbers, firsts)], details[np.delete(groups, firsts)]
 
 
@@ -197,9 +191,8 @@ class Validation:
             tables.append(np.column_stack([np.full_like(found, number), starts, stops, found, offsets]))
         hits = pd.DataFrame(np.concatenate(tables), columns=["shard", "start", "stop", "run", "offset"])
         shared = hits.merge(self._holders).groupby(["shard", "start", "stop", "holder"], as_index=False)
-        shared = shared.agg({"run": "nunique", "offset": "min"}).sort_values(
-            "run", ascending=False, kind="stable"
-        )
+        shared = shared.agg({"run": "nunique", "offset": "min"})
+        shared = shared.sort_values("run", ascending=False, kind="stable")
         val_runs = np.bincount(self._holders["holder"])[shared["holder"]]
         train_runs = (shared["stop"] - shared["start"]).clip(2 * _VAL_RUN, _LONG) / _VAL_RUN
         for pair in shared[2 * shared["run"] > np.minimum(val_runs, train_runs)].itertuples():
@@ -210,7 +203,7 @@ class Validation:
         return f"the val document in {self._shards[shard].name(holder - self._firsts[shard])}"
 
 
-def share_respelt(span: Span, tokenizer: Tokenizer) -> float:
+def respelt(span: Span, tokenizer: Tokenizer) -> float:
     """The share of some ids that change when decoded and encoded again, as another tokenizer's do."""
     size, stretches = min(_PROBE_TOKENS, span.size), []
     for start in np.unique(np.linspace(span.start, span.stop - size, _PROBES).astype(np.int64)).tolist():

@@ -105,10 +105,8 @@ class Speller:
         if not any(piece.startswith(" ") for piece in pieces):  # as in WordPiece: spaces leave no trace
             is_letter[:] = False
         alone = (random_bits(1, characters).astype(np.uint32) * ~is_space)[numbers]
-        as_left, as_right = (
-            (random_bits(key, characters).astype(np.uint16) | 1) * is_letter for key in (2, 3)
-        )
-        as_left, as_right = as_left[numbers], as_right[numbers]
+        as_left = ((random_bits(2, characters).astype(np.uint16) | 1) * is_letter)[numbers]
+        as_right = ((random_bits(3, characters).astype(np.uint16) | 1) * is_letter)[numbers]
         alone[1:] += np.multiply(as_left[:-1], as_right[1:], dtype=np.uint32)
         self._table = np.empty(len(folded), _ENTRY)
         self._table["sum"] = np.add.reduceat(alone, firsts, dtype=np.uint32)
@@ -159,7 +157,7 @@ class Items:
 
     def __init__(self, items: Sequence[np.ndarray], speller: Speller) -> None:
         self._speller = speller
-        self.most_tokens = max(map(len, items))
+        self.margin = 2 * max(map(len, items)) + 4 * GAP  # tokens: room for any match
         self.too_short: list[int] = []
         by_words: dict[bytes, list[int]] = {}
         for number, tokens in enumerate(items):
@@ -205,9 +203,7 @@ class Items:
         items = self._item_of_word[self._run_starts[runs]]
         order = np.flatnonzero(is_inside)
         order = order[(items[order] * len(tokens) + places[order]).argsort()]
-        runs, places, ends, documents, items = (
-            each[order] for each in (runs, places, ends, documents, items)
-        )
+        runs, places, ends, documents, items = np.array([runs, places, ends, documents, items])[:, order]
 
         opens = np.ones(len(runs), bool)
         opens[1:] = (np.diff(items) != 0) | (np.diff(documents) != 0) | (np.diff(places) > GAP)

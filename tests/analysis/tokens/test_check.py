@@ -93,7 +93,7 @@ def test_a_run_of_eos_has_one_place_and_cleaning_takes_only_it(tmp_path, small_c
     write(source_folder(tmp_path / "data", "a"), [first, *[[]] * 2000, second])
     corpus = Corpus(tmp_path / "data", eos_id=EOS)
     found = check(corpus)
-    assert found["kind"].tolist() == ["repetition"] and f"[{EOS}]" in found["detail"][0]
+    assert found["kind"].tolist() == ["repetition"] and f"<id {EOS}>" in found["detail"][0]
     nbkit.clean(corpus, found, tmp_path / "clean")
     left = Corpus(tmp_path / "clean", eos_id=EOS)
     assert sorted(left.read("a", 0, left.sizes["a"])) == sorted([*first, *second, EOS, EOS])

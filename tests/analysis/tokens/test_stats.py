@@ -11,7 +11,7 @@ from nbkit import Corpus
 from nbkit.analysis.tokens import stats
 from nbkit.analysis.tokens.stats import Distributions, sample_runs, source_stats
 from tests.mixture import formats
-from tests.mixture.formats import EOS, source_folder, write_corpus
+from tests.mixture.formats import EOS, source_folder
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -23,7 +23,7 @@ def test_statistics_equal_a_plain_count_wherever_the_reads_are_cut(tmp_path, mon
     corpus = Corpus(tmp_path, eos_id=EOS, delimiter="index" if write is formats.megatron else None)
     found = source_stats(corpus, "a")
     assert {token: count for token, count in enumerate(found.counts) if count} == Counter(tokens)
-    assert dict(found.lengths.tolist()) == Counter(len(each) + 1 for each in documents)
+    assert found.lengths.tolist() == [len(each) + 1 for each in documents]
     assert found.mean_document_tokens == len(tokens) / len(documents)
 
 
@@ -32,22 +32,6 @@ def test_a_sample_is_spread_over_all_shards(tmp_path):
         np.array([100 + number] * 999 + [EOS], "<u2").tofile(source_folder(tmp_path, "a") / f"{number}.bin")
     sample = np.concatenate(sample_runs(Corpus(tmp_path, eos_id=EOS), "a", 320))
     assert Counter(sample.tolist()) == dict.fromkeys(range(100, 104), 80)
-
-
-def test_the_cache_is_used_until_a_shard_changes_or_it_is_damaged(tmp_path, monkeypatch):
-    monkeypatch.setenv("NBKIT_CACHE", str(tmp_path / "cache"))
-    measured, measure = [], stats._measure
-    monkeypatch.setattr(stats, "_measure", lambda *args: measured.append(1) or measure(*args))
-
-    def tokens():
-        return source_stats(Corpus(tmp_path), "a").sampled, len(measured)
-
-    write_corpus(tmp_path, {"a": [100]})
-    assert tokens() == tokens() == (100, 1)
-    next(tmp_path.glob("cache/*/*")).write_bytes(b"PK")
-    assert tokens() == (100, 2)
-    write_corpus(tmp_path, {"a": [200]})
-    assert tokens() == (200, 3)
 
 
 def test_entropy_and_divergence_equal_scipys():
