@@ -46,6 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     sets = _sets_by_kind(args.paths)
+    if args.against_field and not args.against:
+        raise ValueError("--against-field needs --against")
     if args.against and not sets.keys() & {"shards", "prompts"}:
         raise ValueError("--against searches shards and prompts. To compare puzzles, give both as paths.")
     tokenizer = Tokenizer(args.tokenizer) if args.tokenizer else None

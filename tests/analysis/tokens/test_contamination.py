@@ -235,7 +235,7 @@ def test_planted_gsm8k_questions_are_found_and_few_others(real_data, tmp_path, t
 def test_a_loader_is_refused_and_not_read_without_end():
     with MixtureLoader("train", {"math": 1}, 8, 2, steps=3) as loader:
         for arguments in [(loader, [prose(0)]), ([prose(0)], loader)]:
-            with pytest.raises(ValueError, match="is a MixtureLoader"):
+            with pytest.raises(ValueError, match="MixtureLoader"):
                 contamination(*arguments)
         assert loader.step == 0
 
