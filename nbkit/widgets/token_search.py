@@ -48,6 +48,7 @@ class Scan(Section):
     def start(self, work: Callable[[Advance], object], redraw: Callable[[], object] = lambda: None) -> None:
         """`work` is given a function to tell of the tokens that it reads, which raises once it is stopped."""
         self.end()
+        self.read, due = 0, time.monotonic() + _REDRAW_SECONDS
 
         def advance(job: Job, tokens: int) -> None:
             nonlocal due
@@ -66,7 +67,6 @@ class Scan(Section):
                 redraw()
             self._running.layout.display = "none"
 
-        self.read, due = 0, time.monotonic() + _REDRAW_SECONDS
         self.job = Job(run, "nbkit-scan")
 
     def end(self) -> None:

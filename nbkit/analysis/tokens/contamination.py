@@ -289,7 +289,7 @@ def _read(rows: Any, field: Field, is_benchmark: bool = False) -> Iterator[_Prom
     if isinstance(rows, RLJSONLDataset):
         field = field or rows._renderer.field
         for number, each in enumerate(rows._rows.each("Reading prompts")):
-            text = text_in(rows._record(each), each.file.unit)
+            text = text_in(each.record(), each.file.unit)
             yield _Prompt(number, each.file.name, each.ordinal, text)
         return
     before = 0
