@@ -1,6 +1,9 @@
 import io
 import json
+import os
 import re
+import socket
+import subprocess
 import sys
 
 import pyarrow as pa
@@ -117,3 +120,17 @@ def test_a_broken_shard_fails_the_check_and_a_sample_says_that_it_is_one(tmp_pat
     report = json.loads(capsys.readouterr().out)
     assert [(each["kind"], each["offset"]) for each in report["places"]] == [("format", None)]
     assert "only a sample of 4K" in report["findings"][0]["text"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+def test_under_torchrun_there_is_one_report_and_it_is_the_same(tmp_path, capsys):
+    for shard in range(3):
+        formats.raw(formats.source_folder(tmp_path, "web"), formats.random_documents(0), name=f"{shard}.bin")
+    words = ["check", str(tmp_path), "--eos-id", str(formats.EOS), "--json"]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *address, "-m", "nbkit"]
+    said = subprocess.check_output(torchrun + words, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, text=True)
+    assert cli.main(words) == 0 and said == capsys.readouterr().out
+    assert len(json.loads(said)["places"]) == 80

@@ -152,6 +152,10 @@ class Checker:
         """`advance(tokens)` is told of what is read, in place of a progress bar. It may raise, to stop."""
         ranks, shards = ranks or Ranks(False), _by_shard(self.corpus, sample)
         val_shards = _by_shard(self.validation, sample) if self.validation and shards else []
+        paths = Counter(parts[0].shard.path for parts in shards)
+        if twice := [path for path, count in paths.items() if count > 1]:
+            raise DataError("is in two sources, so would be its own duplicate. Give it once.", place=twice[0])
+        val_shards = [parts for parts in val_shards if parts[0].shard.path not in paths]  # val, given by path
         validation = Validation(val_shards, ranks) if val_shards else None
         total = sum(span.size for parts in ranks.own(shards) for span in parts)
         with Progress("Checking", " tokens", total) as progress:

@@ -131,6 +131,12 @@ def test_a_val_file_beside_loose_shards_is_compared_with_them(tmp_path):
         assert check(data, eos_id=EOS)["kind"].tolist() == ["validation"] * 3
 
 
+def test_no_shard_is_compared_with_itself():
+    assert check(SAMPLES / "tok/val/math").empty
+    with pytest.raises(DataError, match="in two sources"):
+        check([SAMPLES / "tok/train/math", SAMPLES / "tok/train/math/00000.bin"])
+
+
 def test_each_broken_shard_is_named_and_the_rest_are_still_checked(tmp_path):
     formats.write_corpus(tmp_path, {"sound": [2000], "endless": [300]})
     (tmp_path / "tok/meta.json").write_text(json.dumps({"eos_id": EOS, "vocab_size": 60_000}))
