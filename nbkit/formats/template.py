@@ -84,11 +84,9 @@ class Template:
             if isinstance(message["content"], list) and not self._takes_parts:
                 plain = plain | {"content": text_of(message)}
             if message.get("tool_calls") and self._takes_argument_objects:
-                plain = plain | {
-                    "tool_calls": [_with_argument_object(call) for call in message["tool_calls"]]
-                }
+                plain = plain | {"tool_calls": list(map(_with_argument_object, message["tool_calls"]))}
             messages.append(plain)
-        return chat._replace(messages=messages)
+        return chat if messages == chat.messages else chat._replace(messages=messages)
 
     def _apply(self, engine: Any, chat: Chat, **output: Any) -> Any:
         own = {name: value for name, value in chat.options.items() if name not in _NOT_FOR_ROWS}

@@ -148,12 +148,13 @@ class Tokenizer:
         is_known = int(token) in self._spellings
         return self._bytes(int(token)).decode(errors="backslashreplace") if is_known else f"<id {token}>"
 
-    def spell(self, ids: np.ndarray) -> list[bytes]:
-        """The bytes that each token stands for."""
-        table = np.empty(self.vocab_size, object)
+    def spell(self, ids: np.ndarray) -> tuple[list[bytes], np.ndarray]:
+        """The bytes that each token stands for, and where each would start and the last would stop."""
+        table, widths = np.empty(self.vocab_size, object), np.zeros(self.vocab_size, np.int64)
         for token in np.flatnonzero(np.bincount(ids)).tolist():
             table[token] = self._bytes(token)
-        return table[ids].tolist()
+            widths[token] = len(table[token])
+        return table[ids].tolist(), np.append(0, widths[ids].cumsum())
 
     def markers(self, template: object = "") -> re.Pattern[str]:
         """Matches text that would become a control token: a special one, or one that `template` writes."""

@@ -11,6 +11,7 @@ import enum
 import itertools
 import json
 from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -139,16 +140,19 @@ class Encoder:
 
     def _mask(self, batch: list[Rendered], encoded: Encoded) -> np.ndarray:
         """Whether each token has any character of an answer."""
-        spellings, mask = self.tokenizer.spell(encoded.ids), np.zeros(len(encoded.ids), bool)
+        spellings, offsets = self.tokenizer.spell(encoded.ids)
+        mask = np.zeros(len(encoded.ids), bool)
+        starts: Sequence[int]
+        stops: Sequence[int]
         for document, (first, last) in zip(batch, itertools.pairwise(encoded.edges.tolist()), strict=True):
-            text, own = document.text, spellings[first:last]
-            if b"".join(own) == text.encode():  # as with most tokenizers, so the widths say where tokens lie
-                stops = list(itertools.accumulate(map(len, own)))
-                starts = [0, *stops[:-1]]
-                answers = [(len(text[:a].encode()), len(text[:b].encode())) for a, b in document.answers]
+            text = document.text
+            if b"".join(spellings[first:last]) == text.encode():  # so their widths say where the tokens lie
+                edges = offsets.data[first : last + 1]
+                starts, stops = edges[:-1], edges[1:]
+                answers = [[edges[0] + len(text[:at].encode()) for at in span] for span in document.answers]
             else:
                 starts, stops = self._offsets(document)
-                answers = document.answers
+                answers = list(map(list, document.answers))
             for start, stop in answers:
                 mask[first + bisect_right(stops, start) : first + bisect_left(starts, stop)] = True
         return mask
