@@ -22,7 +22,7 @@ _LONGEST_PHRASE = _LOOP_TOKENS // 4
 LOOP_MARGIN = _LOOP_REPEATS * _LONGEST_PHRASE  # the tokens that show any loop to be one
 
 _VAL_RUN = 16  # tokens
-_LONG = 4096  # tokens; a longer document need only share half as many
+_LONG_PASSAGE = 2048  # tokens. Healthy code shares shorter ones, such as docstrings
 _MOST_HOLDERS = 10  # training documents that have a run, before it counts as boilerplate
 _PROBES, _PROBE_TOKENS = 16, 256
 
@@ -136,8 +136,8 @@ class Validation:
     """The val split, cut into runs of 16 tokens.
 
     A training document has validation text if it equals a validation document, or if the runs that the two
-    share make up most of the shorter one, or over 2,048 tokens. A run that over 10 training documents have,
-    such as a line of a licence or a system prompt, does not count.
+    share make up most of the shorter one, or one passage of over 2,048 tokens. A run that over 10 training
+    documents have, such as a line of a licence or a system prompt, does not count.
     """
 
     def __init__(self, shards: Sequence[Sequence[Span]], ranks: Ranks) -> None:
@@ -190,13 +190,18 @@ class Validation:
             starts, stops = documents.edges[held], documents.edges[held + 1]
             tables.append(np.column_stack([np.full_like(found, number), starts, stops, found, offsets]))
         hits = pd.DataFrame(np.concatenate(tables), columns=["shard", "start", "stop", "run", "offset"])
-        shared = hits.merge(self._holders).groupby(["shard", "start", "stop", "holder"], as_index=False)
-        shared = shared.agg({"run": "nunique", "offset": "min"})
-        shared = shared.sort_values("run", ascending=False, kind="stable")
+        hits = hits.merge(self._holders).sort_values(["shard", "holder", "offset"])
+        pair = ["shard", "start", "stop", "holder"]
+        stretches = (~hits["offset"].diff().between(0, 4 * _VAL_RUN)).cumsum()
+        hits["unbroken"] = hits.groupby([*pair, stretches.to_numpy()])["run"].transform("size")
+        shared = hits.groupby(pair, as_index=False).agg(
+            {"run": "nunique", "offset": "min", "unbroken": "max"}
+        )
         val_runs = np.bincount(self._holders["holder"])[shared["holder"]]
-        train_runs = (shared["stop"] - shared["start"]).clip(2 * _VAL_RUN, _LONG) / _VAL_RUN
-        for pair in shared[2 * shared["run"] > np.minimum(val_runs, train_runs)].itertuples():
-            yield pair.shard, pair.offset, f"has {_VAL_RUN * pair.run:,} tokens of {self._name(pair.holder)}"
+        shorter = np.minimum(val_runs, ((shared["stop"] - shared["start"]) / _VAL_RUN).clip(lower=2))
+        is_leak = (2 * shared["run"] > shorter) | (_VAL_RUN * shared["unbroken"] > _LONG_PASSAGE)
+        for each in shared[is_leak].sort_values("run", ascending=False, kind="stable").itertuples():
+            yield each.shard, each.offset, f"has {_VAL_RUN * each.run:,} tokens of {self._name(each.holder)}"
 
     def _name(self, holder: int) -> str:
         shard = int(self._firsts.searchsorted(holder, side="right")) - 1

@@ -211,8 +211,9 @@ def test_real_code_and_prose_come_back_nearly_empty(real_data, tmp_path):
     code = [json.dumps({"text": text}) for file in files if (text := file.read_text("utf-8")).strip()]
     (tmp_path / "code.jsonl").write_text("\n".join(code))
     sources = {"code": tmp_path / "code.jsonl", "sums": real_data / "prompts/gsm8k_train.jsonl"}
-    nbkit.tokenize(sources, tmp_path / "data", tokenizer=TOKENIZER, val_fraction=0.1)
-    assert len(check(tmp_path / "data")) <= 2
+    nbkit.tokenize(sources, tmp_path / "data", tokenizer=TOKENIZER)
+    found = check(tmp_path / "data")  # pandas does copy some long docstrings from file to file
+    assert set(found["source"]) <= {"code"} and len(found) < 0.03 * len(code)
 
 
 def test_two_ranks_find_what_one_does(tmp_path):
