@@ -21,7 +21,6 @@ dependencies:
   - scipy>=1.13
   - tokenizers>=0.21,<1
   - tqdm>=4.66
-  - webencodings>=0.5
   # the extras: chat, parquet
   - transformers>=4.50
   - pyarrow>=16

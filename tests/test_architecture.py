@@ -62,7 +62,11 @@ print(*sys.modules)
 def test_the_tests_and_the_map_mirror_the_folders():
     tested = {path.parent.relative_to(ROOT / "tests") for path in ROOT.glob("tests/*/**/test_*.py")}
     assert {folder.parts[0] for folder in tested} >= set(LAYER)
-    mapped = re.findall(r"^(\w+)/ ", (ROOT / "docs/architecture.md").read_text("utf-8"), re.MULTILINE)
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    for folder in set().union(*LIBRARY, {"tokenizing"}):
+        [line] = re.findall(rf"^{folder}/ (.*)", page, re.MULTILINE)
+        assert set(re.findall(r"\w+", line)) == {path.stem for path in (PACKAGE / folder).glob("[a-z]*.py")}
+    mapped = re.findall(r"^(\w+)/ ", page, re.MULTILINE)
     assert sorted(mapped) == sorted(LAYER)
     assert [LAYER[folder] for folder in mapped] == sorted(LAYER.values(), reverse=True)
 

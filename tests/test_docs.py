@@ -14,7 +14,7 @@ from nbkit.cli import main
 from nbkit.core.files import write_text
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 
@@ -49,7 +49,6 @@ def users_files(tmp_path, monkeypatch):
     np.arange(50257, dtype=np.uint16).tofile("corpus/web/0.bin")
 
 
-@pytest.mark.filterwarnings("ignore::nbkit.DataWarning")
 @pytest.mark.parametrize("page", [*filter(blocks, PAGES)], ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
