@@ -305,9 +305,6 @@ class RLJSONLDataset(Dataset[dict[str, torch.Tensor]]):
             )
         check_fingerprint(saved, now)
 
-    def _record(self, row: Any) -> Record:
-        return row.record()
-
     def _checked(self, index: int) -> int:
         number, total = operator.index(index), len(self)
         if not -total <= number < total:
