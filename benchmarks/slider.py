@@ -116,7 +116,7 @@ def main():
     cases = {
         "samples, 14 sources": "",
         f"1T tokens, {SOURCES} sources": large,
-        "the same with a law": f"{large}, law=law()",
+        "the same with a law": f"{large}, law=law(), tokens='1T'",
     }
     is_slow = False
     with tempfile.TemporaryDirectory() as scratch, start_lab(scratch) as lab:

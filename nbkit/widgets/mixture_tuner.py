@@ -179,9 +179,8 @@ class MixtureTuner(Panel):
 
     def figure(self) -> Figure:
         """The phases, and each source's share, epochs and change in loss, as a matplotlib figure."""
-        return plot_plan(
-            self._draft.mixture, self.plan, self._colours, self._draft.max_epochs, self._changes()
-        )
+        draft = self._draft
+        return plot_plan(draft.mixture, self.plan, self._colours, draft.max_epochs, self._changes())
 
     @property
     def _packing(self) -> str | None:
@@ -387,10 +386,8 @@ class MixtureTuner(Panel):
             draft.settings = dict(mixture.settings)
         self._apply(lambda: None)
         self._saver.done.value = note(f"Loaded {counted(len(draft.phases), 'phase')}.", "good")
-        if mixture.settings.get("data_dir") not in (None, draft.settings.get("data_dir")):
-            warn(
-                f"It was saved for the data in {mixture.settings['data_dir']}, and is shown on this tuner's."
-            )
+        if (folder := mixture.settings.get("data_dir")) not in (None, draft.settings.get("data_dir")):
+            warn(f"It was saved for the data in {folder}, and is shown on this tuner's.")
 
 
 class CopyBox(View):

@@ -109,9 +109,7 @@ class Panel(w.VBox):
                     setattr(places[name][0], places[name][1], left)
                     kept.append(name.replace("_", " "))
         if kept:
-            self._standing.value += note(
-                f"Kept as you left it before this cell ran again: {', '.join(kept)}."
-            )
+            self._standing.value += note(f"Kept as you left it before this rerun: {', '.join(kept)}.")
 
         def leave_changes() -> None:
             left = {name: getattr(place[0], place[1]) for name, place in places.items()}

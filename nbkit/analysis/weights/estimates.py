@@ -58,9 +58,8 @@ class Estimates:
         self._pinned: tuple[np.ndarray, np.ndarray] | None = None  # the weights, and their losses
         shares = dict(zip(predictor.targets, self._weigh(targets)[0].tolist(), strict=True))
         self.picked = [] if targets is None else [name for name, share in shares.items() if share]
-        self._rates = (
-            {name: abs(shares[name]) for name in self.picked} if isinstance(targets, Mapping) else {}
-        )
+        with_importance = self.picked if isinstance(targets, Mapping) else []
+        self._rates = {name: abs(shares[name]) for name in with_importance}
         self.choose(self.picked)
 
     def choose(self, targets: Sequence[str]) -> None:

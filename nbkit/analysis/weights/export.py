@@ -103,9 +103,9 @@ def _weighted_files(weights: dict[str, float], corpus: Corpus | None) -> Iterato
         if corpus:
             files = {os.path.splitext(shard.path)[0]: shard.tokens for shard in corpus.shards(name)}
         total = sum(files.values())
-        yield from (
-            f"{weight * size / total:.8g} {shlex.quote(path)}" for path, size in files.items() if size
-        )
+        for path, size in files.items():
+            if size:
+                yield f"{weight * size / total:.8g} {shlex.quote(path)}"
 
 
 def _check_for_megatron(corpus: Corpus, sources: list[str]) -> None:
