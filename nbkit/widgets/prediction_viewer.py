@@ -73,6 +73,8 @@ class PredictionViewer(PuzzlePanel):
         super().__init__(Browser("test", per_page=plots.CARDS_ACROSS, search=["task"], controls=controls))
         self._demos, self._with_demos = SheetView(self._browser), checkbox("demos")
         self._heading.layout.flex = "1 1 40%"
+        self.scores: dict[str, Score] = {}
+        self.votes: Votes | None = None
         with self._opening():
             runs = {"run": run} if baseline is None else {"run": run, "baseline": baseline}
             self._names = _name_runs(runs, names)
@@ -147,7 +149,6 @@ class PredictionViewer(PuzzlePanel):
         self._tests = tables["run"].assign(was_right=tables.get("baseline", tables["run"]).right)
         if self.votes:
             self._tests = self._tests.merge(self.votes.table(), how="left")
-        self.scores: dict[str, Score] = {}
         if self._tests.wrong_cells.notna().all():
             shortfalls = {role: votes.shortfall for role, votes in voted.items()}
             self.scores = {role: totals(each, shortfalls.get(role, "")) for role, each in tables.items()}

@@ -98,3 +98,8 @@ def test_a_model_is_compared_with_itself_unvoted():
     viewer = PredictionViewer(lambda batch: batch.test_out, SAMPLES / "puzzles/arrays", augment=7)
     assert viewer.scores == {"run": (1, 1, 1), "baseline": (1, 1, 1)} and "no voting" in viewer._summary()
     assert viewer.answer_places().tests.to_dict() == {"first": len(viewer.matches)}
+
+
+def test_a_viewer_that_could_not_open_has_no_scores():
+    viewer = PredictionViewer({})
+    assert viewer.scores == {} and viewer.votes is None
