@@ -19,7 +19,7 @@ OUTPUTS = ("tuple", "dict", "transformers")
 IGNORED = -100  # the target that torch's cross entropy passes over
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class TokenBatch:
     """B rows of T tokens, which unpack as `inp, tgt, doc`. Each is an int64 tensor [B, T].
 
