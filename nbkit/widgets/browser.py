@@ -11,6 +11,7 @@ import traitlets
 from nbkit.core.errors import counted
 from nbkit.core.files import Stamp, local_path, stamp
 from nbkit.plots.style import sendable
+from nbkit.widgets.notebook import in_terms_of_settings
 from nbkit.widgets.panel import Panel, Section, View, close_tree, module, note
 
 
@@ -215,7 +216,7 @@ class Saver(Section):
         finally:
             self.done.value = ""
         self._saved = (path, stamp(path)), time.strftime("%X")
-        self.done.value = note(outcome or f"Saved {path}", "good")
+        self.done.value = note(in_terms_of_settings(outcome or f"Saved {path}"), "good")
 
     def _ask(self, path: Path) -> None:
         self._asked_about, (ours, when) = (path, stamp(path)), self._saved
