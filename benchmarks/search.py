@@ -101,6 +101,7 @@ def time_task(task: str, folder: Path, sources: int, test: Path) -> tuple[float,
     corpus = nbkit.Corpus(folder, sources=names)
     check, contamination = nbkit.check, nbkit.contamination
     check(corpus, against=test, sample=100)  # imports, and loading the tokenizer, are not timed
+    corpus.find("the", 1)
     if task == WITH_VAL:
         for name in names:
             shutil.copytree(folder / "tok/held" / name, folder / "tok/val" / name)
@@ -146,11 +147,13 @@ def main() -> None:
         print("|---|---|---|---|---|---|")
         for task in (CHECK, WITH_VAL, *QUERIES, "contamination", SHORT):
             peaks = []
-            for sources in (1, 10) if task in (CHECK, WITH_VAL, "contamination") else (2,):
+            for sources in (
+                (1, 10) if task in (CHECK, WITH_VAL, "contamination") else (10,) if task in QUERIES else (2,)
+            ):
                 figures = in_fresh_process(time_task, task, folder / "big", sources, test)
                 peaks.append(figures[-1])
                 cells = " | ".join(f"{figure:,.0f}" for figure in figures)
-                growth = f"{(peaks[1] - peaks[0]) * 1e6 / (9 * documents):.0f}" if sources == 10 else ""
+                growth = f"{(peaks[1] - peaks[0]) * 1e6 / (9 * documents):.0f}" if len(peaks) == 2 else ""
                 print(f"| {task} | {sources * args.millions:,}M | {cells} | {growth} |", flush=True)
 
 
