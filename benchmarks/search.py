@@ -147,9 +147,7 @@ def main() -> None:
         print("|---|---|---|---|---|---|")
         for task in (CHECK, WITH_VAL, *QUERIES, "contamination", SHORT):
             peaks = []
-            for sources in (
-                (1, 10) if task in (CHECK, WITH_VAL, "contamination") else (10,) if task in QUERIES else (2,)
-            ):
+            for sources in (10,) if task in QUERIES else (1, 10):
                 figures = in_fresh_process(time_task, task, folder / "big", sources, test)
                 peaks.append(figures[-1])
                 cells = " | ".join(f"{figure:,.0f}" for figure in figures)

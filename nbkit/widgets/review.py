@@ -139,7 +139,8 @@ class Review(w.VBox):
         if self._written != (folder, gone) or not folder.exists():  # or else this is a double click
             clean(self._corpus, self.places, folder)
         self._written = folder, gone
-        return f"Wrote {folder}, without {counted(len(gone), 'document')}. Train with it as the data folder."
+        wrote = f"Wrote {folder}, without {counted(len(gone), 'document')}."
+        return f"{wrote} To use it, set data_dir={str(folder)!r}."
 
 
 def _documents_of(rows: pd.DataFrame) -> list[Document]:
