@@ -68,7 +68,8 @@ class RLJSONLDataset(Dataset[dict[str, torch.Tensor]]):
         as_chat: Render plain text as a user's turn, for an instruct model.
         system_prompt: Given to chats that have no system turn. It implies `as_chat`.
         chat_template: Jinja text or a file, in place of the tokenizer's template.
-        template_options: Passed to the template, such as {"enable_thinking": False}.
+        template_options: Passed to the template, such as {"enable_thinking": False}. With
+            "continue_final_message", every closing assistant turn is a prefill (True) or an answer (False).
         chunk_size: Rows tokenised at a time, or fewer if they come to over 8 MiB.
     """
 
