@@ -1,27 +1,31 @@
 """Reading a training run: any trainer's loss curve, its spikes, and the documents of one of its steps."""
 
+import copy
 import itertools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from nbkit.analysis.tokens.faults import find_loops
-from nbkit.core.errors import DataError, near_match, some
+from nbkit.core.errors import DataError, check_int, near_match, some
 from nbkit.core.files import StrPath, is_held_out, local_path
 from nbkit.core.names import fold
 from nbkit.core.quantities import parse_number
 from nbkit.formats.records import Records
 from nbkit.formats.text import read_json
+from nbkit.mixture.shards import Shard
+from nbkit.mixture.source import Source
 
 if TYPE_CHECKING:
     from nbkit.mixture.loader import MixtureLoader
 
 # The trainer's own count comes first: a tracker's "Step" often counts the calls to log.
-_STEP_NAMES = ("global_step", "step", "_step", "steps", "iteration", "iter", "iter_num")
+_STEP_NAMES = ("global_step", "step", "_step", "steps", "current_steps", "iteration", "iter", "iter_num")
 _SPIKE_DEVIATIONS = 6
 _LEVEL_POINTS, _NOISE_POINTS = 10, 101
 _CONTEXT_TOKENS = 1024  # a loop is known by its length, and a row may hold only a little of one
@@ -35,6 +39,9 @@ def read_losses(losses: Any, column: str | None = None) -> pd.Series:
     steps = [name for wanted in _STEP_NAMES for name in table if _metric(name) == wanted]
     if not steps:
         raise DataError(f"no column is called step, among {some(table, 12)}. Rename it so.", place=where)
+    tags = [name for name in table if fold(name) in ("tag", "key", "metric")]
+    if tags and "value" in table:  # a row for each metric, as MLflow and tbparse have them
+        table = table.pivot_table("value", steps[0], tags[0], aggfunc="last").reset_index()
     name = _loss_column([name for name in table if name not in steps], column, where)
     logged = table[table[name].notna() & (table[name] != "")]
     if logged.empty:
@@ -48,9 +55,37 @@ def read_losses(losses: Any, column: str | None = None) -> pd.Series:
 
 
 def first_step_of(steps: pd.Index) -> int:
-    """0 for a trainer that logs at 0, or at 49, 99 and so on. Otherwise 1."""
-    interval = int(np.gcd.reduce(np.diff(steps), initial=0))
-    return int(not (steps[0] == 0 or (interval > 1 and steps[0] % interval == interval - 1)))
+    """0 for a trainer that logs at 0, or at 49, 99 and so on. 1 if it logs at 1, or at 50, 100 and so on."""
+    first, interval = int(steps[0]), int(np.gcd.reduce(np.diff(steps), initial=0))
+    if first == 0 or (interval > 1 and first % interval == interval - 1):
+        return 0
+    if first == 1 or len(steps) == 1 or steps[1] == 2 * first:
+        return 1
+    raise DataError(
+        f"The curve begins at step {first:,}, so it does not show how the trainer counts. Pass first_step=1 "
+        "for transformers' Trainer, or first_step=0 for Lightning and for most loops of your own."
+    )
+
+
+def as_it_ran(losses: Any, loader: "MixtureLoader", accumulation: int | None) -> tuple["MixtureLoader", int]:
+    """A loader with the run's stream, and its accumulation. A checkpoint of `feed_trainer` records both."""
+    accumulation = None if accumulation is None else check_int("accumulation", accumulation)
+    path = _log_at(losses) if isinstance(losses, str | os.PathLike) else None
+    saved = read_json(path) if path and path.suffix == ".json" else None
+    state = saved.get("stateful_callbacks", {}).get("nbkit") if isinstance(saved, dict) else None
+    if state is None:
+        return loader, accumulation or 1
+    loader = copy.deepcopy(loader)  # the caller's must not move
+    loader.load_state_dict(state, allow_changes=False)
+    batches, steps = state["position"], saved["global_step"]  # type: ignore[index]
+    accumulation = accumulation or batches // steps
+    if batches != accumulation * steps:
+        raise DataError(
+            f"the run read {batches:,} batches in {steps:,} steps, not {accumulation} in each. Check "
+            "`accumulation`. If that changed in mid-run, give a checkpoint from before the change.",
+            place=path,
+        )
+    return loader, accumulation
 
 
 def find_spikes(losses: pd.Series) -> list[int]:
@@ -80,34 +115,41 @@ def parts_of_batches(loader: "MixtureLoader", batches: range) -> pd.DataFrame:
     parts = []
     for batch in batches:
         pieces = loader.locate(batch, pieces=True, all_ranks=True)
-        rows, lengths = pieces["row"].to_numpy(), pieces["tokens"].to_numpy()
-        for source, shard, numbers, offsets in loader.corpus.by_shard(pieces):
-            for number, start in zip(numbers.tolist(), offsets.tolist(), strict=True):
-                stop = start + int(lengths[number])
-                low, high = max(start - _CONTEXT_TOKENS, 0), min(stop + _CONTEXT_TOKENS, shard.tokens)
-                tokens = shard.read(low, high)
-                edges = source.edges(shard, low, high, tokens)
-                loops = [(low + each.start, low + each.stop) for each in find_loops(tokens, edges - low)]
-                # A run of EOS is one loop, though each is a document.
-                cuts = [start, *(edge for edge in edges.tolist() if start < edge < stop), stop]
-                cuts[1:-1] = [cut for cut in cuts[1:-1] if not any(a < cut < b for a, b in loops)]
-                for first, last in itertools.pairwise(cuts):
-                    own = [
-                        (max(a, first) - first, min(b, last) - first)
-                        for a, b in loops
-                        if a < last and first < b
-                    ]
-                    place = (source.name, shard.path, first, last - first)
-                    parts.append((number, batch, rows[number], *place, own, sum(b - a for a, b in own)))
+        for source, shard, numbers, _ in loader.corpus.by_shard(pieces):
+            for piece in pieces.iloc[numbers].itertuples():
+                for start, stop, loops in _parts(source, shard, piece.offset, piece.offset + piece.tokens):
+                    place = (source.name, shard.path, start, stop - start)
+                    parts.append((piece.Index, batch, piece.row, *place, loops, int(np.diff(loops).sum())))
     columns = ["piece", "batch", "row", "source", "file", "offset", "tokens", "loops", "looping"]
     table = pd.DataFrame(parts, columns=columns).sort_values(["batch", "piece", "offset"], ignore_index=True)
     return table.drop(columns="piece")
 
 
-def _read_file(given: StrPath) -> pd.DataFrame:
+def _parts(source: Source, shard: Shard, start: int, stop: int) -> Iterator[tuple[int, int, list]]:
+    """A stretch of a shard, cut at its documents' edges: each part's start, stop and loops."""
+    low, high = max(start - _CONTEXT_TOKENS, 0), min(stop + _CONTEXT_TOKENS, shard.tokens)
+    tokens = shard.read(low, high)
+    edges = source.edges(shard, low, high, tokens)
+    loops = [(low + each.start, low + each.stop) for each in find_loops(tokens, edges - low)]
+    cuts = [edge for edge in edges.tolist() if start < edge < stop]
+    cuts = [cut for cut in cuts if not any(a < cut < b for a, b in loops)]  # a run of EOS is one loop
+    for first, last in itertools.pairwise([start, *cuts, stop]):
+        clipped = [(max(a, first) - first, min(b, last) - first) for a, b in loops]
+        yield first, last, [(a, b) for a, b in clipped if a < b]
+
+
+def _log_at(given: StrPath) -> Path:
+    """A folder stands for Lightning's log in it, or for that of the Trainer's last checkpoint."""
     path = local_path(given)
-    if path.is_dir():  # a checkpoint of transformers' Trainer
-        path /= "trainer_state.json"
+    checkpoints = path.glob("checkpoint-*/trainer_state.json")
+    logs = [*path.glob("metrics.csv"), *path.glob("trainer_state.json"), *checkpoints]
+    return max(logs, key=lambda log: (len(str(log)), log), default=path)
+
+
+def _read_file(given: StrPath) -> pd.DataFrame:
+    path = _log_at(given)
+    if path.is_dir():
+        raise DataError("it has no trainer_state.json or metrics.csv. Give the log's own path.", place=path)
     if path.suffix.lower() == ".json":
         content = read_json(path)
         rows = content.get("log_history", content) if isinstance(content, dict) else content
@@ -128,7 +170,8 @@ def _as_table(losses: Any) -> pd.DataFrame:
         return pd.DataFrame(rows)
     if isinstance(losses, pd.DataFrame):
         has_steps = any(_metric(str(name)) in _STEP_NAMES for name in losses)
-        return losses if has_steps else losses.reset_index(names="step")
+        is_by_step = losses.shape[1] == 1 or not losses.index.equals(pd.RangeIndex(len(losses)))
+        return losses.reset_index(names="step") if is_by_step and not has_steps else losses
     if isinstance(losses, Mapping) and any(isinstance(key, str) and not key.isdigit() for key in losses):
         return _as_table(pd.DataFrame({key: pd.Series(column) for key, column in losses.items()}))
     if isinstance(losses, list | tuple | Mapping | np.ndarray | pd.Series) and len(losses):

@@ -14,7 +14,7 @@ from nbkit.core.files import SAMPLES, StrPath, content_digest, is_held_out, loca
 from nbkit.core.progress import Progress
 from nbkit.formats.tokenizer import Tokenizer
 from nbkit.mixture.search import Hits, Query
-from nbkit.mixture.shards import Shard, find_shards, open_shard
+from nbkit.mixture.shards import ENDINGS, Shard, at_path_or_prefix, find_shards, open_shard
 from nbkit.mixture.sidecars import DELIMITERS, read_meta, token_dtype
 from nbkit.mixture.source import Source, check_finished, holds_eos, open_source
 from nbkit.mixture.spec import Mixture, is_path
@@ -254,9 +254,12 @@ class Corpus:
 
     def by_shard(self, places: "pd.DataFrame") -> Iterator[tuple[Source, Shard, np.ndarray, np.ndarray]]:
         """For each shard in `places`: its source, itself, the numbers of its rows, and their offsets."""
-        [placed] = places["offset"].notna().to_numpy().nonzero()
         known, has_val = _by_file(self), False
-        for file, numbers in places.iloc[placed].groupby("file", sort=False, dropna=False).indices.items():
+        placed = places["offset"].notna().to_numpy()
+        for file, rows in places.groupby("file", sort=False, dropna=False).indices.items():
+            rows = rows[placed[rows]]
+            if not rows.size:
+                continue
             names = os.path.abspath(str(file)), os.path.realpath(str(file))
             if known.keys().isdisjoint(names) and not has_val:
                 known, has_val = _by_file(self.validation()) | known, True
@@ -264,7 +267,6 @@ class Corpus:
                 data = self.data_dir or some(self.sources)
                 raise DataError(f"not a shard of {data}. Give the data that the places are of.", place=file)
             source, shard = known.get(names[0]) or known[names[1]]
-            rows = placed[numbers]
             offsets = places["offset"].iloc[rows].to_numpy(np.int64)
             if (outside := offsets[(offsets < 0) | (offsets >= shard.tokens)]).size:
                 raise DataError(
@@ -338,7 +340,8 @@ class Corpus:
         return shards if is_held_out(self.split) else without_held_out(shards)
 
     def _label(self, name: str, first: Shard) -> str:
-        if name in self.folders or name in self.paths:
+        is_listed_path = is_path(name) and len(self._patterns(name)) > 1  # it only gains held-out files
+        if name in self.folders or (name in self.paths and not is_listed_path):
             return name
         label = f"at a path ({content_digest([first.path], blocks=2)})"
         while any(source.label == label for source in self.sources.values()):
@@ -355,6 +358,36 @@ class Corpus:
         return self._dtype
 
 
+def corpus_arguments(data: Any, tokenizer: Any = None, **settings: Any) -> dict[str, Any] | None:
+    """What `Corpus` needs to open `data`, or None if that is no data folder and no path of shards."""
+    if data is None:
+        return settings
+    given = data if isinstance(data, list | tuple) else [data]
+    if not given or not all(isinstance(each, str | os.PathLike) for each in given):
+        return None
+    first, *others = paths = [Path(os.path.abspath(local_path(each))) for each in given]
+    if not others and (first / "tok").is_dir():
+        arguments: dict[str, Any] = {"data_dir": first}
+    elif not others and first.name == "tok":
+        arguments = {"data_dir": first.parent}
+    elif not others and first.parent.name == "tok" and first.is_dir():
+        arguments = {"data_dir": first.parents[1], "split": first.name}
+    elif any(map(_holds_shards, paths)):
+        arguments = {"sources": list(map(str, paths))}
+    else:
+        return None
+    folders = [first / "tok", *(each for each in (first, *first.parents) if each.name == "tok")]
+    has_meta = any((folder / "meta.json").is_file() for folder in folders)
+    if tokenizer is not None and not has_meta and settings.get("eos_id") is None:
+        settings["eos_id"] = Tokenizer(tokenizer).eos_id
+    return arguments | settings
+
+
+def _holds_shards(pattern: Path) -> bool:
+    found = at_path_or_prefix(pattern)
+    return any(each.suffix in (*ENDINGS, ".idx") for path in found for each in (path, *path.glob("*")))
+
+
 def as_places(places: Any) -> "pd.DataFrame":
     """A DataFrame, or whatever makes one, with a `file` and a whole-number `offset` that may be missing."""
     import pandas as pd
@@ -362,7 +395,7 @@ def as_places(places: Any) -> "pd.DataFrame":
     wanted = "`places` must be a table with the columns file and offset, as `check` and `find` give"
     try:
         table = pd.DataFrame(places)
-        if table.empty and not len(table.columns):
+        if places is not None and table.empty and not len(table.columns):
             table = pd.DataFrame(columns=["file", "offset"])
         table["file"], table["offset"].astype("Int64")
     except (KeyError, TypeError, ValueError) as error:

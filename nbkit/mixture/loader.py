@@ -219,9 +219,8 @@ class MixtureLoader(Loader["MixtureStream"]):
         """
         import pandas as pd  # a training job imports this module, and must not pay for pandas
 
-        stream, reader = self._stream, self._stream.reader
-        places = stream.places(self._only(step), all_ranks)
-        rows, shards, offsets, lengths = reader.pieces(places, stream.packed)
+        reader, places = self._stream.reader, self._stream.places(self._only(step), all_ranks)
+        rows, shards, offsets, lengths = reader.pieces(places, self._stream.packed)
         [lasts] = np.diff(rows, append=-1).nonzero()
         lengths[lasts[np.bincount(rows, lengths) > self.T]] -= 1  # a full row's last token is no input
         sources = [reader.layouts[owner].source.name for owner in reader.owners[shards]]
@@ -291,6 +290,11 @@ class MixtureLoader(Loader["MixtureStream"]):
             )
 
     def _open(self, settings: Settings) -> "MixtureStream":
+        for name in ("sampling", "packing", "overlong"):
+            if settings[name] is not None:
+                check_choice(name, settings[name], CHOICES[name])
+        if settings["packing"] == "documents" and settings["sampling"] != "exact":
+            raise ValueError('packing="documents" needs sampling="exact".')
         ranks = (self.rank, self.world_size)
         return MixtureStream(self._split, self._mixture, settings, *ranks, self.output, self.steps)
 
@@ -339,16 +343,12 @@ class MixtureStream(Stream):
         self.settings, self._rank, self._world_size = settings, rank, world_size
         self._output, self._steps = output, ENDLESS if steps is None else steps
         self.T, self.B = _shape(settings, world_size)
-        self._seed, self.packed = check_int("seed", settings["seed"], 0), settings["packing"] == "documents"
-        for name in ("sampling", "packing", "overlong"):
-            if settings[name] is not None:
-                check_choice(name, settings[name], CHOICES[name])
-        if self.packed and settings["sampling"] != "exact":
-            raise ValueError('packing="documents" needs sampling="exact".')
+        self._seed = check_int("seed", settings["seed"], least=0)
+        self.packed = settings["packing"] == "documents"
         self._whole_chats = keeps_chats_whole(settings["packing"], settings["sampling"])
-        self.corpus, self._sample_steps = _corpus(split, mixture, settings), ENDLESS
-        if self.corpus.data_dir == SAMPLES and not (settings["data_dir"] or os.environ.get("NBKIT_DATA")):
-            self._sample_steps = -(-_SAMPLE_TOKENS // (self.T * self.B * world_size))
+        self.corpus = _corpus(split, mixture, settings)
+        is_named = self.corpus.data_dir != SAMPLES or settings["data_dir"] or os.environ.get("NBKIT_DATA")
+        self._sample_steps = ENDLESS if is_named else -(-_SAMPLE_TOKENS // (self.T * self.B * world_size))
 
         self._layouts: dict[str, Layout] = {}  # of every source that was opened, by label
         self._paths: dict[str, Any] = {}
@@ -398,7 +398,8 @@ class MixtureStream(Stream):
         return self.saved.schedule.at(row)[0].shares.at(row)
 
     def set_weights(self, mixture: Mixture, step: int) -> None:
-        (mixture, found), row, schedule = self._open(mixture), self.saved.row_of(step), self.saved.schedule
+        mixture, found = self._open(mixture)
+        row, schedule = self.saved.row_of(step), self.saved.schedule
         if dropped := len(schedule.spans) - schedule.begun(row):
             warn(f"set_weights replaces {counted(dropped, 'phase')} yet to begin. Pass phases to keep them.")
         schedule.add(lay_out(mixture, self._labels(), self.T, row, self.weights(step)))
@@ -411,20 +412,16 @@ class MixtureStream(Stream):
         return write_state(self.saved, position)
 
     def resumed(self, state: Mapping[str, Any], allow_changes: bool = False) -> Self:
-        then, own = read_state(state), labels_in(self.saved.plan)
+        then = read_state(state)
         stream = copy.copy(self)
-        before = {each.label: each for each in then.sources if each.label in own or not each.retired}
-        stream._reopen(before)
-        labels = [label for label in dict.fromkeys([*own, *before]) if label in stream._layouts]
-        found = {label: stream._record(label, before.get(label)) for label in labels}
-        sources = [each for each in found.values() if each.label in own or not each.retired]
-        now = then._replace(settings=self.saved.settings, sources=sources, plan=self.saved.plan)
+        now = stream._reopen(then)
         plan_at_old_T = lay_out(self._mixture, self._labels(), then.settings["T"])
         if changes := list_changes(then, now._replace(plan=plan_at_old_T), allow_changes):
-            then = resume_with_changes(then, now, state["position"], plan_at_old_T == then.plan, changes)
+            same_mixture = plan_at_old_T == then.plan
+            stream.saved = resume_with_changes(then, now, state["position"], same_mixture, changes)
         else:  # but a path may have moved
-            then = then._replace(sources=[found.get(each.label, each) for each in then.sources])
-        stream.saved = then
+            found = {each.label: each for each in now.sources}
+            stream.saved = then._replace(sources=[found.get(each.label, each) for each in then.sources])
         stream._take_up([label for label, layout in stream._layouts.items() if not layout.rows], renew=True)
         return stream
 
@@ -433,49 +430,53 @@ class MixtureStream(Stream):
 
     def _open(self, mixture: Mixture) -> tuple[Mixture, list[str]]:
         """Open a mixture's sources. Returns it over those that can be used, and the labels of all."""
-        corpus, strict = self.corpus, self.settings["strict"]
         self._paths = mixture.paths | self._paths
-        mixture = corpus.add(mixture)
-        sources = {name: corpus.sources[name] for name in mixture.sources if name in corpus.sources}
-        layouts = {
-            name: self._layouts.get(each.label) or self._lay_out(each) for name, each in sources.items()
-        }
-        # A full pass reads a source that is shorter than a row, so in a held-out split that is not missing.
-        is_held_out = corpus.split != "train" and strict is not False
-        for_a_pass = sources.keys() - mixture.optional if is_held_out else ()
-        usable = [name for name, layout in layouts.items() if layout.rows or name in for_a_pass]
-        too_short = f"with fewer than T + 1 = {self.T + 1} tokens"
-        where = corpus.data_dir / "tok" / corpus.split if corpus.data_dir else "the paths given"
-        try:
-            mixture = mixture.over(usable, where, corpus.folders, strict)
-        except DataError as error:
-            sizes = [shard.tokens for name in layouts.keys() - usable for shard in layouts[name].shards]
-            if not sizes:
-                raise
-            skipped = f"Skipped {counted(len(sizes), 'shard')} {too_short}"
-            remedy = f"A T below {max(sizes):,} would bring in the longest"
-            raise DataError(f"{error.problem} {skipped}. {remedy}.", place=error.place) from None
-        new = [layout for layout in layouts.values() if layout.source.label not in self._layouts]
-        if corpus.split == "train" and (short := [shard.path for layout in new for shard in layout.short]):
-            shards = counted(len(short), "shard")
-            warn(f"Skipped {shards} {too_short}, which only eval_batches reads: {some(short)}")
+        mixture = self.corpus.add(mixture)
+        sources = [self.corpus.sources[name] for name in mixture.sources if name in self.corpus.sources]
+        layouts = [self._layouts.get(source.label) or self._lay_out(source) for source in sources]
+        mixture = self._over_usable(mixture, layouts)
+        new = [layout for layout in layouts if layout.source.label not in self._layouts]
+        short = [shard.path for layout in new for shard in layout.short]
+        if short and self.corpus.split == "train":
+            warn(f"{self._skipped(len(short))}, which only eval_batches reads: {some(short)}")
         if notes := [note for layout in new if layout.chats and (note := layout.chats.notice())]:
             warn(f"Some chats are not trained on whole. {some(notes)}.")
         self._layouts |= {layout.source.label: layout for layout in new}
-        return mixture, [
-            each.source.label for each in sorted(layouts.values(), key=lambda each: not each.rows)
-        ]
+        return mixture, [layout.source.label for layout in sorted(layouts, key=lambda each: not each.rows)]
 
-    def _reopen(self, before: Mapping[str, SavedSource]) -> None:
-        """Open those of a state's sources that are still there. set_weights may have added some."""
-        others = [each for each in before.values() if each.label not in self._layouts]
-        paths = {each.name: each.path for each in others if each.path}
-        self.corpus.add(Mixture([Phase("", None, {each.name: 1.0 for each in others})], paths))
-        sources = [source for source in self.corpus.sources.values() if source.label in before]
-        self._layouts = self._layouts | {
-            each.label: self._lay_out(each, before[each.label]) for each in sources
-        }
-        self._paths = paths | self._paths
+    def _over_usable(self, mixture: Mixture, layouts: list[Layout]) -> Mixture:
+        corpus, strict = self.corpus, self.settings["strict"]
+        usable = {layout.source.name for layout in layouts if layout.rows}
+        if corpus.split != "train" and strict is not False:  # a full pass reads one that is under a row, too
+            usable |= {layout.source.name for layout in layouts} - mixture.optional
+        where = corpus.data_dir / "tok" / corpus.split if corpus.data_dir else "the paths given"
+        try:
+            return mixture.over(usable, where, corpus.folders, strict)
+        except DataError as error:
+            short = [shard for each in layouts if each.source.name not in usable for shard in each.shards]
+            if not short:
+                raise
+            remedy = f"A T below {max(shard.tokens for shard in short):,} would bring in the longest."
+            raise DataError(f"{error.problem} {self._skipped(len(short))}. {remedy}") from None
+
+    def _skipped(self, shards: int) -> str:
+        return f"Skipped {counted(shards, 'shard')} with fewer than T + 1 = {self.T + 1} tokens"
+
+    def _reopen(self, then: Saved) -> Saved:
+        """Open a state's sources as they were opened then. Returns what it would record of them now."""
+        own = labels_in(self.saved.plan)
+        before = {each.label: each for each in then.sources if each.label in own or not each.retired}
+        added = [each for each in before.values() if each.label not in self._layouts]  # by set_weights
+        paths = {each.name: each.path for each in added if each.path}
+        self.corpus.add(Mixture([Phase("", None, {each.name: 1.0 for each in added})], paths))
+        self._paths, self._layouts = paths | self._paths, dict(self._layouts)
+        for source in self.corpus.sources.values():
+            if source.label in before:
+                self._layouts[source.label] = self._lay_out(source, before[source.label])
+        labels = [label for label in dict.fromkeys([*own, *before]) if label in self._layouts]
+        records = [self._record(label, before.get(label)) for label in labels]
+        sources = [each for each in records if each.label in own or not each.retired]
+        return then._replace(settings=self.saved.settings, sources=sources, plan=self.saved.plan)
 
     def _lay_out(self, source: Source, then: SavedSource | None = None) -> Layout:
         """What was not chosen is as it was `then`: defaults and detection change, but a stream must not."""
@@ -504,7 +505,8 @@ class MixtureStream(Stream):
         records = {each.label: each for each in self.saved.sources}
         for label in labels:
             if label not in records or (records[label].retired and self._layouts[label].rows):
-                records[label], renew = self._record(label, records.get(label)), True
+                records[label] = self._record(label, records.get(label))
+                renew = True
         if not renew:
             return
         self.saved = self.saved._replace(sources=list(records.values()))

@@ -154,7 +154,10 @@ class Chats:
     def check(self, overlong: str | None) -> None:
         """Refuse to leave out more than was agreed to."""
         most = {None: self.total // 10, "error": 0}.get(overlong, self.total)
-        windows = 'packing="windows" cuts rows anywhere, and goes on with a run that was begun so.'
+        windows = (
+            'packing="windows" cuts rows anywhere. A run that was saved with its chats cut goes on in its '
+            'own rows with overlong="drop".'
+        )
         if self.overlong > most or (self.overlong and not self.rows):
             raise DataError(
                 f"{self.overlong:,} of its {counted(self.total, 'chat')} are longer than T={self.T}, and "

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbkit.core.errors import DataError
-from nbkit.core.order import derive_key, permute, random_below, random_bits
+from nbkit.core.order import derive_key, permute, random_below, random_bits, ranges
 from nbkit.mixture.batch import Rows, blank_flags, collate
 from nbkit.mixture.maps import MappedShards
 from nbkit.mixture.packing import BLOCK_ROWS, Layout, RecentPlans, piece_dtype, plan_block, shuffle_by_blocks
@@ -117,9 +117,12 @@ class Reader:
     def pieces(self, places: Places, packed: bool = False, width: int | None = None) -> Pieces:
         """What the rows at these places are made of. With a `width`, a window may end with its shard."""
         shards, offsets, keys = places
-        full = np.full(len(shards), self.T + 1)
-        lengths = np.minimum(self._sizes[shards] - offsets, width) if width else full
-        windows, has_chats = Pieces(np.arange(len(shards)), shards, offsets, lengths), self._has_chats[shards]
+        if width:
+            lengths = np.minimum(self._sizes[shards] - offsets, width)
+        else:
+            lengths = np.full(len(shards), self.T + 1)
+        windows = Pieces(np.arange(len(shards)), shards, offsets, lengths)
+        has_chats = self._has_chats[shards]
         if not np.count_nonzero(has_chats):
             return self._documents(windows) if packed else windows
         windows = Pieces(*(column[~has_chats] for column in windows))
@@ -128,8 +131,8 @@ class Reader:
             [rows] = (shards == first).nonzero()
             chats = self.layouts[self.owners[first]].chats
             assert chats is not None
-            which, *found = chats.pieces(offsets[rows], keys[rows])
-            parts.append(Pieces(rows[which], first + found[0], *found[1:]))
+            which, own_shards, starts, lengths = chats.pieces(offsets[rows], keys[rows])
+            parts.append(Pieces(rows[which], first + own_shards, starts, lengths))
         merged = np.concatenate(parts, axis=1)
         return Pieces(*merged[:, merged[0].argsort(kind="stable")])
 
@@ -139,19 +142,21 @@ class Reader:
         """A batch for every B places."""
         _keep_freed_memory()
         hides = packed or bool(self._masked.any())
-        steps, most = iter(steps), max(_READ_TOKENS // (B * self.T), 1) * B
-        first, size = 0, B if packed else most
+        steps = iter(steps)
+        most = max(_READ_TOKENS // (B * self.T), 1)
+        first, count = 0, 1 if packed else most  # `count` batches are read together
         while first < len(places.shards):
-            part = Places(*(column[first : first + size] for column in places))
+            part = Places(*(column[first : first + count * B] for column in places))
             pieces = self.pieces(part, packed)
             yield from collate(self._read(pieces, len(part.shards), hides), steps, B, self._output)
-            first += size
-            size = min(max(size * _READ_PIECES // len(pieces.rows) // B, 1) * B, most)
+            first += count * B
+            count = min(max(count * _READ_PIECES // len(pieces.rows), 1), most)
 
     def fixed(self, n: int, B: int, seed: int) -> Iterator[Compact]:
         """Batches that depend only on the seed, for a reader of one source."""
-        [layout], rows = self.layouts, np.arange(n * B)
-        sources, key = np.zeros_like(rows), derive_key(seed, "fixed", layout.source.label)
+        [layout] = self.layouts
+        rows, sources = np.arange(n * B), np.zeros(n * B, np.int64)
+        key = derive_key(seed, "fixed", layout.source.label)
         if layout.chats:
             return self.batches(self.shuffled(sources, rows, np.array([key], np.uint64), False), range(n), B)
         return self.batches(self.random(sources, rows, key), range(n), B)
@@ -166,15 +171,15 @@ class Reader:
         """
         _keep_freed_memory()
         steps = range(self.steps_in_pass(B, world_size))
-        each, spare = divmod(int(self._pass.sizes.sum()), max(len(steps), 1) * world_size)
+        least, spare = divmod(int(self._pass.sizes.sum()), max(len(steps), 1) * world_size)
         size = max(_READ_TOKENS // (B * self.T), 1)
         for part in (steps[first : first + size] for first in steps[::size]):
             batches = np.array(part) * world_size + rank
-            batch, slot = (np.arange(B) < each + (batches[:, None] < spare)).nonzero()
-            numbers = (batches * each + np.minimum(batches, spare))[batch] + slot
+            counts = np.where(batches < spare, least + 1, least)
+            numbers = ranges(batches * least + np.minimum(batches, spare), counts)
             places = self._places(*self._pass.find(0, numbers), np.zeros_like(numbers), self._stride)
             pieces = self.pieces(places, width=self._stride + 1)
-            pieces = pieces._replace(rows=(batch * B + slot)[pieces.rows])
+            pieces = pieces._replace(rows=ranges(np.arange(len(part)) * B, counts)[pieces.rows])
             yield from collate(self._read(pieces, len(part) * B, hides=True), part, B, self._output)
 
     @property
@@ -203,7 +208,7 @@ class Reader:
 
     def _documents(self, windows: Pieces) -> Pieces:
         """The packed rows that stand in for these windows."""
-        T, shards = self.T, windows.shards
+        T, shards, kind = self.T, windows.shards, piece_dtype(self.T).char
         numbers = windows.offsets // T
         # A block ends at each multiple of BLOCK_ROWS in its source's numbering, and at the end of its shard.
         aligned = numbers - (self._rows.earlier[shards] + numbers) % BLOCK_ROWS
@@ -211,7 +216,7 @@ class Reader:
         names = lows * len(self.shards) + shards  # one number for each block
         _, firsts, blocks = np.unique(names, return_index=True, return_inverse=True)
         plans = self._block_plans(shards[firsts], lows[firsts] * T, highs[firsts] * T)
-        begins, lengths, counts = array(piece_dtype(T).char), array(piece_dtype(T).char), []
+        begins, lengths, counts = array(kind), array(kind), []
         for block, row in zip(blocks.tolist(), (numbers - lows).tolist(), strict=True):
             plan = plans[block]
             first, stop = plan.firsts[row], plan.firsts[row + 1]
@@ -245,7 +250,8 @@ class Reader:
         rows, shards, offsets, lengths = pieces
         width = self.T + 1
         if not hides or (rows.size == count and lengths.min() == width):  # whole windows
-            tokens, columns = self._maps.gather(shards, offsets, width), np.zeros(count, np.int64)
+            columns = np.zeros(count, np.int64)
+            tokens = self._maps.gather(shards, offsets, width)
         else:
             before = lengths.cumsum() - lengths
             columns = before - before[rows.searchsorted(rows)]
@@ -282,10 +288,9 @@ class Reader:
         eos_first = rows[self._eos_first[shards]]
         starts[eos_first] = tokens[eos_first] == eos_id
         starts[rows[(self._indexed | self._has_chats)[shards]]] = False
-        indexed = np.stack([rows, columns[lasts], shards, offsets, lengths], axis=1)
-        for row, column, shard, offset, length in indexed[
-            (self._indexed & ~self._has_chats)[shards]
-        ].tolist():
+        is_indexed = self._indexed[shards] & ~self._has_chats[shards]
+        indexed = np.column_stack([rows, columns[lasts], shards, offsets, lengths])[is_indexed]
+        for row, column, shard, offset, length in indexed.tolist():
             starts[row, column + self._edges(shard, offset, offset + length - 1)] = True
         return starts
 

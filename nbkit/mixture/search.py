@@ -139,6 +139,7 @@ class _Vocabulary:
         last = self._holding(ids[-1], self._pieces[ids[-1]], False, True)
         return self._holding(ids[0], head, True, False), *((token,) for token in ids[1:-1]), last
 
+    @functools.lru_cache(maxsize=32)  # noqa: B019 - it scans the vocabulary, and spellings share their ends
     def _holding(self, token: int, text: str, is_first: bool, is_last: bool) -> tuple[int, ...]:
         """The tokens that have `text`, with anything but more of a word at the ends that are open."""
         if "\\x" in text:  # part of a character, whose other parts must stay where they are

@@ -182,7 +182,10 @@ def list_changes(then: Saved, now: Saved, allowed: bool) -> list[str]:
     problem = f"This state was saved with other data or settings: {some(changes.values())}."
     shards = {source.label: source.shards for source in then.sources}
     if any(source.shards < shards.get(source.label, 0) for source in now.sources):
-        problem += " A held-out file, such as val.bin, is read only if the mixture's `paths` lists it."
+        problem += (
+            " A held-out file is read only if the mixture's `paths` lists it. To go on reading one, list its "
+            "source's files there, in the order of their names: `paths: {web: [d/train*.bin, d/val.bin]}`."
+        )
     raise DataError(f"{problem} {remedy}, or start without the state.")
 
 

@@ -22,8 +22,8 @@ from filelock import FileLock, Timeout
 from nbkit.core.errors import DataError
 from nbkit.core.files import StrPath, held_out_among, local_path, reading, walk, write_text, writing
 from nbkit.core.progress import Progress
-from nbkit.mixture.corpus import Corpus, as_places
-from nbkit.mixture.shards import ENDINGS, LITGPT_HEADER, LLMC_HEADER, Shard, find_shards
+from nbkit.mixture.corpus import Corpus, as_places, corpus_arguments
+from nbkit.mixture.shards import ENDINGS, LITGPT_HEADER, LLMC_HEADER, Shard
 from nbkit.mixture.sidecars import (
     META_FORMAT,
     SOURCE_META,
@@ -78,7 +78,7 @@ def clean(
         untouched = [(path, to) for path, tos in targets.items() if path not in rewritten for to in tos]
         ranks.share_out(_link, [untouched[rank :: ranks.count] for rank in range(ranks.count)])
 
-        def rewrite(job: tuple[Source, Shard, np.ndarray, np.ndarray]) -> pd.DataFrame:
+        def rewrite(job: tuple[Source, Shard, np.ndarray, np.ndarray]) -> dict[str, pd.Series]:
             source, shard, rows, offsets = job
             spans = source.spans(shard, offsets)
             _check_divided(source, shard)
@@ -88,7 +88,9 @@ def clean(
 
         with Progress("Cleaning", " tokens", sum(job[1].tokens for job in ranks.own(touched))) as progress:
             lists = ranks.share_out(rewrite, touched)
-        removed = pd.concat(lists or [pd.DataFrame(columns=_COLUMNS)], ignore_index=True)
+        removed = pd.DataFrame(index=range(sum(len(each["file"]) for each in lists)))
+        for name in _COLUMNS:  # one at a time, so that the list is never in memory twice
+            removed[name] = pd.concat([each.pop(name) for each in lists], ignore_index=True) if lists else []
         ranks.share_out(lambda _: _describe(draft, splits, targets, removed), [None])
     return removed
 
@@ -103,12 +105,10 @@ def _open(data: StrPath | Corpus | None, settings: dict[str, Any]) -> Corpus:
         if settings:
             raise ValueError(f"A Corpus has its settings already, so leave out {', '.join(settings)}.")
         return data
-    if data is None or (local_path(data) / "tok").is_dir():
-        return Corpus(data, **settings)
-    corpus = Corpus(sources=[os.path.abspath(local_path(data))], **settings) if find_shards(data) else None
-    if corpus is None or not corpus.sources:
-        raise DataError("no data folder with tok/ in it, and no shards. Check the path.", place=data)
-    return corpus
+    arguments = corpus_arguments(data, **settings)
+    if arguments is None:
+        raise DataError("no data folder with tok/ in it, and no shards. Check the path.", place=f"{data}")
+    return Corpus(**arguments)
 
 
 @contextlib.contextmanager
@@ -126,9 +126,7 @@ def _drafting(home: Path, corpus: Corpus, ranks: Ranks) -> Iterator[Path]:
         try:
             lock.acquire()
         except Timeout:
-            raise DataError(
-                "another process is writing it. Wait, or give another `out`.", place=home
-            ) from None
+            raise DataError("another process is writing it. Wait, or change `out`.", place=home) from None
         cleanup.callback(shutil.rmtree, work, ignore_errors=True)
         cleanup.callback(lock.release)
         cleanup.callback(shutil.rmtree, draft, ignore_errors=True)
@@ -199,9 +197,8 @@ def _files_around(source: Source, opened: Container[str]) -> Iterator[str]:
     for folder in {Path(shard.path).parent for shard in source.shards}:
         files = [str(file) for file in _listed(folder) if file.is_file()]
         shards = [file for file in files if file.endswith(ENDINGS)]
-        stems = tuple(
-            os.path.splitext(file)[0] + "." for file in held_out_among(shards) if file not in opened
-        )
+        held_out = [file for file in held_out_among(shards) if file not in opened]
+        stems = tuple(os.path.splitext(file)[0] + "." for file in held_out)
         yield from (file for file in files if file.startswith(stems) or os.path.basename(file) == SOURCE_META)
 
 
@@ -212,10 +209,10 @@ def _listed(folder: Path) -> list[Path]:
 
 def _files_of(shard: Shard) -> list[str]:
     """A shard, and the files beside it that count its tokens."""
-    of_datatrove = [shard.path + ending for ending in (".metadata", ".loss") if shard.format == "datatrove"]
-    return list(
-        filter(None, [shard.path, shard.index_path, shard.mask_path, origins_path(shard.path), *of_datatrove])
-    )
+    files = [shard.path, shard.index_path, shard.mask_path, origins_path(shard.path)]
+    if shard.format == "datatrove":
+        files += [shard.path + ".metadata", shard.path + ".loss"]
+    return [file for file in files if file]
 
 
 def _link(files: list[tuple[str, Path]]) -> None:
@@ -343,17 +340,12 @@ def _distinct(ascending: np.ndarray) -> np.ndarray:
     return ascending[np.diff(ascending, prepend=-1) > 0]  # np.unique would hash them, which is slow
 
 
-def _list_removed(places: pd.DataFrame, source: Source, shard: Shard, spans: np.ndarray) -> pd.DataFrame:
-    """A row a document, with all the reasons that were given for it."""
+def _list_removed(places: pd.DataFrame, source: Source, shard: Shard, spans: np.ndarray) -> dict[str, Any]:
+    """Columns with a row a document, and all the reasons that were given for it."""
     starts, firsts, numbers = np.unique(spans[:, 0], return_index=True, return_inverse=True)
-    origins, rows = shard.origins(starts)
-    removed: dict[str, Any] = {
-        "source": source.name,
-        "file": shard.path,
-        "offset": starts,
-        "tokens": spans[firsts, 1] - starts,
-    }
-    removed |= {"origin": origins, "row": rows, "kind": "chosen", "detail": ""}
+    removed: dict[str, Any] = {"kind": "chosen", "source": source.name, "file": shard.path, "detail": ""}
+    removed["offset"], removed["tokens"] = starts, spans[firsts, 1] - starts
+    removed["origin"], removed["row"] = shard.origins(starts)
     for column in {"kind", "detail"}.intersection(places):
         codes, distinct = pd.factorize(places[column])
         given = np.array([*map(str, distinct), ""], object)[codes]  # a missing reason has the code -1
@@ -364,7 +356,7 @@ def _list_removed(places: pd.DataFrame, source: Source, shard: Shard, spans: np.
     # As objects, the rows share one copy of each path and reason.
     types = {"offset": "int64", "tokens": "int64", "row": "Int64"}
     index = range(len(starts))
-    return pd.DataFrame({name: pd.Series(removed[name], index, types.get(name, object)) for name in _COLUMNS})
+    return {name: pd.Series(removed[name], index, types.get(name, object)) for name in _COLUMNS}
 
 
 def _describe(

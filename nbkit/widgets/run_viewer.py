@@ -7,7 +7,7 @@ import ipywidgets as w
 import pandas as pd
 from matplotlib.figure import Figure
 
-from nbkit.analysis.run import find_spikes, first_step_of, parts_of_batches, read_losses
+from nbkit.analysis.run import as_it_ran, find_spikes, first_step_of, parts_of_batches, read_losses
 from nbkit.analysis.tokens.contamination import describe_place
 from nbkit.core.errors import check_int, counted
 from nbkit.mixture.loader import MixtureLoader
@@ -31,13 +31,14 @@ class RunViewer(Panel):
 
     Args:
         losses: A DataFrame, a list of losses or of log records, or the path of a CSV, JSONL or
-            `trainer_state.json` file.
+            `trainer_state.json` file, or the folder of a run of the Trainer or of Lightning.
         loader: A `MixtureLoader` with the run's mixture, seed and global batch, on any number of ranks. If
-            the run called `set_weights` or was resumed with changes, load its last state first.
-        accumulation: How many of the loader's batches made one of the trainer's steps.
+            the run called `set_weights` or was resumed with changes, load its last state first. A checkpoint
+            of `feed_trainer` has that state, and so a loader of another run is refused.
+        accumulation: How many of the loader's batches made one of the trainer's steps. None is what such a
+            checkpoint says, or else 1.
         column: The name of the training loss. None finds it, unless several columns could be it.
-        first_step: The number that the trainer gave its first step. None is 0 for a curve that has a step 0,
-            or the steps 49, 99 and so on, and otherwise 1.
+        first_step: The number that the trainer gave its first step. None reads it off the curve.
         tokenizer: A hub name, a folder or a tokenizer object. None uses what `tok/meta.json` says.
 
     Attributes:
@@ -48,14 +49,14 @@ class RunViewer(Panel):
         places: The documents that were added for cleaning, as `clean` takes them.
 
     Example:
-        RunViewer("out/trainer_state.json", MixtureLoader("train", "mixture.yaml"), accumulation=4)
+        RunViewer("wandb_export.csv", MixtureLoader("train", "mixture.yaml"), accumulation=4)
     """
 
     def __init__(
         self,
         losses: Any,
         loader: MixtureLoader,
-        accumulation: int = 1,
+        accumulation: int | None = None,
         *,
         column: str | None = None,
         first_step: int | None = None,
@@ -65,16 +66,16 @@ class RunViewer(Panel):
         with self._opening():
             if not isinstance(loader, MixtureLoader):
                 raise ValueError(f"loader must be the run's MixtureLoader, not a {type(loader).__name__}")
-            self._loader, self._accumulation = loader, check_int("accumulation", accumulation)
-            self._corpus = loader.corpus
-            self._tokenizer = self._corpus.load_tokenizer(tokenizer)
             self.losses = read_losses(losses, column)
+            self._loader, self._accumulation = as_it_ran(losses, loader, accumulation)
+            self._corpus = self._loader.corpus
+            self._tokenizer = self._corpus.load_tokenizer(tokenizer)
             self.spikes, steps = find_spikes(self.losses), self.losses.index
-            self._first = (
-                first_step_of(steps) if first_step is None else check_int("first_step", first_step, 0)
-            )
+            first_step = first_step_of(steps) if first_step is None else first_step
+            self._first = check_int("first_step", first_step, least=0)
             self._lay_out()
-            self.step.value = self._likeliest(self.spikes[0] if self.spikes else int(steps[0]))
+            was_changed = self._loader.state_dict()["origin"]["step"]  # then it has only the later steps
+            self.step.value = self._likeliest(int(steps[-1] if was_changed else (self.spikes or steps)[0]))
             about = self._corpus.data_dir, self._corpus.sizes
             chosen = {"added_documents": (self.review, "added"), "kept_documents": (self.review, "kept")}
             self._keep(about, step=self.step, **chosen)
@@ -94,9 +95,7 @@ class RunViewer(Panel):
         self.step.layout.width = "140px"
         listed = [(f"at {step:,}", step) for step in self.spikes[:_MOST_LISTED]]
         self.spike = dropdown("Spike", [("–", None), *listed])
-        self.add_looping = button(
-            "Add the looping", "Add this step's documents that loop to the places to clean"
-        )
+        self.add_looping = button("Add the looping", "Add this step's looping documents to those to clean")
         self.add_all = button("Add all", "Add every document that the filters let through")
         self.browser = Browser("document", per_page=_PER_PAGE, kind="source", select=False)
         self.review = Review(self, self._corpus, self._tokenizer)
@@ -119,9 +118,8 @@ class RunViewer(Panel):
         """The steps since the last point of the curve, up to the point that `step` falls under."""
         steps = self.losses.index
         at = min(int(steps.searchsorted(step)), len(steps) - 1)
-        return range(
-            max(int(steps[at - 1]) + 1 if at else 0, self._first), max(int(steps[at]), self._first) + 1
-        )
+        start = int(steps[at - 1]) + 1 if at else self._first
+        return range(max(start, self._first), max(int(steps[at]), self._first) + 1)
 
     def _likeliest(self, point: int) -> int:
         """Of the latest steps that a point covers, the one with most looping text, or else the last."""
@@ -181,12 +179,11 @@ class RunViewer(Panel):
             goes = (part.file, document.start) in going
             where = f"Row {part.row:,}" + f" of batch {part.batch:,}" * (self._accumulation > 1)
             place = describe_place(part.source, part.file, part.offset, document.origin, document.row)
-            choice = (
-                f'data-choice="{part.Index}" role="checkbox" aria-checked="{str(goes).lower()}" tabindex="0"'
-            )
+            choice = f'data-choice="{part.Index}" role="checkbox" aria-checked="{str(goes).lower()}"'
             html += (
                 f'<div class="nbkit-document nbkit-part{" nbkit-kept" * goes}">'
-                f'<span class="nbkit-keep" {choice}>Take out</span><b>{where}</b> <span class="nbkit-muted">'
+                f'<span class="nbkit-keep" {choice} tabindex="0">Take out</span><b>{where}</b> '
+                '<span class="nbkit-muted">'
                 f"{part.tokens:,} of a document's {document.tokens:,} tokens; {escape(place)}</span>"
                 f'<div class="nbkit-text">{self._marked_text(part)}</div></div>'
             )

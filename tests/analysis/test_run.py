@@ -34,6 +34,7 @@ FILES = {
         "epoch,step,train_loss_epoch,train_loss_step,val_loss", "0,{step},,{loss},\n0,{step},8,,9"
     ),
     "excel.csv": "\ufeff" + lines(" Step ;Loss", "{step};{loss}").replace(".", ",").replace("\n", "\r\n"),
+    "mlflow.csv": lines("metric,step,value", "loss,{step},{loss}\nlr,{step},0.1\neval_loss,{step},9"),
     "resumed.csv": lines("step,loss\n10,8\n20,8", "{step},{loss}"),
 }
 
@@ -51,6 +52,24 @@ def test_a_checkpoint_and_tables_in_memory_do_too(tmp_path):
     for losses in (tmp_path, HISTORY, pd.DataFrame(HISTORY), CURVE, pd.Series(CURVE), columns, by_index):
         assert read_losses(losses).to_dict() == CURVE
     assert read_losses([3.0, 2.0]).to_dict() == {0: 3, 1: 2}
+
+
+def test_a_runs_folder_stands_for_its_last_log(tmp_path):
+    with pytest.raises(DataError, match="Give the log's own path"):
+        read_losses(tmp_path)
+    (tmp_path / "metrics.csv").write_text(FILES["lightning.csv"])
+    assert read_losses(tmp_path).to_dict() == CURVE
+    (tmp_path / "metrics.csv").unlink()
+    for step in (5, 30):
+        (tmp_path / f"checkpoint-{step}").mkdir()
+        log = json.dumps({"log_history": HISTORY[:1] if step == 5 else HISTORY})
+        (tmp_path / f"checkpoint-{step}/trainer_state.json").write_text(log)
+    assert read_losses(tmp_path).to_dict() == CURVE
+
+
+def test_the_rows_of_a_table_are_not_taken_for_its_steps():
+    with pytest.raises(DataError, match="no column is called step"):
+        read_losses(pd.DataFrame({"update": [10, 20], "loss": [3, 2]}))
 
 
 def test_a_loss_that_blew_up_is_a_spike(tmp_path):
@@ -96,6 +115,12 @@ def test_a_column_can_be_chosen():
 )
 def test_the_first_step_is_read_off_the_curve(steps, first):
     assert first_step_of(pd.Index(steps)) == first
+
+
+@pytest.mark.parametrize("steps", [[4, 5, 6], [510, 520]])
+def test_a_resumed_runs_curve_does_not_show_its_first_step(steps):
+    with pytest.raises(DataError, match="first_step=1"):
+        first_step_of(pd.Index(steps))
 
 
 @pytest.mark.parametrize("noise", [0, 0.01, 0.1])

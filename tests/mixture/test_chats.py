@@ -191,6 +191,20 @@ def test_windows_are_given_when_asked_for_and_their_state_goes_on_unasked(tmp_pa
         load(tmp_path, **chosen).load_state_dict(load(tmp_path).state_dict())
 
 
+@pytest.mark.parametrize("packing", [None, "documents"])
+def test_a_run_that_cut_its_overlong_chats_goes_on_as_the_error_advises(tmp_path, packing):
+    write_chats(tmp_path, "chat", [20, 50] * 15)
+    state = load(tmp_path, packing="windows").state_dict()
+    if packing:  # as 0.2 saved it
+        state["fingerprint"]["packing"] = packing
+    with pytest.raises(DataError, match='own rows with overlong="drop"'):
+        load(tmp_path, packing=packing)
+    with pytest.warns(DataWarning, match="left out"):
+        resumed = load(tmp_path, packing=packing, overlong="drop")
+        resumed.load_state_dict(state)
+    assert resumed.packing == (packing or "windows") and (resumed.next().inp != 0).all()
+
+
 def test_chats_may_join_a_run_of_plain_text(tmp_path):
     formats.write_corpus(tmp_path, {"web": [700]})
     chats = write_chats(tmp_path, "chat", [9, 12, 20] * 9)

@@ -98,11 +98,13 @@ def test_steps_that_end_before_the_last_phase_are_reported(data):
     assert list(load(mixture, 8, 4, data_dir=data, steps=11))[-1].source.tolist() == [1] * 4
 
 
-def test_a_run_that_read_a_held_out_file_goes_on_if_that_is_listed(data):
+@pytest.mark.parametrize("by_path", [False, True])
+def test_a_run_that_read_a_held_out_file_goes_on_if_that_is_listed(data, by_path):
     folder = data / "tok/train/a"
-    state = load({"a": 1}, 8, 4, data_dir=data).state_dict()
+    name = str(folder) if by_path else "a"
+    state = load({name: 1}, 8, 4, data_dir=data).state_dict()
     (folder / "1.bin").rename(folder / "val.bin")
     with pytest.raises(DataError, match="`paths` lists it"), pytest.warns(DataWarning):
-        load({"a": 1}, 8, 4, data_dir=data).load_state_dict(state)
-    listed = {"phases": [{"weights": {"a": 1}}], "paths": {"a": [folder / "0.bin", folder / "val.bin"]}}
+        load({name: 1}, 8, 4, data_dir=data).load_state_dict(state)
+    listed = {"phases": [{"weights": {name: 1}}], "paths": {name: [folder / "0.bin", folder / "val.bin"]}}
     load(listed, 8, 4, data_dir=data).load_state_dict(state)

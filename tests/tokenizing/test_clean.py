@@ -153,9 +153,10 @@ def test_a_run_of_eos_goes_whole_and_so_does_a_source_with_nothing_left(tmp_path
     assert Corpus(tmp_path / "out").folders == ["a"]
 
 
-def test_no_places_give_a_whole_copy(tmp_path):
+@pytest.mark.parametrize("inner", ["", "tok", "tok/train"])
+def test_no_places_give_a_whole_copy(tmp_path, inner):
     data = write_corpus(tmp_path / "data", {"a": [300]})
-    assert clean(data, Corpus(data).find([1]), tmp_path / "out").empty
+    assert clean(data / inner, Corpus(data).find([1]), tmp_path / "out").empty
     assert first_shard(tmp_path / "out").read_bytes() == first_shard(data).read_bytes()
 
 
@@ -169,6 +170,7 @@ def test_what_would_lose_data_is_refused_and_leaves_nothing(tmp_path):
         (at(first_shard(data), 300), tmp_path / "out", "offset 300 lies outside"),
         (at(tmp_path / "other.bin", 0), tmp_path / "out", r"other\.bin: not a shard of"),
         (at(endless, 5), tmp_path / "out", r"1\.bin: it has no EOS"),
+        (None, tmp_path / "out", "columns file and offset"),
         (good[["file"]], tmp_path / "out", "columns file and offset"),
     ]:
         with pytest.raises(ValueError, match=problem):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from nbkit import SAMPLES, Corpus, MixtureLoader, check, tokenize
+from nbkit import SAMPLES, Corpus, DataWarning, MixtureLoader, check, feed_trainer, tokenize
 from nbkit.widgets import RunViewer
 
 T, B, STEPS = 64, 4, 150
@@ -95,6 +95,35 @@ def test_a_document_is_taken_out_and_put_back_by_a_click(data):
         viewer.page.clicked = {"choice": "1", "at": at}
         assert viewer.page.value.count('aria-checked="true"') == len(viewer.places) == wanted
     assert viewer.places["offset"].tolist() == [viewer.rows["offset"][1]]
+
+
+def test_a_checkpoint_gives_the_runs_stream_and_accumulation(data, tmp_path):
+    from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    options = {"gradient_accumulation_steps": 3, "logging_steps": 1, "use_cpu": True, "report_to": []}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=1024, **sizes))
+    trainer = Trainer(model, TrainingArguments(tmp_path, max_steps=2, **options))
+    feed_trainer(trainer, load(data, seed=5, output="transformers"))
+    trainer.train()
+    viewer = RunViewer(tmp_path, loader := load(data))
+    viewer.step.value = 2
+    fed = [offset for batch in (3, 4, 5) for offset in load(data, seed=5).locate(batch)["offset"]]
+    assert viewer.rows.drop_duplicates(["batch", "row"])["offset"].tolist() == fed
+    assert (loader.seed, loader.step) == (0, 0)
+    assert "6 batches in 2 steps" in str(RunViewer(tmp_path, loader, 2).error)
+    assert "world_size was 4" in str(RunViewer(tmp_path, load(data, 8)).error)
+
+
+def test_a_run_that_went_on_with_changes_opens_after_them(data):
+    before, after = load(data), load(data, 8, allow_changes=True)
+    before.seek(5)
+    with pytest.warns(DataWarning):
+        after.load_state_dict(before.state_dict())
+    viewer = RunViewer([2.0] * 9, after)
+    assert viewer.error is None and viewer.rows["row"].nunique() == 8
+    viewer.step.value = 2
+    assert "Load an earlier state" in str(viewer.error)
 
 
 def test_wrong_arguments_are_named(data):
