@@ -6,9 +6,7 @@ import os
 import re
 from pathlib import Path
 
-from nbkit.core.files import local_path
 from nbkit.runtime.jobs import torchrun
-from nbkit.tokenizing.folder import read_receipt
 from nbkit.tokenizing.inputs import Options
 from nbkit.tokenizing.pipeline import VOCAB_SIZE, tokenize
 
@@ -72,9 +70,6 @@ def run(args: argparse.Namespace) -> int:
         print(f"{'source':<{width}} {'documents':>12} {'train tokens':>16} {'val tokens':>14}")
         for name, size in sizes.items():
             print(f"{name:<{width}} {size['documents']:>12,} {size['train']:>16,} {size['val']:>14,}")
-        for name in sizes:
-            if unread := read_receipt(local_path(args.out) / "tok", name).get("unread"):
-                print(f"{name}: {unread}")
         print(f"Pass data_dir={args.out!r} to MixtureLoader, or set NBKIT_DATA.")
     return 0
 

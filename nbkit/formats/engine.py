@@ -1,7 +1,8 @@
 """The ids that `tokenizers` gives, as flat arrays, in bounded memory and by the faster of two engines.
 
 fastokens is some 30 times as fast, but is slow to load and refuses some vocabularies. So it takes over only
-once there is enough text to pay for loading it, and only while samples get the same ids from both.
+once there is enough text to pay for loading it, and only if a first sample gets the same ids from both. A
+later sample that differs is an error, as the ids that were given before it can no longer be trusted.
 
 Both run a batch on a pool of threads, for which a process that was forked later would wait for ever. Such a
 process gives `tokenizers` one text at a time.
@@ -19,7 +20,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 import tokenizers
 
-from nbkit.core.errors import warn
+from nbkit.core.errors import DataError
 
 _LOADING_COST = 60  # for each token of the vocabulary, in characters that `tokenizers` encodes in that time
 _EXACT_CHARS, _FAST_CHARS = 1 << 18, 1 << 21  # at a time, as they need about 170 and 15 bytes for each
@@ -78,10 +79,9 @@ class Engine:
         return Encoded(ids, edges[np.cumsum([0, *map(len, spans)])])
 
     def _encode(self, texts: list[str]) -> Encoded:
-        if max(self._seen, self.expected) >= self._payback and _first_user() == os.getpid():
-            fast = self._fast
-            if fast and self._agrees(fast, texts):
-                return self._quickly(fast, texts)
+        pays = max(self._seen, self.expected) >= self._payback
+        if pays and may_be_fast() and _first_user() == os.getpid() and self._fast and self._agrees(texts):
+            return self._quickly(texts)
         return Encoded.joined([self._exactly(batch) for batch in batched(texts, _EXACT_CHARS)])
 
     def _exactly(self, texts: list[str]) -> Encoded:
@@ -91,17 +91,17 @@ class Engine:
             encodings = [self._backend.encode(text, add_special_tokens=False) for text in texts]
         return Encoded.of([each.ids for each in encodings])
 
-    def _quickly(self, fast: Any, texts: list[str]) -> Encoded:
+    def _quickly(self, texts: list[str]) -> Encoded:
         """By fastokens, but for the few texts that it cannot encode, which are found by halving."""
         if not any(_ONCE_A_SPACE in text for text in texts):
             with contextlib.suppress(ValueError):  # as for a byte that the vocabulary lacks
                 as_text = self._backend.encode_special_tokens
-                ids, edges = fast.encode_batch_flat(texts, split_special_tokens=as_text)
+                ids, edges = self._fast.encode_batch_flat(texts, split_special_tokens=as_text)
                 return Encoded(np.frombuffer(ids, "<u4"), np.frombuffer(edges, "<i8"))
         if len(texts) == 1:
             return self._exactly(texts)
         half = len(texts) // 2
-        return Encoded.joined([self._quickly(fast, texts[:half]), self._quickly(fast, texts[half:])])
+        return Encoded.joined([self._quickly(texts[:half]), self._quickly(texts[half:])])
 
     @cached_property
     def _fast(self) -> Any:
@@ -112,22 +112,23 @@ class Engine:
         except Exception:  # it lacks a stage, or a stage is written in Python and cannot be serialised
             return None
 
-    def _agrees(self, fast: Any, texts: Sequence[str]) -> bool:
-        """Compare the engines on a sample of the texts, if one is due. Give up fastokens if they differ."""
-        earlier = self._samples
-        due = min(_FIRST_SAMPLES + self._seen // _SAMPLE_EVERY - earlier, len(texts))
+    def _agrees(self, texts: Sequence[str]) -> bool:
+        """Compare the engines on a sample of the texts, if one is due."""
+        due = min(_FIRST_SAMPLES + self._seen // _SAMPLE_EVERY - self._samples, len(texts))
         if due <= 0:
             return True
-        self._samples += due
         sample = [texts[len(texts) * number // due][:_SAMPLE_CHARS] for number in range(due)]
-        if self._quickly(fast, sample).lists() == self._exactly(sample).lists():
+        if not self._samples:  # they differ where added tokens overlap, which a sample would seldom show
+            sample += [token.content for token in self._backend.get_added_tokens_decoder().values()]
+        if self._quickly(sample).lists() == self._exactly(sample).lists():
+            self._samples += due
             return True
-        self._fast = None
-        if earlier:
-            warn(
-                "fastokens gave a text other ids than tokenizers does, so the rest is left to tokenizers, "
-                f"which is slower. They agreed on the {earlier:,} texts that were compared before it."
+        if self._samples:
+            raise DataError(
+                "fastokens gave a text other ids than tokenizers does, so its earlier ids may be wrong too. "
+                "Run this again with NBKIT_NO_FASTOKENS=1 in the environment."
             )
+        self._fast = None
         return False
 
     def _cuts(self, text: str) -> Iterator[int]:
@@ -141,6 +142,10 @@ class Engine:
         for least in range(_PIECE_CHARS, len(text) - _PIECE_CHARS, _PIECE_CHARS):
             ends = itertools.islice(_WORD_END.finditer(text, least, least + _PIECE_CHARS // 2), 16)
             yield from itertools.islice(filter(is_clean, (end.start() for end in ends)), 1)
+
+
+def may_be_fast() -> bool:
+    return not os.environ.get("NBKIT_NO_FASTOKENS")
 
 
 def _with_one_split(definition: str) -> str:

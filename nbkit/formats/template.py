@@ -83,7 +83,9 @@ class Template:
             plain = message
             if isinstance(message["content"], list) and not self._takes_parts:
                 plain = plain | {"content": text_of(message)}
-            if message.get("tool_calls") and self._takes_argument_objects:
+            if message.get("tool_calls") == []:  # as servers log it, and many templates take it for a call
+                plain = {key: value for key, value in plain.items() if key != "tool_calls"}
+            elif message.get("tool_calls") and self._takes_argument_objects:
                 plain = plain | {"tool_calls": list(map(_with_argument_object, message["tool_calls"]))}
             messages.append(plain)
         return chat if messages == chat.messages else chat._replace(messages=messages)

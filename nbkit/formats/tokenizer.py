@@ -27,6 +27,7 @@ _PLAIN_SETTINGS = {*_ROLES, "tokenizer_class", "chat_template"}
 END_OF_TEXT = "<|endoftext|>"
 _USUAL_EOS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 _STAGES = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
+_NEVER_WRITTEN = "\ufdd4"  # a noncharacter
 _PROBE = "A probe: 12345 + naïve_Words\n\n\t  don't 日本語 🙂"
 
 # Byte-level vocabularies spell each byte as one visible character: itself, or the next from U+0100 on.
@@ -112,18 +113,23 @@ class Tokenizer:
             return Encoded.of([encode(text) for text in texts])
         as_text = as_text or self._splits_special
         if as_text not in self._engines:
-            view = _private_view(self._backend, _STAGES[:2])  # the others change no id, but may be refused
-            view.encode_special_tokens = as_text
-            self._engines[as_text] = Engine(view)
+            self._engines[as_text] = Engine(self.bare(as_text))
         engine = self._engines[as_text]
         engine.expected = self._expected
         return engine.encode(texts)
 
-    def definition(self) -> dict[str, Any]:
-        """Its tokenizer.json."""
+    def bare(self, as_text: bool) -> tokenizers.Tokenizer:
+        """A tokenizer of the caller's own, with just the stages that decide the ids of a text."""
         if self._backend is None:
             raise ValueError(f"{self.name} cannot say where its tokens lie in a text. Use a fast tokenizer.")
-        return json.loads(self._backend.to_str())
+        view = _private_view(self._backend, _STAGES[:2])
+        view.encode_special_tokens = as_text
+        if as_text and isinstance(view.model, tokenizers.models.Unigram):  # it has special tokens as pieces
+            definition = json.loads(view.to_str())
+            for token, piece in enumerate(definition["model"]["vocab"]):
+                piece[0] += _NEVER_WRITTEN if token in self.special_tokens else ""
+            view.model = tokenizers.Tokenizer.from_str(json.dumps(definition)).model
+        return view
 
     @cached_property
     def frame(self) -> tuple[list[int], list[int]]:
@@ -150,8 +156,8 @@ class Tokenizer:
 
     def spell(self, ids: np.ndarray) -> tuple[list[bytes], np.ndarray]:
         """The bytes that each token stands for, and where each would start and the last would stop."""
-        table, widths = np.empty(self.vocab_size, object), np.zeros(self.vocab_size, np.int64)
-        for token in np.flatnonzero(np.bincount(ids)).tolist():
+        table, widths = self._spelt
+        for token in np.unique(ids[widths[ids] == 0]).tolist():
             table[token] = self._bytes(token)
             widths[token] = len(table[token])
         return table[ids].tolist(), np.append(0, widths[ids].cumsum())
@@ -208,6 +214,11 @@ class Tokenizer:
     @cached_property
     def _spellings(self) -> dict[int, str]:
         return {token: spelling for spelling, token in (self._backend or self._full).get_vocab().items()}
+
+    @cached_property
+    def _spelt(self) -> tuple[np.ndarray, np.ndarray]:
+        """The bytes and the width of each token that `spell` has met."""
+        return np.empty(self.vocab_size, object), np.zeros(self.vocab_size, np.int64)
 
     @cached_property
     def _added(self) -> dict[int, Any]:

@@ -171,18 +171,20 @@ class Encoder:
     def _locator(self, specials: Specials) -> tokenizers.Tokenizer:
         """A tokenizer that gives the right ids for such texts, and where each of them lies."""
         if specials not in self._locators:
-            # A post-processor may trim offsets, which leaves a token of spaces with no characters.
-            definition = self.tokenizer.definition()
-            definition["post_processor"] = None
-            if specials is Specials.PARSED_UNLESS_BROKEN:
-                drop = {"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}
-                stages = filter(None, [drop, definition["normalizer"]])
-                definition["normalizer"] = {"type": "Sequence", "normalizers": list(stages)}
-                for token in definition["added_tokens"]:  # to be looked for before the normaliser runs
-                    token["normalized"] &= not token["special"]
-            self._locators[specials] = tokenizers.Tokenizer.from_str(json.dumps(definition))
-            self._locators[specials].encode_special_tokens = specials is Specials.TEXT
+            bare = self.tokenizer.bare(specials is Specials.TEXT)
+            self._locators[specials] = _mending(bare) if specials is Specials.PARSED_UNLESS_BROKEN else bare
         return self._locators[specials]
+
+
+def _mending(tokenizer: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+    """A copy that drops the breaks from a text, once it has looked for special tokens."""
+    definition = json.loads(tokenizer.to_str())
+    drop = {"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}
+    stages = filter(None, [drop, definition["normalizer"]])
+    definition["normalizer"] = {"type": "Sequence", "normalizers": list(stages)}
+    for token in definition["added_tokens"]:
+        token["normalized"] &= not token["special"]
+    return tokenizers.Tokenizer.from_str(json.dumps(definition))
 
 
 def _check_nothing_dropped(chat: Chat, text: str, template: Template) -> None:

@@ -15,6 +15,7 @@ import numpy as np
 from nbkit.core.errors import DataError, some
 from nbkit.core.files import replace_folder, stamp, write_text
 from nbkit.core.order import derive_key
+from nbkit.formats.engine import may_be_fast
 from nbkit.formats.template import Template
 from nbkit.formats.text import read_json
 from nbkit.formats.tokenizer import Tokenizer
@@ -122,8 +123,8 @@ class Shelf:
             "chat_template": template.source,
             "tokenizer": template.tokenizer.fingerprint,
         }
-        # Named after what goes into it, so that work on other files or settings is never used.
-        key = derive_key(json.dumps([RECEIPT_FORMAT, self._read, self._settings]))
+        # Named after what goes into it, so that work on other files, settings or engines is never used.
+        key = derive_key(json.dumps([RECEIPT_FORMAT, self._read, self._settings, may_be_fast()]))
         self.work = tok / ".work" / source.name / f"{key:016x}"
 
     def to_do(self) -> str | None:

@@ -19,13 +19,13 @@ from nbkit.core.files import (
     is_held_out,
     is_visible,
     reading,
+    stamp,
 )
 from nbkit.formats.fields import Document, EmptyField, NeedsField, check_field, document_of, unread_notice
 from nbkit.formats.records import (
     ARROW_FILE,
     CSV_FILE,
     PACKED,
-    RECORD_FILE,
     BadRow,
     Record,
     Records,
@@ -40,7 +40,7 @@ LARGE_FILE_CHARS = 4 << 20
 
 _JSON_FILE = re.compile(rf".*\.json{PACKED}", re.IGNORECASE)
 _PROSE_FILE = re.compile(rf".*\.(txt|text|md|raw|tokens){PACKED}", re.IGNORECASE)
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.md|\.txt)?", re.IGNORECASE)
+_ABOUT_THE_DATA = re.compile(r"(?i)(readme|licen[cs]e)(\.md|\.txt)?|citation\.cff|dataset_infos\.json")
 _SURELY_TEXT = {".txt", ".md", ".json", ".jsonl", ".csv"}
 
 
@@ -97,23 +97,32 @@ class Input:
         self.origins = [os.path.abspath(os.path.expanduser(pattern)) for pattern in patterns]
         found = [self._list(pattern, output.resolve()) for pattern in patterns]
         self.files = _once_each(file for files in found for file in files)
-        # Among code, a table is a file like any other.
-        self._is_data = all(map(is_named_as_rows, _contents(self.files)))
+        others = (file for file in _contents(self.files) if not is_named_as_rows(file))
+        self._is_data = any(map(is_named_as_rows, self.files)) and all(map(_is_binary, others))
         self.files = _once_each(file for files in found for file in self._for_training(files))
 
     @cached_property
     def has_rows(self) -> bool:
         return any(map(self.holds_rows, self.files))
 
+    @cached_property
+    def size(self) -> int:
+        return sum(stamp(file).size for file in self.files)
+
+    def only_describes(self, file: Path) -> bool:
+        """Whether it is the README or the like of a folder of data."""
+        is_about = self._is_data and _ABOUT_THE_DATA.fullmatch(file.name)
+        return bool(is_about) and os.path.abspath(file) not in self.origins
+
     def holds_rows(self, file: Path) -> bool:
         """Whether each row of the file is a document. Any other file is plain text."""
+        # Among code, a table is a file like any other, unless it is called train.csv or the like.
+        is_data = self._is_data or _is_just_a_split(file.name)
         if _JSON_FILE.fullmatch(file.name):
-            return len(self.files) == 1 or self._json_holds_rows(file)
+            return len(self.files) == 1 or self._json_holds_rows(file, is_data)
         if CSV_FILE.fullmatch(file.name):
-            return self._is_data and bool(self.options.field or not self.options.separator)
-        if ARROW_FILE.fullmatch(file.name):
-            return self._is_data
-        return bool(RECORD_FILE.fullmatch(file.name))
+            return is_data and bool(self.options.field or not self.options.separator)
+        return is_data if ARROW_FILE.fullmatch(file.name) else is_named_as_rows(file)
 
     def _list(self, pattern: StrPath, output: Path) -> list[Path]:
         def keep(entry: Path) -> bool:
@@ -142,17 +151,17 @@ class Input:
             self.notes.add(kind, next(iter(held_out)), len(held_out))
         return [file for file in files if file not in held_out]
 
-    def _json_holds_rows(self, file: Path) -> bool:
+    def _json_holds_rows(self, file: Path, is_data: bool) -> bool:
         """A .json file may be settings or code. It is rows if the first has text, or if it is one of data."""
         try:
             block = next(Records(file).blocks(), None)
             if block is None or not len(block.numbers):
                 return False
-            if not (self._is_data and len(block.numbers) > 1):
+            if not (is_data and len(block.numbers) > 1):
                 document_of(parse(block.rows()[0], block.unit), self.options.field, block.unit)
         except DataError as error:  # a lone object with no text field is no row, even among data
             is_row = isinstance(error, EmptyField | NeedsField) or not isinstance(error, BadRow)
-            return self._is_data and is_row
+            return is_data and is_row
         return True
 
 
@@ -171,6 +180,8 @@ class Reader:
         self.unread: str | None = None  # a sentence on the keys of the first row that its document lacks
 
     def read(self, convert: Callable[[Document], Any]) -> Iterator[tuple[int, Any]]:
+        if self._source.only_describes(self._file):
+            return iter(())
         if self._source.holds_rows(self._file):
             return self._read_rows(convert)
         if _JSON_FILE.fullmatch(self._file.name):
@@ -181,13 +192,14 @@ class Reader:
         records, field = Records(self._file, self._options.on_bad_line, self._span), self._options.field
 
         def converted(record: Record) -> Any:
+            if len(record) == 1 and isinstance(text := record.get("text"), str) and not text.strip():
+                return None  # a blank line of a text that is stored a line a row, as WikiText is
             document = document_of(record, field, records.unit)
             if self.unread is None:
                 self.unread = unread_notice(record, document.used) or ""
             return convert(document)
 
-        for row, _, value in records.read(converted):
-            yield row, value
+        yield from ((row, value) for row, _, value in records.read(converted) if value is not None)
         self.rows = records.count
         if records.skipped:
             self._notes.add("Rows skipped as bad", records.first_skipped, records.skipped)
@@ -215,8 +227,9 @@ class Reader:
         blocks = itertools.chain([head], rest)
         if self._options.separator:
             return _between(self._options.separator, blocks, self._file)
-        # A file that is alone must fill two splits, so it is cut as soon as it can be.
-        if len(head) < (2 * PASSAGE_CHARS if self._is_alone else LARGE_FILE_CHARS):
+        # A file that is all or nearly all of its source must fill two splits, so it is cut if it can be.
+        is_nearly_all = self._options.val_fraction and stamp(self._file).size > 0.9 * self._source.size
+        if len(head) < (2 * PASSAGE_CHARS if self._is_alone or is_nearly_all else LARGE_FILE_CHARS):
             return [head]
         kind = f"Files cut into documents of about {PASSAGE_CHARS:,} characters, as no separator was given"
         self._notes.add(kind, self._file)
@@ -272,12 +285,12 @@ def _prose_splits(files: list[Path]) -> set[Path]:
         return set()
     if any("train" in f"{file.parent.name}/{file.name}".lower() for file in prose):
         return prose
+    return {file for file in prose if _is_just_a_split(file.name) or _is_just_a_split(file.parent.name)}
 
-    def is_just_a_split(name: str) -> bool:
-        stem = name.partition(".")[0].rstrip("0123456789_-")
-        return stem.isalpha() and is_held_out(stem)
 
-    return {file for file in prose if is_just_a_split(file.name) or is_just_a_split(file.parent.name)}
+def _is_just_a_split(name: str) -> bool:
+    stem = name.partition(".")[0].rstrip("0123456789_-").lower()
+    return stem == "train" or (stem.isalpha() and is_held_out(stem))
 
 
 def _contents(files: list[Path]) -> list[Path]:

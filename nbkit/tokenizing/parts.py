@@ -13,6 +13,7 @@ import json
 import math
 import os
 import shutil
+import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -165,11 +166,10 @@ class Part:
 
 def plan_parts(source: Input, encoder: Encoder, folder: Path) -> list[Part]:
     """Equal shares of the files' bytes. A file that cannot be entered midway goes where it starts."""
-    sizes = [stamp(file).size for file in source.files]
-    total = sum(sizes)
-    share = total // min(max(total // PART_BYTES, 1), _MOST_PARTS) + 1
+    share = source.size // min(max(source.size // PART_BYTES, 1), _MOST_PARTS) + 1
     stretches, at = collections.defaultdict(list), 0
-    for number, (file, size) in enumerate(zip(source.files, sizes, strict=True)):
+    for number, file in enumerate(source.files):
+        size = stamp(file).size
         cuts = range(share - at % share, size, share)
         if cuts and source.holds_rows(file) and Records(file).in_place:
             for start, stop in itertools.pairwise([0, *cuts, size]):
@@ -210,8 +210,9 @@ def assemble(source: Input, parts: list[Part], dtype: np.dtype, folder: Path) ->
             table = np.concatenate([_table(parts[n], split, earlier_rows[n]) for n in members])
             write_index(shard.with_suffix(".idx"), table["tokens"], dtype)
             write_origins(shard, names, table["file"], table["row"], table["tokens"])
-    warnings = notes.lines() + _about_val(sizes, source.options.val_fraction)
-    return {"sizes": sizes, "warnings": warnings, "unread": summaries[0].unread}
+    if unread := summaries[0].unread:  # no warning, as most data has ids or addresses beside its text
+        print(f"{source.name}: {unread}", file=sys.stderr)
+    return {"sizes": sizes, "warnings": notes.lines() + _about_val(sizes, source.options.val_fraction)}
 
 
 def _fill_both_splits(parts: list[Part], summaries: list[Summary], val_fraction: float) -> list[Summary]:

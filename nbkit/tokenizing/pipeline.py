@@ -73,7 +73,7 @@ def tokenize(
         field: The field that holds a row's text, or several to join with newlines. None finds the text or
             the chat by its usual name, and reads a question with its answer.
         separator: The text that lies between the documents of a text file. It is left out. With None,
-            a large text file or a source's only one is cut into passages of about 4,000 characters.
+            a text file that is large, or nearly all of its source, is cut into passages.
         on_bad_line: "error" stops at a row or a text file that cannot be used. "skip" leaves it out.
         chat_template: Jinja text or its file, for rows that are chats. None uses the tokenizer's.
         distributed: Share the work out over the ranks of the process group, each of which must call this.

@@ -5,13 +5,15 @@ import sysconfig
 from pathlib import Path
 
 import fastokens
+import numpy as np
 import pytest
 import tokenizers
 from tokenizers import Regex, normalizers, pre_tokenizers
 
-from nbkit import SAMPLES, DataWarning
+from nbkit import SAMPLES, DataError, tokenize
 from nbkit.formats import engine
 from nbkit.formats.tokenizer import Tokenizer
+from tests.prompts.helpers import jsonl
 
 SMALL = str(SAMPLES / "tok/tokenizer/tokenizer.json")
 CODE = Path(sysconfig.get_path("stdlib"), "argparse.py").read_text("utf-8")
@@ -72,7 +74,7 @@ def compare(theirs, spy, monkeypatch, is_accepted=True):
     specials = [token.content for token in theirs.get_added_tokens_decoder().values()]
     texts, ours = [*random_texts(specials), CODE + PROSE], Tokenizer(theirs)
     ours.expect(10**9)
-    for as_text in (False, True):
+    for as_text in (False, True) if is_accepted else (False,):  # T5's own model makes such text the token
         theirs.encode_special_tokens = as_text
         assert ours.encode_flat(texts, as_text=as_text).lists() == ids_of(theirs, texts)
     assert bool(spy.calls) == is_accepted
@@ -131,17 +133,35 @@ def test_only_a_job_that_is_large_enough_loads_the_fast_engine(spy):
     assert spy.loads == 1
 
 
-def test_an_engine_that_differs_is_given_up(spy, monkeypatch):
+def test_an_engine_that_differs_at_once_is_given_up(spy):
     texts = CODE.split("\n\n")
     wanted = ids_of(tokenizers.Tokenizer.from_file(SMALL), texts)
     spy.wrong_from = 1
     assert Tokenizer(SMALL).encode(texts) == wanted and spy.calls == 1
 
+
+def test_an_engine_that_differs_later_stops_the_run_and_its_work_is_not_used(spy, monkeypatch, tmp_path):
+    texts = [text for text in CODE.split("\n\n") if text.strip()]
+    sources = {"a": jsonl(tmp_path / "a.jsonl", [{"text": text} for text in texts])}
+    monkeypatch.setenv("RAYON_NUM_THREADS", "2")  # no workers
+    monkeypatch.setattr("nbkit.tokenizing.parts.PART_BYTES", 30_000)
+    monkeypatch.setattr(engine, "_LOADING_COST", 1)
     monkeypatch.setattr(engine, "_SAMPLE_EVERY", 10_000)
-    ours, spy.wrong_from = Tokenizer(SMALL), 4
-    assert ours.encode(texts) == wanted
-    with pytest.warns(DataWarning, match="fastokens gave"):
-        assert ours.encode(texts) == wanted
+    spy.wrong_from = 2  # all but the first sample, so a finished part has wrong ids
+    with pytest.raises(DataError, match="NBKIT_NO_FASTOKENS=1"):
+        tokenize(sources, tmp_path, tokenizer=SMALL, val_fraction=0)
+    monkeypatch.setenv("NBKIT_NO_FASTOKENS", "1")
+    tokenize(sources, tmp_path, tokenizer=SMALL, val_fraction=0)
+    wanted = [token for ids in ids_of(tokenizers.Tokenizer.from_file(SMALL), texts) for token in (*ids, 0)]
+    assert np.fromfile(tmp_path / "tok/train/a/00000.bin", "<u2").tolist() == wanted
+
+
+def test_an_added_token_inside_a_special_one_is_found_in_any_text():
+    theirs = tokenizers.Tokenizer.from_file(SMALL)
+    theirs.add_tokens(["<|end"])
+    theirs.encode_special_tokens = True
+    texts = [*CODE.split("\n\n"), "a <|endoftext|>"]
+    assert Tokenizer(theirs).encode(texts) == ids_of(theirs, texts)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

@@ -127,10 +127,52 @@ def test_a_table_with_no_known_field_is_refused_in_a_source_of_data(documents, f
 
 
 def test_a_folder_of_code_has_no_splits_and_its_tables_are_text(documents, folder):
-    files = {"rows.csv": "text\nrow\n", "test.csv": "text\nother\n", "test_train.py": "t", "train.py": "u"}
+    files = {"rows.csv": "text\nrow\n", "test_io.csv": "text\nother\n", "test_train.py": "t", "train.py": "u"}
     for name, text in files.items():
         (folder / name).write_text(text)
     assert documents(folder) == list(files.values())
+
+
+@pytest.mark.parametrize("beside", ["logo.png", "prepare.py"])
+@pytest.mark.filterwarnings("ignore:.*(binary|named for evaluation)")
+def test_tables_that_are_named_as_splits_are_data_whatever_lies_beside_them(documents, folder, beside):
+    (folder / "train.csv").write_text("id,text\n1,open\n")
+    (folder / "test.csv").write_text("id,text\n2,secret\n")
+    (folder / beside).write_text("code" if beside.endswith(".py") else "PNG\0")
+    assert [text for text in documents(folder) if text != "code"] == ["open"]
+
+
+@pytest.mark.filterwarnings("ignore:.*(binary|made again)")
+def test_what_describes_a_folder_of_data_is_no_document_unless_it_is_named(documents, folder):
+    files = {"README.md": "card", "dataset_infos.json": "{}", "a.csv": "text\nrow\n", "logo.png": "PNG\0"}
+    for name, text in files.items():
+        (folder / name).write_text(text)
+    assert documents(folder) == ["row"]
+    assert documents([folder, folder / "README.md"], on_bad_line="skip") == ["card", "row"]
+
+
+def test_a_row_that_is_only_a_blank_line_is_passed_over(documents, folder):
+    rows = [{"text": text} for text in ("", " = Moths = ", " \n", "They fly.")]
+    assert documents(jsonl(folder / "a.jsonl", rows)) == [" = Moths = ", "They fly."]
+
+
+def test_an_empty_list_of_tool_calls_is_no_call(documents, folder):
+    template = "{% for m in messages %}{{ 'a call' if 'tool_calls' in m else m.content }}{% endfor %}"
+    path = jsonl(folder / "a.jsonl", [{"messages": [ASK, REPLY | {"tool_calls": []}]}])
+    assert documents(path, chat_template=template) == [ASK["content"] + REPLY["content"]]
+
+
+def test_a_file_that_is_nearly_all_of_its_source_fills_both_splits(tmp_path, folder):
+    (folder / "input.txt").write_text("\n\n".join(f"Moth {number} flew by." for number in range(9000)))
+    (folder / "prepare.py").write_text("import moths")
+    with pytest.warns(DataWarning, match="cut into documents"):
+        sizes = tokenize({"a": folder}, tmp_path / "out", tokenizer=TOKENIZER, val_fraction=0.1)["a"]
+    assert 1000 < sizes["val"] < sizes["train"] / 3
+
+
+def test_the_fields_that_are_not_read_are_listed_once(documents, folder, capsys):
+    documents(jsonl(folder / "a.jsonl", [{"text": text, "title": "Moths"} for text in "ab"]))
+    assert capsys.readouterr().err.count("a: Fields that are not read: 'title'.") == 1
 
 
 def test_tables_are_rows_in_a_source_of_data(documents, folder):

@@ -357,7 +357,8 @@ def test_commands_that_start_together_take_turns(folder, out):
         ]
         assert all(job.stderr.readline().startswith(b"Waiting") for job in jobs)
         assert not (out / "tok/meta.json").exists()
-    assert [(job.communicate()[1], job.returncode) for job in jobs] == [(b"", 0)] * 3
+    ends = [(job.communicate()[1].partition(b" that are not read")[0], job.returncode) for job in jobs]
+    assert ends == [(b"", 0), (b"", 0), (b"b: Fields", 0)]
     assert both(out) == sorted(TEXTS)
     assert set(TEXTS) < {*documents(out, "train", "b"), *documents(out, "val", "b")}
 
@@ -381,8 +382,7 @@ def test_ranks_share_out_files_and_one_large_file_and_give_the_same_shards(
     rows = jsonl(tmp_path / "rows.jsonl", [{"text": text, "id": 1} for text in TEXTS])
     words = ["tokenize", str(folder), f"b={rows}", "--vocab-size", "300", "--val-fraction", "0.2", "--out"]
     assert cli.main([*words, str(tmp_path / "alone")]) == 0
-    report = capsys.readouterr().out.splitlines()[-5:]
-    assert report[1].split()[:2] == ["texts", "60"] and report[3] == "b: Fields that are not read: 'id'."
+    assert capsys.readouterr().out.splitlines()[-3].split()[:2] == ["texts", "60"]
     (script := tmp_path / "each_rank.py").write_text(ON_EACH_RANK)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]

@@ -86,6 +86,16 @@ def test_a_template_that_acts_on_a_spelt_token_needs_parse(ids):
         ids(chat, chat_template=template)
 
 
+def test_a_unigram_model_keeps_such_text_too(tmp_path):
+    pieces = [("<unk>", 0), ("</s>", 0), *((char, -3) for char in "a</s>")]
+    unigram = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, 0))
+    unigram.add_special_tokens(["<unk>", "</s>"])
+    unigram.add_tokens(["added"])
+    path = jsonl(tmp_path / "a.jsonl", [{"text": "a"}, {"text": "</s>added"}])
+    tokenize({"a": path}, tmp_path, tokenizer=unigram, val_fraction=0)
+    assert np.fromfile(tmp_path / "tok/train/a/00000.bin", "<u2").tolist() == [2, 1, 3, 4, 5, 6, 7, 1]
+
+
 def test_a_tokenizer_written_in_python_keeps_such_text_too(tmp_path):
     from transformers import ByT5Tokenizer
 
