@@ -33,11 +33,14 @@ OPTION_FIELDS = ("chat_template_kwargs", "template_options")
 _CHATS = ("messages", "conversations")
 _QUESTIONS = ("prompt", "question", "problem", "instruction")
 _CONTINUATIONS = ("completion", "canonical_solution")  # these follow their prompt with nothing between
-_WORKED_ANSWERS = ("response", "output", "chosen", "solution", "generated_solution")
-ANSWER_FIELDS = (*_CONTINUATIONS, *_WORKED_ANSWERS, "answer", "answers", "target")
+_WORKED_ANSWERS = ("response", "output", "chosen", "solution", "generated_solution", "response_j")
+_SHORT_ANSWERS = ("answer", "answers", "answerkey", "correct_answer", "best_answer", "target")
+ANSWER_FIELDS = (*_CONTINUATIONS, *_WORKED_ANSWERS, *_SHORT_ANSWERS, "code")
 _BEFORE_QUESTION = (*SYSTEM_FIELDS, "history", "instruction", "context", "passage", "body")
 _AFTER_QUESTION = ("input", "choices", "options", "starter_code")
+_LETTERED_CHOICES = ("a", "b", "c", "d")  # a column each, as in MMLU's tables
 _ALWAYS_TEXT = ("text", "content")  # a corpus of code has files that are lists of messages
+_INDEX = re.compile(r"-?\d+")
 
 Field = str | Sequence[str] | None
 Location = tuple[str | int, ...]  # the keys and indexes that lead to a value
@@ -100,7 +103,11 @@ def document_of(record: Record, field: Field, unit: str) -> Document:
     content = _whole(content_of(record, field, unit, used))
     if isinstance(content, Chat):
         content = content._replace(prefill=False)
-    if field is not None or fold(used[0][0]) not in _QUESTIONS:
+    elif field and not isinstance(field, str) and fold(used[-1][0]) in ANSWER_FIELDS:
+        answer = "\n".join(_texts(follow(record, field[-1])[1]))
+        return Document(content, used, len(content) - len(answer) if answer else None)
+    is_question = fold(used[0][0]) in _QUESTIONS or "test_list" in record  # MBPP calls its question `text`
+    if field is not None or not is_question:
         return Document(content, used)
     for key in _filled(record, _CHATS):
         if turns_in(record[key]):
@@ -163,12 +170,8 @@ def follow(record: Record, field: str) -> tuple[Location, Any]:
             key = key_of(value, step)
             if key is None:
                 present = some(map(repr, value), 20) or "none"
-                raise BadRow(
-                    f"no field {step!r}{near_match(step, value)} among {present}. Name one of those."
-                )
-        elif (
-            isinstance(value, list) and re.fullmatch(r"-?\d+", step) and -len(value) <= int(step) < len(value)
-        ):
+                raise BadRow(f"no field {step!r}{near_match(step, value)} among {present}. Name one of them.")
+        elif isinstance(value, list) and _INDEX.fullmatch(step) and -len(value) <= int(step) < len(value):
             key = int(step) % len(value)
         else:
             raise BadRow(f"{field!r} leads nowhere: there is no {step!r} in {repr(value)[:60]}. Check it.")
@@ -200,6 +203,8 @@ def _spelt(names: tuple[str, ...], keys: tuple[str, ...]) -> list[str]:
 def _check_whole(record: Record, content: Content, used: list[Location], answers: Sequence[str] = ()) -> None:
     """Refuse a question that lacks a part which lies beside it."""
     others = [key for key in _filled(record, _BEFORE_QUESTION + _AFTER_QUESTION) if (key,) not in used]
+    if len(lettered := _filled(record, _LETTERED_CHOICES)) == len(_LETTERED_CHOICES):
+        others += lettered
     if not others:
         return
     whole = _whole(content)
@@ -217,11 +222,13 @@ def _check_whole(record: Record, content: Content, used: list[Location], answers
 
 
 def _texts(value: Any) -> Iterator[str]:
-    """Every string in it. Other values count as they would be written."""
-    if isinstance(value, dict | list):
+    """Every text or number in it. Of an object with a `text`, as SQuAD's answers are, only that."""
+    if isinstance(value, dict) and "text" in value:
+        yield from _texts(value["text"])
+    elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _texts(item)
-    elif value is not None:
+    elif value is not None and str(value).strip():
         yield str(value)
 
 
@@ -236,8 +243,9 @@ def _answered(prompt: str | Chat, record: Record, key: str, unit: str, used: lis
             return document_of(record, key, unit)
     elif not isinstance(answer, str | int | float):
         raise NeedsField(
-            f"the answer {key!r} holds {answer!r:.60}, which is not one text. Say what to read, by names or "
-            f"paths: field={used[0][0]!r} leaves the answer out, and a list of fields joins them."
+            f"the answer {key!r} holds {answer!r:.60}, which is not one text. Say what to read: "
+            f"field={[used[0][0], key]!r} joins all of it, a path takes a part of it, and "
+            f"field={used[0][0]!r} leaves it out."
         )
     elif isinstance(prompt, str):
         if fold(key) not in _CONTINUATIONS and not prompt.endswith("\n"):
@@ -256,19 +264,11 @@ def _joined(record: Record, fields: Sequence[str], unit: str, used: list[Locatio
     chats: dict[str, Chat] = {}
     for name in fields:
         location, value = follow(record, name)
-        items = value if isinstance(value, list) else [value]
-        if items and all(isinstance(item, int | float) for item in items):  # an answer or choices, say
-            texts += map(str, items)
-            used.append(location)
-            continue
-        try:
-            content = _whole(content_of(record, name, unit, used))
-        except EmptyField:
-            continue
-        if isinstance(content, Chat):
-            chats[name] = content
+        if turns_in(value) and isinstance(chat := content_of(record, name, unit, used), Chat):
+            chats[name] = chat
         else:
-            texts.append(content)
+            texts += map(check_unicode, _texts(value))
+            used.append(location)
     if not texts and not chats:
         raise EmptyField(f"{some(map(repr, fields))} are all empty. Fill one in.")
     if not chats:

@@ -19,8 +19,6 @@ def map_npy(path: StrPath) -> np.memmap:
             problem = f"damaged, cut short or not an array of numbers ({error!s:.80}). Write it again."
             raise DataError(problem, place=path) from None
     if array.offset + array.nbytes != size:
-        problem = (
-            f"its header claims {array.nbytes:,} bytes, but {size - array.offset:,} follow. Write it again."
-        )
-        raise DataError(problem, place=path)
+        problem = f"its header claims {array.nbytes:,} bytes, but {size - array.offset:,} follow."
+        raise DataError(f"{problem} Write it again.", place=path)
     return array

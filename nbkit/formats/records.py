@@ -301,9 +301,8 @@ def _csv_lines(path: StrPath) -> Iterator[str]:
             line = _faulty(cells, "it repeats the header, as where files were joined. Remove it.")
         else:
             columns = enumerate(zip(names, cells, strict=False), 1)
-            line = _encode(
-                {key or f"column {at}": cell for at, (key, cell) in columns if key or cell.strip()}
-            )
+            record = {key or f"column {at}": cell for at, (key, cell) in columns if key or cell.strip()}
+            line = _encode(record)
         yield "\n" * (number - last - 1) + line
         last = number
 

@@ -66,8 +66,11 @@ class Table:
         return replace(self, cells=cells, places=[self.places[row] for row in chosen])
 
 
-def read_table(table: TableLike, name: str = "the table") -> Table:
-    """`name` stands for a DataFrame in messages. Its index, unless the default, becomes a first column."""
+def read_table(table: TableLike, name: str = "the table", headings: tuple[str, ...] = ()) -> Table:
+    """`name` stands for a DataFrame in messages. Its index, unless the default, becomes a first column.
+
+    `headings` are how a column's name may start. They tell a file's header from its title.
+    """
     if isinstance(table, pd.DataFrame):
         where, header, rows = name, [str(column).strip() for column in table], table.to_numpy(object).tolist()
         places = [f"{name}, row {label!r}" for label in table.index]
@@ -75,7 +78,7 @@ def read_table(table: TableLike, name: str = "the table") -> Table:
             header = ["", *header]
             rows = [[label, *row] for label, row in zip(table.index, rows, strict=True)]
     elif isinstance(table, str | os.PathLike):
-        where, (header, rows, places) = str(table), _read_file(table)
+        where, (header, rows, places) = str(table), _read_file(table, headings)
     else:
         raise ValueError(f"{name} must be a DataFrame or the path of a CSV file, not {type(table).__name__}")
     if not rows:
@@ -89,14 +92,12 @@ def read_table(table: TableLike, name: str = "the table") -> Table:
         raise DataError(f"more than one column is named {some(map(repr, twice))}. Keep one.", place=where)
     unnamed = (f"Unnamed: {at}" for at in range(len(header) + 1) if f"Unnamed: {at}" not in header)
     named = {key or next(unnamed): cells for key, cells in columns if key or not all(map(_is_blank, cells))}
-    marks = {
-        _decimal_mark(cell) for row in rows for cell in row if isinstance(cell, str) and _is_number(cell)
-    }
-    marks.discard(None)
+    written = (cell for row in rows for cell in row if isinstance(cell, str) and _is_number(cell))
+    marks = set(map(_decimal_mark, written)) - {None}
     return Table(where, named, places, marks.pop() if len(marks) == 1 else None)
 
 
-def _read_file(path: StrPath) -> tuple[list[str], list[list[str]], list[str]]:
+def _read_file(path: StrPath, headings: tuple[str, ...]) -> tuple[list[str], list[list[str]], list[str]]:
     """The header, the rows and their places. A first row of numbers is no header."""
     if os.fspath(path).lower().endswith((".xlsx", ".xls", ".ods")):
         raise DataError("this is a workbook. Save the sheet as CSV.", place=path)
@@ -105,6 +106,10 @@ def _read_file(path: StrPath) -> tuple[list[str], list[list[str]], list[str]]:
     found = [row for row in read_csv(path, may_be_one_column=False) if not row.cells[0].startswith("# ")]
     if not found or len(found[0].cells) < 2:
         raise DataError("no table here. Separate its columns with commas, semicolons or tabs.", place=path)
+    for at, (_, cells) in enumerate(found[:3]):  # a title can be as wide as a narrow table
+        if any(fold(cell).startswith(headings) for cell in cells[1:]) and not any(map(_is_number, cells)):
+            found = found[at:]
+            break
     header = [cell.strip() for cell in found[0].cells]
     least = found[0].reach
     if all(map(_is_number, filter(None, header[1:]))):
@@ -137,9 +142,8 @@ def _decimal_mark(cell: str) -> str | None:
 
 def _rough_number(cell: Any, decimal: str | None = None) -> float:
     with contextlib.suppress(DataError):
-        return parse_number(
-            cell, None, decimal=(isinstance(cell, str) and _decimal_mark(cell)) or decimal or "."
-        )
+        shown = _decimal_mark(cell) if isinstance(cell, str) else None
+        return parse_number(cell, None, decimal=shown or decimal or ".")
     return np.nan
 
 

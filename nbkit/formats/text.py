@@ -41,15 +41,11 @@ def open_text(path: StrPath) -> Iterator[io.TextIOWrapper]:
             head = plain.peek(64)[:64]
             encoding = json.detect_encoding(head)
             if b"\0" in head and encoding not in ("utf-16", "utf-32"):  # its names for those with a mark
-                raise DataError(
-                    "binary, or UTF-16 with no byte-order mark. Save the file as UTF-8.", place=path
-                )
+                raise DataError("binary, or UTF-16 with no byte-order mark. Save it as UTF-8.", place=path)
             with io.TextIOWrapper(plain, encoding, "surrogateescape") as text:
                 yield text
         except (EOFError, UnicodeDecodeError, gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
-            raise DataError(
-                f"damaged or cut short ({error}). Copy or download it again.", place=path
-            ) from None
+            raise DataError(f"damaged or cut short ({error}). Copy it again.", place=path) from None
 
 
 def _unpacked(file: BinaryIO) -> Any:

@@ -27,6 +27,10 @@ def read(row, how, field=None):
         ({"passage": "Ann has 2.", "choices": ["1", "2"]}, "Ann has 2.\nHow many?\n1\n2"),
         ({"input": "fig, fig"}, "How many?\nfig, fig"),
         ({"choices": [1, 2]}, "How many?\n1\n2"),
+        ({"choices": {"text": ["one", "two"], "label": ["A", "B"]}}, "How many?\none\ntwo"),
+        ({"options": {"A": "one", "B": "two"}}, "How many?\none\ntwo"),
+        ({"A": "1", "B": "2", "C": "3", "D": "4"}, "How many?\n1\n2\n3\n4"),
+        ({"history": [["Hi.", "Hello."]]}, "Hi.\nHello.\nHow many?"),
         ({"system_prompt": "Be brief."}, "Be brief.\nHow many?"),
     ],
 )
@@ -67,6 +71,7 @@ def test_a_text_beside_its_instruction_is_a_document_but_no_prompt():
         ({"Problem": "Double 2.", "answer": "4", "Solution": "2 + 2 = 4"}, "Double 2.\n", "2 + 2 = 4"),
         ({"instruction": "Double 2.", "input": "", "output": "4"}, "Double 2.\n", "4"),
         ({"prompt": "def f():\n", "canonical_solution": "    pass", "test": "f()"}, "def f():\n", "    pass"),
+        ({"text": "Write f.", "code": "def f(): ...", "test_list": ["f()"]}, "Write f.\n", "def f(): ..."),
         ({"prompt": "2 + 2 =", "completion": " 4"}, "2 + 2 =", " 4"),
     ],
 )
@@ -94,6 +99,25 @@ def test_one_of_several_answers_must_be_chosen():
     with pytest.raises(DataError, match=r"'answer' holds .* not one text"):
         read(row, document_of)
     assert read(row, document_of, ["question", "answer.0"]).content == "Double 2.\n4"
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        {"input": "2", "output": "four"},
+        {"context": "2", "answers": {"text": ["four"], "answer_start": [0]}},
+        {"choices": {"text": ["2"], "label": ["A"]}, "answerKey": "four"},
+        {"answers": [{"text": "four", "score": 9}]},
+    ],
+)
+def test_the_advised_fields_give_a_document_that_knows_its_answer(rest):
+    row = {"question": "Double it."} | rest
+    with pytest.raises(DataError) as refusal:
+        read(row, document_of)
+    advised = re.findall(r"'(\w+)'", re.search(r"field=\[.*?\]", str(refusal.value))[0])
+    document = read(row, document_of, advised)
+    assert "Double it." in document.content[: document.completion_start]
+    assert document.content[document.completion_start :] == "four"
 
 
 def test_the_keys_that_were_not_read_are_listed():

@@ -155,7 +155,7 @@ def read_sizes(sizes: SizesLike) -> dict[str, int]:
         pairs = [(str(name).strip(), parse_count(size, f"size of {name!r}")) for name, size in sizes.items()]
         where = "sizes"
     else:
-        table = read_table(sizes, "sizes")
+        table = read_table(sizes, "sizes", _SIZE_WORDS)
         pairs, where = _size_rows(table), table.where
     if not any(size for _, size in pairs):
         raise DataError("no source has any tokens. Give each source's size, as in `web: 1.4T`.", place=where)

@@ -10,6 +10,9 @@ from nbkit.analysis.weights.budget import read_sizes
     [
         "source,tokens\nweb,1.4T\ncode,300B\n",
         "web,1.4T\ncode,300B\n",
+        "Sizes;2025\nsource;tokens\nweb;1.4T\ncode;300B\n",
+        "Corpus,May\nAuthor,a script\nsource,tokens (B)\nweb,1400\ncode,300\n",
+        "tokens,source\n1.4T,web\n300B,code\n",
         "Sizes\n TOKENS ;Size (GB); Dataset \n1,4T;5000;web\n300B;900;code\n",
         "notes,Source,Tokens (billions)\nold,web,1400\nnew,code,300\n",
         "source,tokens (T)\nweb,1.4\ncode,0.3\nTotal,1.7\n",
