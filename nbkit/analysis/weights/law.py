@@ -65,7 +65,8 @@ def fit_law(
     as a loss, `bpb` or `ppl`, or all the results in a second table. A training loss is left out.
 
     `maximise` chooses the targets for which higher is better, and in a single table makes them targets. It
-    is needed if one is named as a score, or lies within 0 to 1 and is not named as a loss. [] means none.
+    is needed if one is named as a score, or is not named as a loss and could be a share, a percentage or a
+    log-probability. [] means none.
 
     `where` chooses rows, as {column: value}. A value may be a pattern, or a list of values. It is needed if
     a column such as `model`, `params` or `step` says that the runs are of several sizes.
@@ -145,6 +146,17 @@ class MixingLaw(Predictor):
         margins = self.model.margins(rows, chance)
         return estimate - margins, estimate + margins
 
+    def gain(self, weights: Mapping[str, float], targets: Targets = None) -> tuple[float, float]:
+        """(gain, margin): how much better a run of `weights` should do than one of the runs' mean mixture.
+
+        It is in the mean of `targets`, which are as in `best`. The margin is half its 90% interval, with the
+        noise of both runs, so a smaller gain could go either way.
+
+            gain, margin = law.gain(law.best())
+        """
+        change = self.model.change(self._rows(weights).to_numpy(), self.model.prior, self.importance(targets))
+        return -float(change.estimate[0, -1]), float(change.margin[0, -1])
+
     def calibrate(
         self, weights: Runs, losses: TableLike | None = None, *, where: Where = None
     ) -> "MixingLaw":
@@ -174,10 +186,8 @@ class MixingLaw(Predictor):
         run_losses = run_losses.iloc[:, [columns[target] for target in kept]].set_axis(names, axis=1)
         small, x, y = self.model, run_weights.to_numpy(), run_losses.to_numpy(float)
         fit = partial(calibrated, small.posterior.of(kept), small.seen)
-        law = copy.copy(self)
-        law._adopt(
-            run_weights, run_losses, LawModel(fit, x, y, small.signs[kept], np.vstack([small.seen, x]))
-        )
+        law, seen = copy.copy(self), np.vstack([small.seen, x])
+        law._adopt(run_weights, run_losses, LawModel(fit, x, y, small.signs[kept], seen))
         return law
 
     def suggest(
@@ -202,17 +212,14 @@ class MixingLaw(Predictor):
         """
         count, importance = check_int("n", n), self.importance(targets)
         if count > _MOST_SUGGESTIONS:
-            raise ValueError(
-                f"n must be {_MOST_SUGGESTIONS} or fewer, not {count}. Run those, and fit again."
-            )
+            raise ValueError(f"n must be {_MOST_SUGGESTIONS} or fewer, not {count}. Run those, then refit.")
         caps, fixed = self._caps(sizes, tokens, max_epochs), self._fixed(locked)
         best = self._optimum(importance, caps, fixed, prior, pull).weights
         if prior is not None:
             left_out = ~(self._fixed(prior) > 0) & np.isnan(fixed)
             fixed[left_out] = 0
-        return pd.DataFrame(
-            _next_runs(self.model, importance, best, caps, fixed, count), columns=self.sources
-        )
+        runs = _next_runs(self.model, importance, best, caps, fixed, count)
+        return pd.DataFrame(runs, columns=self.sources)
 
     def _adopt(self, weights: pd.DataFrame, losses: pd.DataFrame, model: "LawModel") -> None:
         super().__init__(list(weights.columns), list(losses.columns), model)
@@ -302,11 +309,8 @@ class LawModel(LossModel):
         for i in np.flatnonzero(outside.any(axis=0)).tolist():
             example = rows[outside[:, i], i][0]
             details.append(f"{sources[i]} at {example:.1%} (runs: {low[i]:.1%} to {high[i]:.1%})")
-        which = (
-            "This mixture lies"
-            if len(rows) == 1
-            else f"Of these mixtures, {outside.any(axis=1).sum()} would lie"
-        )
+        count = outside.any(axis=1).sum()
+        which = "This mixture lies" if len(rows) == 1 else f"Of these mixtures, {count} would lie"
         warn(f"{which} outside the runs that the law saw: {some(details, 3)}. Add runs near there.")
 
     def _overall(self, deviations: np.ndarray, importance: np.ndarray) -> np.ndarray:

@@ -254,7 +254,7 @@ class Predictor:
         """The weights with the lowest estimated loss, as {source: weight}.
 
         A law is cautious: it adds two deviations of its doubt to the estimate, and keeps each weight within
-        the range of its runs. It warns if the answer is not clearly better than `prior`.
+        the range of its runs. Its `gain` says whether the answer is clearly better than their mean.
 
         `targets` are the losses to average: names, patterns such as "eval/*", or {name: importance}. The
         default is all. One that the law was told to maximise is raised. Targets in unlike units count by
@@ -275,18 +275,13 @@ class Predictor:
         caps, fixed = self._caps(sizes, tokens, max_epochs), self._fixed(locked)
         found = self._optimum(self.importance(targets), caps, fixed, prior, pull)
         self.model.check_range(found.weights[None], self.sources)
-        if self.model.has_intervals and not found.clearly_better and np.isnan(fixed).sum() > 1:
-            warn(f"{found.verdict()} Part of that is the noise of a run. `suggest` helps with the rest.")
         return dict(zip(self.sources, found.weights.tolist(), strict=True))
 
     def importance(self, targets: Targets) -> np.ndarray:
         """How much each target counts, for `targets` as in `best`. It is negative for one to be raised."""
-        wanted = self.targets if targets is None else targets
-        rates = (
-            wanted
-            if isinstance(wanted, Mapping)
-            else dict.fromkeys(matching(wanted, self.targets, "target"), 1)
-        )
+        rates = self.targets if targets is None else targets
+        if not isinstance(rates, Mapping):
+            rates = dict.fromkeys(matching(rates, self.targets, "target"), 1)
         shares = _vector(rates, self.targets, "target", 0)
         if not shares.any():
             raise ValueError(f"targets must name at least one of {some(self.targets)}.")

@@ -26,10 +26,12 @@ Where = Mapping[str, Any] | None
 # What trainers and trackers call their columns. These match `_words`, as in eval_val_loss.
 _LOSS = re.compile(r"(.*_)?([a-z]*loss(es)?|bpb|bpc|nll|ppl|perplexity|cross_entropy|bits_per_byte)\d*(_.*)?")
 _SCORE = re.compile(
-    r"(.*_)?(acc|accuracy|f1|em|exact_match|pass(_at)?_?\d+|[a-z]*bleu|rouge\w*|win_?rate|score|reward)(_.*)?"
+    r"(.*_)?(acc|accuracy|f1|em|exact_match|pass(_at)?_?\d+|[a-z]*bleu|rouge\w*|win_?rate|score|reward"
+    r"|auc|top_?\d|recall|elo)(_.*)?"
 )
 _SCALE = re.compile(
-    r"model(_(name|size|type|id|scale))?|size|scale|arch(itecture)?|(\w+_)?param(eter)?s?(_(count|[mb]))?"
+    r"(base_)?model(_(name(_or_path)?|size(_[mb])?|type|id|scale|dim))?|size|scale|arch(itecture)?"
+    r"|(\w+_)?param(eter)?s?(_(count|[mb]))?"
     r"|(n_|num_)?(hidden_)?layers?|depth|width|d_model|n_embd|hidden_(size|dim)|(token_)?budget|compute"
     r"|((n|num|total|train|training|trained|seen|max|global)_)*(tokens|steps?|iters|flops)(_(seen|[mb]))?"
 )
@@ -38,11 +40,13 @@ _SETTING = re.compile(
     r"(_(s|sec|min|h))?|learning_?rate|weight_?decay|(\w+_)?batch_?size|wall_?(time|clock)\w*|elapsed\w*"
     r"|throughput|tokens_s|mfu|grad_norm|dropout|(n_|num_)?gpus|seq_len(gth)?|vocab_size"
 )
+_TIMING = re.compile(r".*_(runtime|per_second|preparation_time)")  # the Trainer logs these beside its losses
 _ROW_NUMBERS = ("", "no", "index", "idx", "number")
 _RUN_ID = re.compile(r"run|(run_?)?id")
 _RUN_NAME = re.compile(r"((run|trial|experiment|mix|mixture|job)_?)?(index|idx|id|name|number)?|no")
 
 _ROUNDING = 0.02  # how far from their whole a typical run's weights may sum
+_HIGHEST_LOSS = 14  # in nats: a blind guess among a million tokens. Above it lie percentages
 _SAME_SCALE = 1.05  # a ratio: runs stop a few steps apart
 
 
@@ -70,7 +74,8 @@ def read_runs(
     runs, mixes, results = _chosen_runs(list(map(_read, given, ("weights", "losses"))), where)
     if targets is None:
         targets = _present(known_targets, results) or None
-    chosen = [] if targets is None else _choose(results, targets, "targets")
+    timings = [name for name in results.cells if _TIMING.fullmatch(_words(name))]
+    chosen = [] if targets is None else _choose(results, targets, "targets", avoiding=timings)
     taken = chosen if mixes is results else []
     if sources is None:
         source_names = _find_sources(mixes, taken, known_sources)
@@ -127,7 +132,8 @@ def normalised(weights: pd.DataFrame) -> pd.DataFrame:
 def check_directions(losses: pd.DataFrame) -> None:
     """Refuse targets for which higher may be better. It is for callers who were not told."""
     others = [name for name in losses if not _is_loss(name)]
-    scores = [name for name in others if _SCORE.fullmatch(_words(name)) or losses[name].between(0, 1).all()]
+    is_share = (losses <= 1).all() | ((losses <= 100).all() & (losses.median() > _HIGHEST_LOSS))
+    scores = [name for name in others if _SCORE.fullmatch(_words(name)) or is_share[name]]
     if scores:
         raise DataError(
             f"{some(scores, 10)} may be better higher. Name the targets that are with `maximise`, "
@@ -242,7 +248,8 @@ def _check_one_scale(table: Table, used: Sequence[str], where: Mapping[str, Any]
         texts = pd.Series([text for text in table.texts(name) if text], dtype=object)
         sizes = table.numeric.get(name)
         # Each run's model may have a name or a number of its own.
-        is_name = texts.is_unique and (sizes is None or name in _naming_columns(table))
+        is_numbered = _last_words(name) in ("model", "model_id") and texts.str.isdigit().all()
+        is_name = texts.is_unique and (sizes is None or is_numbered)
         differ = texts.nunique() > 1 if sizes is None else sizes.max() > _SAME_SCALE * sizes.min()
         if differ and not is_name and fold(name) not in settled:
             raise DataError(
@@ -332,6 +339,7 @@ def _find_targets(table: Table, maximise: list[str], sources: list[str], has_wei
     raised = _choose(table, maximise, "maximise", sources if has_weights else ()) if maximise else []
     if has_weights:  # an export has settings such as `loss_scale`
         found = [name for name in others if _is_loss(name) and table.numeric[name].nunique() > 1]
+        found = found or [name for name in table.cells if _is_loss(name) and not any(table.texts(name))]
     else:  # a loss may bear the name of its source, such as `proof_steps`
         found = [name for name in others if name in sources or not _is_setting(name)]
         found += _present(sources, table)

@@ -1,7 +1,7 @@
 """Tiny transformers trained on sampled mixtures: the runs that a mixing law is fitted to."""
 
-import statistics
 from collections.abc import Iterable, Mapping
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -148,10 +148,7 @@ class _Trial:
 
     @torch.no_grad()
     def evaluate(self, held_out: Mapping[str, list[TokenBatch]]) -> dict[str, float]:
-        losses = {}
-        for name, batches in held_out.items():
-            losses[name] = statistics.fmean(self.loss(batch).item() for batch in batches)
-        return losses
+        return {name: fmean(self.loss(batch).item() for batch in held_out[name]) for name in held_out}
 
 
 def _token_classes(corpus: Corpus, names: list[str]) -> torch.Tensor:

@@ -71,19 +71,22 @@ def test_from_few_noisy_runs_best_is_safe_and_mostly_gains():
     assert np.median(gains) > 0.02
 
 
-def test_best_says_when_nothing_is_clearly_better():
+def test_gain_says_whether_the_best_is_clearly_better():
     law = law_of(mixtures(40))
-    law.best("math")  # a large gain, so no warning, which would be an error here
-    with pytest.warns(DataWarning, match=r"No mixture is clearly better.*gains .* ± "):
-        law.best(prior=dict.fromkeys(SOURCES, 1))  # uniform is all but the optimum
+    best = law.best("math")
+    gain, margin = law.gain(best, "math")
+    before, after = truth(pd.DataFrame([law.weights.mean().to_dict(), best]))["math"]
+    assert margin < gain == pytest.approx(before - after, abs=margin)
+    gain, margin = law.gain(law.best())
+    assert gain < margin  # the runs' mean is all but the optimum
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_best_claims_no_gain_from_runs_that_are_only_noise(seed):
     with warnings.catch_warnings(action="ignore"):
         law = fit_law(mixtures(15, seed), noisy(0 * mixtures(15) + 3, seed=seed))
-    with pytest.warns(DataWarning, match="No mixture is clearly better"):
-        law.best()
+    gain, margin = law.gain(law.best())
+    assert gain < margin
 
 
 @ignore_advice

@@ -27,6 +27,7 @@ def read(weights, losses, **choices):
     [
         ("model", "small", "large", "Large"),
         ("model_name", "olmo-30M", "olmo-1B", "*-1b"),
+        ("model_name_or_path", "gpt2", "gpt2-xl", "gpt2-xl"),
         ("Model size", "124M", "160M", 1.6e8),
         ("n_params", 1e6, 6.02e7, "60M"),
         ("config.model.n_layer", 2, 8, 8),
@@ -101,3 +102,8 @@ def test_a_wrong_where_says_what_is_there(where, message):
     weights, losses = runs()
     with pytest.raises(ValueError, match=message):
         read(weights.assign(model="a"), losses, where=where)
+
+
+def test_a_number_for_each_runs_model_is_no_size():
+    weights, losses = runs()
+    assert len(read(weights.assign(model=range(1, RUNS + 1)), losses)[0]) == RUNS

@@ -171,3 +171,20 @@ def test_a_law_finds_its_own_columns_among_the_larger_runs(export):
         law.calibrate(
             larger.assign(**(WEIGHTS.mul(WEIGHTS["weights.web"], axis=0)), books=1 - WEIGHTS["weights.web"])
         )
+
+
+@pytest.mark.parametrize("scale", [1, 100, -1], ids=["share", "percentage", "log-probability"])
+def test_a_benchmarks_result_needs_a_direction(scale):
+    with pytest.raises(DataError, match="hellaswag may be better higher"):
+        fit_law(WEIGHTS, scale * ACCURACY.set_axis(["hellaswag"], axis=1))
+
+
+def test_a_pattern_leaves_out_the_trainers_timings():
+    timings = {"eval/runtime": np.arange(20, 32), "eval/samples_per_second": np.arange(90, 102)}
+    with pytest.warns(DataWarning, match="Left out 2 columns: eval/runtime"):
+        assert fit_law(WEIGHTS.join(LOSSES).assign(**timings), targets="eval/*").targets == list(LOSSES)
+
+
+def test_an_empty_column_of_losses_is_named_as_empty():
+    with pytest.raises(DataError, match="No run has a value for val_loss"):
+        fit_law(WEIGHTS.assign(val_loss=np.nan))
