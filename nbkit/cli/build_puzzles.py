@@ -8,9 +8,7 @@ from nbkit.puzzles.grids import SIDE
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "paths", nargs="*", metavar="PATH", help="ARC JSON to train on: a task, a folder or a challenges file"
-    )
+    add("paths", nargs="*", metavar="PATH", help="ARC JSON to train on: a file, a folder or a glob")
     add("--out", required=True, metavar="DIR", help="the folder to write; an earlier build there is replaced")
     add(
         "--held-out",

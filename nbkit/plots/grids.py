@@ -184,10 +184,8 @@ def svg(tile: Tile, style: Style) -> str:
     starts = np.diff(fills, axis=1, prepend=-1) != 0
     lengths = np.diff(np.flatnonzero(starts), append=starts.size).tolist()
     runs: dict[int, list[str]] = {}
-    for (y, x), fill, length in zip(
-        np.argwhere(starts).tolist(), fills[starts].tolist(), lengths, strict=True
-    ):
-        runs.setdefault(fill, []).append(f"M{x} {y}h{length}v1h-{length}z")
+    for (y, x), length in zip(np.argwhere(starts).tolist(), lengths, strict=True):
+        runs.setdefault(fills.item(y, x), []).append(f"M{x} {y}h{length}v1h-{length}z")
     parts = [f'<path fill="{style.palette[fill]}" d="{"".join(path)}"/>' for fill, path in runs.items()]
     for colour, width, segments, fine in lines(tile, style):
         path = "".join("M{} {}L{} {}".format(*segment) for segment in segments)
@@ -264,9 +262,8 @@ def _draw_tile(axes: Axes, tile: Tile, style: Style, cell: int, left: int, top: 
     for colour, thickness, segments, fine in lines(tile, style):
         if cell >= RULED_CELL or not fine:
             ends = list(np.reshape(segments, (-1, 2, 2)) * cell + (left, top))
-            axes.add_collection(
-                LineCollection(ends, colors=colour, lw=thickness * _POINT, capstyle="projecting")
-            )
+            ruled = LineCollection(ends, colors=colour, lw=thickness * _POINT, capstyle="projecting")
+            axes.add_collection(ruled)
     for x, y, text, ink in letters(tile, style):
         size = 0.72 * cell * _POINT
         axes.text(left + x * cell, top + y * cell, text, color=ink or "black", fontsize=size, ha="center")

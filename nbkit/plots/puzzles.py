@@ -178,11 +178,8 @@ def plot_dataset(pairs: pd.DataFrame, tasks: pd.DataFrame, style: Style) -> Figu
     add_marks(axes["c"], range(len(shares)), shares, tips, shape="column")
     axes["c"].yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes["c"].margins(y=0.1)
-    label(
-        axes["c"],
-        f"Cells by {'colour' if arc else 'token'}, in {counted(len(pairs), 'pair')}",
-        y="share of cells",
-    )
+    title = f"Cells by {'colour' if arc else 'token'}, in {counted(len(pairs), 'pair')}"
+    label(axes["c"], title, y="share of cells")
     if not arc:
         return figure
     longest = tasks.side.max()

@@ -35,11 +35,9 @@ def array_folder(path: StrPath | Mapping[str, Any]) -> Path | None:
         return None
     if splits_of(folder):
         return folder
-    inputs = next(
-        (file for depth in ("", "*/", "*/*/") for file in folder.glob(f"{depth}*__inputs.npy")), None
-    )
+    inputs = [file for depth in ("", "*/", "*/*/") for file in folder.glob(f"{depth}*__inputs.npy")]
     if inputs and not halves(folder):  # ARC's own folder may have a build beside its JSON
-        whole = inputs.resolve().parents[1]
+        whole = inputs[0].resolve().parents[1]
         raise DataError(
             f"arrays are a folder of splits, each with a dataset.json. Give {whole}.", place=folder
         )

@@ -81,9 +81,8 @@ class PuzzleSet:
             return list(square(np.stack(arrays.read(ranges(first, count)), axis=1))) if count[0] else []
 
         one = np.array([puzzle])
-        return [pair for place in self.demos(one) for pair in read(*place)], read(
-            self.arrays, *self.tests(one)
-        )
+        demos = [pair for place in self.demos(one) for pair in read(*place)]
+        return demos, read(self.arrays, *self.tests(one))
 
     def task(self, group: int) -> tuple[str, Task]:
         """A group's name, and its first puzzle as the task was written."""
@@ -116,10 +115,8 @@ class ArrayFolder:
 
     def arrays_of(self, split: str) -> list[MappedArrays]:
         if split not in self._arrays:
-            metadata = self.metadata(split)
-            self._arrays[split] = [
-                MappedArrays(self.folder / split, name, metadata) for name in metadata["sets"]
-            ]
+            folder, metadata = self.folder / split, self.metadata(split)
+            self._arrays[split] = [MappedArrays(folder, name, metadata) for name in metadata["sets"]]
         return self._arrays[split]
 
     @property
@@ -220,7 +217,9 @@ class JsonTasks:
             raise DataError("this holds arrays, which are split already. Give ARC JSON.", place=path)
         named = [as_tasks(path, side) for path in held_out]
         divided = [divide(path, side) for path in paths]
-        self.held_out = merge(item for part in named + [held for _, held in divided] for item in part.items())
+        # A bare list of pairs in val/ is all answers, and has no test that its pairs would be demos for.
+        found = [(name, task) for _, held in divided for name, task in held.items() if task.test]
+        self.held_out = merge([item for part in named for item in part.items()] + found)
         training = [item for part, _ in divided for item in part.items() if not self._absorb(*item)]
         if copies := sum(len(part) for part, _ in divided) - len(training):
             tasks_are = counted(copies, "training task is", "training tasks are")
@@ -375,9 +374,7 @@ class Split:
                     place=each.where,
                 )
         unknown = ids[found.index(None)]
-        raise DataError(
-            f"No puzzle here has the id {unknown}. Use the data and the `augment` that it came from."
-        )
+        raise DataError(f"No puzzle here has the id {unknown}. Use the data and the `augment` it came from.")
 
     def _held_out_tests(self) -> HeldOutTests:
         searched = () if self.drop_leaks is False else self.collections

@@ -82,15 +82,16 @@ def divide(given: PathOrTasks, max_size: int, skipped: list[DataError] | None = 
     if not isinstance(given, Mapping):
         files, held_files = _files(given, whole=False)
         if held_files and not halves(given):
-            warn(f"Held out, as named for evaluation: {some(held_files)}. To train on one, give its path.")
+            warn(
+                f"Held out, as named for evaluation: {some(held_files)}. Training sees only the demos that "
+                "go with their tests. To train on all of a file, give its path."
+            )
         found = _read(files, held_files, max_size, skipped)
     elif _is_pairs(fields_of(given).get("train")):
         raise DataError('This is one task, with no id. Give {"its id": task}.')
     else:
         held = given.held_out if isinstance(given, LoadedTasks) else ()
-        found = [
-            (str(name), _task(raw, f"task {name}", max_size), name in held) for name, raw in given.items()
-        ]
+        found = [(str(name), _task(given[name], f"task {name}", max_size), name in held) for name in given]
     training = merge((name, task) for name, task, is_held_out in found if not is_held_out)
     return training, merge((name, task) for name, task, is_held_out in found if is_held_out)
 
@@ -180,9 +181,7 @@ def _files(path: StrPath, whole: bool) -> tuple[list[Path], list[Path]]:
     else:
         files = below(path)
     if not files:
-        raise DataError(
-            "there are no .json files here. Check the path: give ARC tasks or arrays.", place=path
-        )
+        raise DataError("there are no .json files here. Give the path of ARC tasks or arrays.", place=path)
     return files, below(*evaluation) if both else held_out_among(files)
 
 

@@ -81,12 +81,8 @@ class PuzzleInspector(PuzzlePanel):
         if self._options is None:
             return self._dataset
         sampler = self._catalog.sampler
-        shown: dict[str, Any] = {
-            "split": sampler.split.name,
-            "epochs_per_iter": sampler.repeats,
-            "pairs": sampler.pairs,
-        }
-        shown["output_mode"] = "sequence" if self.sequence.value else "v3"
+        shown: dict[str, Any] = {"split": sampler.split.name, "epochs_per_iter": sampler.repeats}
+        shown |= {"pairs": sampler.pairs, "output_mode": "sequence" if self.sequence.value else "v3"}
         return PuzzleDataset(self._dataset.dataset_paths, **self._options | shown)
 
     def figure(self) -> Figure:
@@ -257,9 +253,8 @@ class PuzzleInspector(PuzzlePanel):
     def _draw_task(self) -> None:
         tasks = self._browser.on_page
         pairs = [plots.grids(self._catalog.first_pair(task), self._kind) for task in tasks.index]
-        self._gallery.show(
-            Sheet(list(map(plots.card, tasks["name"], pairs))), self._style, first=self._browser.first
-        )
+        cards = list(map(plots.card, tasks["name"], pairs))
+        self._gallery.show(Sheet(cards), self._style, first=self._browser.first)
         roles = self._catalog.puzzle(*self._selection[:2]).note if self._selection else ""
         self._heading.value = f'{escape(self._describe())}<div class="nbkit-muted">{escape(roles)}</div>'
         sheet = self._sheet()
@@ -299,9 +294,7 @@ class _AuditTab(w.VBox):
         self._dataset, self._against = dataset, listed(against)
         for path in self._against:
             if not isinstance(path, Mapping) and not _holds_puzzles(path):
-                raise DataError(
-                    "there are no puzzles here. Give ARC JSON or arrays as `against`.", place=path
-                )
+                raise DataError("there are no puzzles here. `against` takes ARC JSON or arrays.", place=path)
         self.browser = Browser("match", "matches", per_page=4, search=["text"], kind="kind", select=False)
         self.summary, self.view, self._about = w.HTML(), SheetView(self.browser), w.HTML()
         super().__init__([self.summary, self.browser, self.view, self._about])
@@ -326,9 +319,8 @@ class _AuditTab(w.VBox):
         if shared:
             counts = Counter(each.kind for each in shared)
             plurals = {LEAK: "leaks", BETWEEN: "matches between sets", REPEAT: "repeats inside a set"}
-            return ", ".join(
-                counted(count, kind, plurals[kind]) for kind, count in counts.items()
-            ) + ".", "warning"
+            text = ", ".join(counted(count, kind, plurals[kind]) for kind, count in counts.items())
+            return f"{text}.", "warning"
         if not sets:
             return "There are no ARC tasks here to compare.", "info"
         text = f"No task or pair is shared or repeated in {counted(len(sets), 'set')}"

@@ -210,6 +210,13 @@ def test_files_named_for_evaluation_are_held_out_unless_named_directly(tmp_path,
     assert targets(*both)["held"] == HELD["test"][0]["output"]
 
 
+def test_a_bare_list_of_pairs_in_val_is_never_trained_on(tmp_path):
+    write_json(tmp_path / "train/clean.json", CLEAN["train"])
+    write_json(tmp_path / "val/held.json", HELD["train"])
+    with pytest.warns(DataWarning, match="Held out, as named for evaluation"):
+        assert list(targets(tmp_path)) == ["clean"]
+
+
 def test_re_arcs_metadata_is_no_task(tmp_path):
     write_json(tmp_path / "tasks/clean.json", CLEAN["train"])
     metadata = write_json(tmp_path / "metadata.json", {"clean": {"runtime": 1.5, "difficulties": [0.1, 0.4]}})

@@ -177,9 +177,8 @@ def as_submission(attempts: Attempts) -> dict[str, list[dict[str, list[list[int]
     for (name, _), grids in attempts.items():
         made = [grid.tolist() for grid in grids if grid is not None] or [[[0]]]
         submission.setdefault(name, []).append(dict(zip(ATTEMPTS, (made[0], made[-1]), strict=True)))
-    if blank := [
-        f"{name} test {at}" for (name, at), grids in attempts.items() if all(g is None for g in grids)
-    ]:
+    blank = [f"{name} test {at}" for (name, at), grids in attempts.items() if all(g is None for g in grids)]
+    if blank:
         warn(f"{counted(len(blank), 'test')} with no prediction will get one black cell: {some(blank)}.")
     return submission
 
