@@ -73,7 +73,7 @@ def decoded(value: Any) -> Any:
 def turns_in(value: Any) -> list[dict[str, Any]] | None:
     """The turns of a chat that is stored as a list, as JSON text or as a list of JSON texts."""
     if isinstance(value, list) and all(isinstance(item, dict) for item in value):
-        return value if any(map(_is_turn, value)) else None
+        return value if any(_is_turn(item) or "content" in item for item in value) else None
     items = decoded(value)
     if isinstance(items, str) and _WRITTEN_AS_MESSAGES.fullmatch(items):
         raise BadRow("its messages are text that is not JSON, such as Python's repr. Write them as JSON.")

@@ -245,7 +245,7 @@ def _answered(prompt: str | Chat, record: Record, key: str, unit: str, used: lis
         raise NeedsField(
             f"the answer {key!r} holds {answer!r:.60}, which is not one text. Say what to read: "
             f"field={[used[0][0], key]!r} joins all of it, a path takes a part of it, and "
-            f"field={used[0][0]!r} leaves it out."
+            f"field={used[0][0]!r} leaves the answer out."
         )
     elif isinstance(prompt, str):
         if fold(key) not in _CONTINUATIONS and not prompt.endswith("\n"):
