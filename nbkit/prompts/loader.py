@@ -9,10 +9,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypedDict
+from typing import Any, ClassVar, NamedTuple, Self, TypedDict
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from nbkit.core.errors import DataError, check_int, near_match, some, warn
@@ -145,44 +146,48 @@ class PromptStream(Stream):
         truncated = np.array(["truncated" in prompt.notes for prompt in prompts])
         by_prompt = lengths.cumsum() - lengths, lengths, indices, truncated
         tokens = np.concatenate([prompt.ids for prompt in prompts]).view(np.int32)
-        longest = int(lengths.max())
-        widen = partial(
-            _widen,
+        padding = _Padding(
             records=[prompt.record for prompt in prompts for _ in range(self.group_size)],
-            longest=longest,
-            width=self.settings["pad_to"] or longest,
+            width=self.settings["pad_to"] or int(lengths.max()),
             pad_id=self.dataset.pad_token_id,
             on_left=self.dataset._padding_side == "left",
         )
-        return Compact((tokens, *(array.repeat(self.group_size) for array in by_prompt)), None, widen)
+        arrays = tokens, *(array.repeat(self.group_size) for array in by_prompt)
+        return Compact(arrays, padding.on_cpu, padding.on_device)
 
 
-def _widen(
-    tokens: torch.Tensor,
-    starts: torch.Tensor,
-    lengths: torch.Tensor,
-    index: torch.Tensor,
-    truncated: torch.Tensor,
-    *,
-    records: list[Record],
-    longest: int,
-    width: int,
-    pad_id: int,
-    on_left: bool,
-) -> PromptBatch:
+class _Padding(NamedTuple):
     """Row i is tokens[starts[i]:][:lengths[i]]. Masks come from lengths, as a pad may also end a turn."""
-    within = torch.arange(longest, device=tokens.device) - (longest - lengths[:, None] if on_left else 0)
-    mask = (within >= 0) & (within < lengths[:, None])
-    # A gather, because assigning through a mask would wait for the device to count it.
-    ids = torch.where(mask, tokens.long().take((starts[:, None] + within) * mask), pad_id)
-    pad = partial(torch.nn.functional.pad, pad=(width - longest, 0) if on_left else (0, width - longest))
-    return PromptBatch(
-        input_ids=pad(ids, value=pad_id),
-        attention_mask=pad(mask.long()),
-        index=index,
-        truncated=truncated,
-        records=records,
-    )
+
+    records: list[Record]
+    width: int
+    pad_id: int
+    on_left: bool
+
+    def on_device(self, tokens: Tensor, starts: Tensor, lengths: Tensor, *columns: Tensor) -> PromptBatch:
+        firsts = self.width - lengths[:, None] if self.on_left else 0
+        within = torch.arange(self.width, device=tokens.device) - firsts
+        mask = (within >= 0) & (within < lengths[:, None])
+        # A gather, because assigning through a mask would wait for the device to count it.
+        ids = torch.where(mask, tokens.long().take((starts[:, None] + within) * mask), self.pad_id)
+        return self._batch(ids, mask.long(), *columns)
+
+    def on_cpu(
+        self, tokens: np.ndarray, starts: np.ndarray, lengths: np.ndarray, *columns: Any
+    ) -> PromptBatch:
+        """The same in NumPy, which need not visit the padding more than once."""
+        ids, mask = np.empty((2, len(lengths), self.width), np.int64)
+        ids.fill(self.pad_id)
+        mask.fill(0)
+        firsts = np.arange(len(lengths)) * self.width + (self.width - lengths if self.on_left else 0)
+        places = ranges(firsts, lengths)
+        ids.ravel()[places], mask.ravel()[places] = tokens[ranges(starts, lengths)], 1
+        return self._batch(*map(torch.from_numpy, (ids, mask, *columns)))
+
+    def _batch(self, ids: Tensor, mask: Tensor, index: Tensor, truncated: Tensor) -> PromptBatch:
+        return PromptBatch(
+            input_ids=ids, attention_mask=mask, index=index, truncated=truncated, records=self.records
+        )
 
 
 class PromptLoader(Loader[PromptStream]):
