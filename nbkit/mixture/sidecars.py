@@ -142,7 +142,8 @@ def write_index(path: Path, lengths: np.ndarray, dtype: np.dtype, firsts: np.nda
     code = _MEGATRON_CODES[dtype.itemsize]
     with writing(path) as file:
         file.write(_MEGATRON_HEADER.pack(_MEGATRON_MAGIC, 1, code, len(lengths), len(firsts)))
-        file.writelines([lengths.astype("<i4").data, offsets.astype("<i8").data, firsts.astype("<i8").data])
+        for table, kind in ((lengths, "<i4"), (offsets, "<i8"), (firsts, "<i8")):
+            file.write(np.ascontiguousarray(table, kind).data)
 
 
 def olmo_index(file: BinaryIO, tokens: int, most: int | None = None) -> Index:
@@ -183,7 +184,7 @@ def write_origins(
     records["start"], records["row"] = lengths.cumsum(dtype=np.int64) - lengths, rows
     header = {"format": ORIGINS_FORMAT, "tokens": int(lengths.sum()), "files": [files[n] for n in used]}
     with writing(origins_path(shard_path)) as file:
-        file.writelines([json.dumps(header).encode(), b"\n", records.tobytes()])
+        file.writelines([json.dumps(header).encode(), b"\n", records.view(np.uint8).data])
 
 
 def read_origins(shard_path: str, tokens: int) -> tuple[list[str], np.ndarray] | None:
@@ -192,12 +193,12 @@ def read_origins(shard_path: str, tokens: int) -> tuple[list[str], np.ndarray] |
     if not os.path.exists(path):
         return None
     with reading(path) as file:
-        line, content = file.readline(), file.read()
+        line = file.readline()
     try:
         header = json.loads(line)
         if header["format"] != ORIGINS_FORMAT:
             raise DataError(f"format {header['format']!r} is not format {ORIGINS_FORMAT}. Upgrade nbkit.")
-        files, records = list(map(str, header["files"])), np.frombuffer(content, _ORIGIN)
+        files, records = list(map(str, header["files"])), np.memmap(path, _ORIGIN, "r", len(line))
         known = (records["file"] >= 0) & (records["file"] < len(files))
         if header["tokens"] != tokens or records["start"][0] != 0 or not known.all():
             raise ValueError

@@ -242,14 +242,14 @@ class _Cuts:
         _, firsts = np.unique(spans[:, 0], return_index=True)
         # Stretch n lies between bounds n and n + 1. The even ones stay, and the odd ones go.
         self._bounds = np.concatenate([[0], spans[firsts].ravel(), [tokens]])
-        self._stays = np.arange(len(self._bounds)) % 2 == 0
-        self._kept_before = np.append(0, (np.diff(self._bounds) * self._stays[:-1]).cumsum())
+        kept = np.diff(self._bounds)
+        kept[1::2] = 0
+        self._kept_before = np.append(0, kept.cumsum())
         self.left = int(self._kept_before[-1])
 
     def moved(self, places: np.ndarray) -> np.ndarray:
-        """How many tokens are kept before each place."""
-        stretches = self._bounds.searchsorted(places, side="right") - 1
-        return self._kept_before[stretches] + (places - self._bounds[stretches]) * self._stays[stretches]
+        """How many tokens are kept before each place. That rises by 1 or 0 a token, so floats are exact."""
+        return np.interp(places, self._bounds, self._kept_before).astype(np.int64)
 
     def kept(self, start: int, stop: int) -> list[list[int]]:
         """The stretches from `start` to `stop` that stay, counted from `start`."""
@@ -287,8 +287,8 @@ def _write_without(shard: Shard, cuts: _Cuts, target: Path, progress: Progress) 
     if origins := read_origins(shard.path, shard.tokens):
         files, records = origins
         lengths = np.diff(cuts.moved(records["start"]), append=cuts.left)
-        kept = records[lengths > 0]
-        write_origins(target, files, kept["file"], kept["row"], lengths[lengths > 0])
+        stays = lengths > 0
+        write_origins(target, files, records["file"][stays], records["row"][stays], lengths[stays])
 
 
 def _write_header(shard: Shard, tokens: int, file: BinaryIO) -> None:
@@ -315,17 +315,17 @@ def _write_index(shard: Shard, cuts: _Cuts, target: Path) -> None:
     """Its entries are moved up, and those that have no tokens left go."""
     index = load_index(shard)
     index.between(0, shard.tokens)  # refuses one that is damaged
-    places = cuts.moved(index.offsets // index.unit)
     if index.firsts is not None:
-        lengths = np.diff(places, append=cuts.left)
-        kept_before = np.append(0, (lengths > 0).cumsum())
-        firsts = _distinct(kept_before[np.concatenate([[0], index.firsts, [len(lengths)]])])
-        write_index(target, lengths[lengths > 0], shard.dtype, firsts)
+        lengths = np.diff(cuts.moved(index.offsets / index.unit), append=cuts.left).astype(np.int32)
+        opens = np.zeros(np.count_nonzero(lengths) + 1, bool)  # a document, for each sequence that stays
+        opens[[0, -1]] = opens[np.append(0, (lengths > 0).cumsum())[index.firsts]] = True
+        write_index(target, lengths[lengths > 0], shard.dtype, np.flatnonzero(opens))
     elif shard.format == "datatrove":
+        ends = cuts.moved(index.offsets)
         with writing(target) as file:
-            file.write(_distinct(places[places > 0]).astype("<u8").data)
+            file.write(ends[np.diff(ends, prepend=0) > 0].astype("<u8").data)
     else:  # OLMo's rows go on with the document's id and origin, which are kept
-        moved = dict(zip(index.offsets.tolist(), places.tolist(), strict=True))
+        moved = dict(zip(index.offsets.tolist(), cuts.moved(index.offsets).tolist(), strict=True))
         text: dict[str, Any] = {"errors": "surrogateescape", "newline": ""}
         with (
             gzip.open(index.path, "rt", encoding="utf-8-sig", **text) as old,
@@ -336,14 +336,11 @@ def _write_index(shard: Shard, cuts: _Cuts, target: Path) -> None:
             csv.writer(new).writerows(row for row in rows if row[0] != row[1])
 
 
-def _distinct(ascending: np.ndarray) -> np.ndarray:
-    return ascending[np.diff(ascending, prepend=-1) > 0]  # np.unique would hash them, which is slow
-
-
 def _list_removed(places: pd.DataFrame, source: Source, shard: Shard, spans: np.ndarray) -> dict[str, Any]:
     """Columns with a row a document, and all the reasons that were given for it."""
     starts, firsts, numbers = np.unique(spans[:, 0], return_index=True, return_inverse=True)
-    removed: dict[str, Any] = {"kind": "chosen", "source": source.name, "file": shard.path, "detail": ""}
+    same = {"kind": "chosen", "source": source.name, "file": shard.path, "detail": ""}
+    removed: dict[str, Any] = {key: np.broadcast_to(np.array(same[key], object), len(starts)) for key in same}
     removed["offset"], removed["tokens"] = starts, spans[firsts, 1] - starts
     removed["origin"], removed["row"] = shard.origins(starts)
     for column in {"kind", "detail"}.intersection(places):
@@ -355,8 +352,7 @@ def _list_removed(places: pd.DataFrame, source: Source, shard: Shard, spans: np.
         removed[column] = reasons
     # As objects, the rows share one copy of each path and reason.
     types = {"offset": "int64", "tokens": "int64", "row": "Int64"}
-    index = range(len(starts))
-    return {name: pd.Series(removed[name], index, types.get(name, object)) for name in _COLUMNS}
+    return {name: pd.Series(removed[name], dtype=types.get(name, object), copy=False) for name in _COLUMNS}
 
 
 def _describe(
