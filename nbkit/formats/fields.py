@@ -81,7 +81,7 @@ def prompt_of(record: Record, field: Field, unit: str, used: list[Location] | No
     """What to ask the model. The arguments are those of `content_of`."""
     used = [] if used is None else used
     content = content_of(record, field, unit, used)
-    if field is not None:
+    if field is not None or len(record) == 1:  # nothing lies beside a lone key
         return content
     key = str(used[0][0])
     if fold(key) in _QUESTIONS:
