@@ -22,6 +22,7 @@ from nbkit.formats.tokenizer import Tokenizer
 from nbkit.mixture.shards import ENDINGS, at_path_or_prefix
 from nbkit.mixture.source import DELIMITERS
 from nbkit.runtime.jobs import Ranks, torchrun
+from nbkit.tokenizing.clean import REMOVED
 
 _JSON_FORMAT = 1
 _MOST_LISTED = 20
@@ -121,8 +122,8 @@ def _classify(path: Path) -> Iterator[tuple[str, Path]]:
     else:
         has_tok = (path / "tok").is_dir()
         for each in sorted(entries, key=Path.as_posix):
-            is_metadata = each.name == "dataset_dict.json" or (has_tok and each.suffix == ".json")
-            if each.is_dir() or (is_named_as_rows(each) and not is_metadata):
+            is_ours = has_tok and (each.suffix == ".json" or each.name == REMOVED)
+            if each.is_dir() or (is_named_as_rows(each) and not is_ours and each.name != "dataset_dict.json"):
                 yield from _classify(each)
 
 

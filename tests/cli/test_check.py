@@ -134,3 +134,10 @@ def test_under_torchrun_there_is_one_report_and_it_is_the_same(tmp_path, capsys)
     said = subprocess.check_output(torchrun + words, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, text=True)
     assert cli.main(words) == 0 and said == capsys.readouterr().out
     assert len(json.loads(said)["places"]) == 80
+
+
+def test_a_clean_copy_passes(tmp_path, capsys):
+    formats.raw(formats.source_folder(tmp_path / "data", "a"), [[101, 102], [103], [101, 102]])
+    out = str(tmp_path / "clean")
+    assert cli.main(["clean", str(tmp_path / "data"), "--out", out, "--eos-id", str(formats.EOS)]) == 0
+    assert cli.main(["check", out]) == 0 and "0 errors, 0 warnings" in capsys.readouterr().out

@@ -20,8 +20,9 @@ from nbkit.analysis.tokens.contamination import (
     opening_of,
     place_of,
 )
-from nbkit.analysis.tokens.faults import LOOP_MARGIN, Documents, Validation, duplicates, find_loops, respelt
+from nbkit.analysis.tokens.faults import LOOP_MARGIN, Documents, duplicates, find_loops, respelt
 from nbkit.analysis.tokens.stats import Chunk, Span, spans
+from nbkit.analysis.tokens.validation import Search, Validation
 from nbkit.core.errors import DataError, Finding, Level, counted
 from nbkit.core.files import held_out_among, is_held_out
 from nbkit.core.progress import Progress
@@ -91,7 +92,7 @@ class _Reading(NamedTuple):
 
     documents: Documents
     faults: list[_Fault]
-    val_runs: np.ndarray
+    val_hits: Any  # None with no val split
     items: dict[str, set[int]]  # those that were found of each benchmark
 
 
@@ -162,9 +163,10 @@ class Checker:
             advance = advance or progress.update
             readings = ranks.share_out(lambda parts: self._read(parts, validation, advance), shards)
         if validation:
-            runs = [each.val_runs for each in readings]
-            for number, offset, detail in validation.leaks([each.documents for each in readings], runs):
+            hits = [each.val_hits for each in readings]
+            for number, offset, detail in validation.leaks([each.documents for each in readings], hits):
                 readings[number].faults.append(_Fault("validation", offset, detail))
+        validation = None  # its memory is free for the duplicates
         table = self._table(readings)
         documents: Counter[str] = Counter()
         read: Counter[str] = Counter()
@@ -179,7 +181,8 @@ class Checker:
         return table
 
     def _read(self, parts: Sequence[Span], validation: Validation | None, advance: Any) -> _Reading:
-        documents, faults, val_runs = Documents(parts[0]), list[_Fault](), [np.empty((2, 0), np.int64)]
+        documents, faults = Documents(parts[0]), list[_Fault]()
+        search = Search(validation, documents) if validation else None
         items: dict[str, set[int]] = {name: set() for name in self._benchmarks}
         margin = max([LOOP_MARGIN, *(each.margin for each in self._benchmarks.values())])
         most_ids, strays, has_eos = self.vocab_size or _MOST_IDS, 0, False
@@ -188,20 +191,21 @@ class Checker:
                 hashes, own = documents.add(chunk), chunk.tokens[chunk.start : chunk.stop]
                 has_eos = has_eos or self.corpus.eos_id in own
                 strays += int(np.count_nonzero((own < 0) | (own >= most_ids)))
-                if validation:
-                    val_runs.append(validation.runs_in(chunk, hashes))
+                known = len(faults)
                 faults += self._loops_in(chunk)
                 for name, benchmark in self._benchmarks.items():
                     for item, share, start, _ in benchmark.find(chunk):
                         items[name].add(item)
                         detail = f"{share:.0%} of item {item} of {name}: {opening_of(benchmark.texts[item])}"
                         faults.append(_Fault("contamination", chunk.first + start, detail, share))
+                if search:
+                    search.add(chunk, hashes, [fault.offset or 0 for fault in faults[known:]])
                 advance(len(own))
             faults += self._shard_faults(parts, strays, has_eos)
         except DataError as error:
             faults.append(_Fault("format", None, error.problem))
         documents.close()
-        return _Reading(documents, faults, np.concatenate(val_runs, axis=1), items)
+        return _Reading(documents, faults, search.close() if search else None, items)
 
     def _loops_in(self, chunk: Chunk) -> Iterator[_Fault]:
         """A loop's place is its first repeat, since the first EOS of a run still belongs to a document."""

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from nbkit.core.files import local_path, without_held_out
 from nbkit.core.progress import Progress
 from nbkit.formats.chat import SYSTEM_ROLES, text_of
 from nbkit.formats.fields import Field, check_field, content_of
-from nbkit.formats.records import Records
+from nbkit.formats.records import Records, is_named_as_rows
 from nbkit.formats.tokenizer import Tokenizer
 from nbkit.mixture.corpus import Corpus
 from nbkit.mixture.shards import ENDINGS, at_path_or_prefix
@@ -30,7 +29,6 @@ NO_TOKENIZER = "no tok/meta.json names the tokenizer, so text cannot be compared
 
 _CONTEXT_TOKENS, _CONTEXT_CHARACTERS = 24, 120  # on each side of a match
 _OPENING = 60  # characters of an item, in a line about it
-_SPELT_AS_A_PATH = re.compile(r"[!-~]*[/\\.*][!-~]+")
 _TYPES = {"item": int, "share": float, "offset": int, "prompt": int, "row": "Int64"}
 
 
@@ -56,7 +54,8 @@ def contamination(
         data: A data folder, whose train split is read, a `Corpus`, or the paths or globs of shards. Or
             prompts: an `RLJSONLDataset`, anything that it takes as `paths`, or a list of texts. Every turn
             of a chat is searched, before any truncation. None is `$NBKIT_DATA`, or else nbkit's samples.
-        benchmark: Prompts, in any of those forms. A row with no usable text is an error.
+        benchmark: Prompts, in any of those forms. A row with no usable text is an error. A list of strings
+            is paths if each has a data file's ending, or a slash and no space.
         field: Where a benchmark's row has its text, as for `RLJSONLDataset`. A chat is its user turns.
         data_field: The same for prompts. None takes a dataset's own, or else `field` if the rows have
             it, or else one of the usual names.
@@ -245,19 +244,22 @@ def _holds_shards(pattern: Path) -> bool:
 
 
 def _as_rows(source: Any) -> Any:
-    """Texts as rows. Strings in a list are texts, unless every one is a file's name, as "a.jsonl" is."""
+    """Texts as rows. Strings in a list are texts, unless all are spelt as paths, like "a.jsonl" or "a/b"."""
     is_one_pass = isinstance(source, Iterator) and not hasattr(source, "state_dict")  # a loader has no end
     if is_one_pass or getattr(source, "ndim", None) == 1:
         source = list(source)
     if not isinstance(source, list | tuple) or not any(isinstance(each, str) for each in source):
         return source
-    if any(isinstance(each, os.PathLike) for each in source) or all(map(_is_path, source)):
+    if any(isinstance(each, os.PathLike) for each in source) or all(_is_path(str(each)) for each in source):
         return source
+    if all(os.path.exists(str(each)) for each in source):
+        raise DataError(f"{source[0]!r} may be a text or a path. Give a path as a Path, or a text as a row.")
     return [{"text": text} for text in source]
 
 
-def _is_path(name: Any) -> bool:
-    return bool(_SPELT_AS_A_PATH.fullmatch(str(name))) or os.path.exists(str(name))
+def _is_path(name: str) -> bool:
+    is_folder = " " not in name and ("/" in name or os.sep in name)
+    return is_folder or is_named_as_rows(Path(name)) or name.endswith((*ENDINGS, ".idx"))
 
 
 def read_items(benchmark: Any, field: Field) -> list[str]:

@@ -1,4 +1,4 @@
-"""How each kind of fault is recognised: loops, duplicates, validation text and another tokenizer's ids."""
+"""How loops, duplicates and another tokenizer's ids are recognised."""
 
 from array import array
 from collections import Counter
@@ -6,24 +6,18 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 from numpy.lib.stride_tricks import sliding_window_view
 
 from nbkit.analysis.tokens.contamination import describe_place
 from nbkit.analysis.tokens.matcher import BASE, INVERSE, Hashes, RunIndex
 from nbkit.analysis.tokens.stats import Chunk, Span
-from nbkit.core.order import ranges
 from nbkit.formats.tokenizer import Tokenizer
-from nbkit.runtime.jobs import Ranks
 
 _LOOP_TOKENS = 256  # indentation and rules in real text stay well under this
 _LOOP_REPEATS = 16
 _LONGEST_PHRASE = _LOOP_TOKENS // 4
 LOOP_MARGIN = _LOOP_REPEATS * _LONGEST_PHRASE  # the tokens that show any loop to be one
 
-_VAL_RUN = 16  # tokens
-_LONG_PASSAGE = 2048  # tokens. Healthy code shares shorter ones, such as docstrings
-_MOST_HOLDERS = 10  # training documents that have a run, before it counts as boilerplate
 _PROBES, _PROBE_TOKENS = 16, 256
 
 
@@ -130,82 +124,6 @@ def duplicates(shards: Sequence[Documents]) -> Iterator[tuple[np.ndarray, np.nda
         for group, number in zip(groups[firsts].tolist(), numbers[firsts].tolist(), strict=True):
             details[group] = f"one of {repeats[group] + 1:,} copies of the text in {documents.name(number)}"
         yield documents.edges[np.delete(numbers, firsts)], details[np.delete(groups, firsts)]
-
-
-class Validation:
-    """The val split, cut into runs of 16 tokens.
-
-    A training document has validation text if it equals a validation document, or if the runs that the two
-    share make up most of the shorter one, or one passage of over 2,048 tokens. A run that over 10 training
-    documents have, such as a line of a licence or a system prompt, does not count.
-    """
-
-    def __init__(self, shards: Sequence[Sequence[Span]], ranks: Ranks) -> None:
-        self._shards, runs, holders = zip(*ranks.share_out(self._cut, shards), strict=True)
-        hashes = [each.hashes for each in self._shards]
-        self._firsts = np.cumsum([0, *map(len, hashes)])  # the number of each shard's first document
-        whole_hashes, self._distinct = np.unique(np.concatenate(hashes), return_index=True)
-        run_hashes, numbers = np.unique(np.concatenate(runs), return_inverse=True)
-        self._whole, self._runs = RunIndex(whole_hashes), RunIndex(run_hashes)
-        holder = np.concatenate([each + first for each, first in zip(holders, self._firsts, strict=False)])
-        self._holders = pd.DataFrame({"run": numbers, "holder": holder}).drop_duplicates()
-        self._seen = np.zeros(len(run_hashes), np.int32)  # by this rank
-
-    @staticmethod
-    def _cut(parts: Sequence[Span]) -> tuple[Documents, np.ndarray, np.ndarray]:
-        """A shard's documents, and each run's hash and document."""
-        documents, runs, offsets = Documents(parts[0]), [], []
-        for chunk in (chunk for span in parts for chunk in span.chunks()):
-            bounds = np.union1d(chunk.edges, [chunk.start, chunk.stop])
-            # A document's first and last tokens are left out: they are EOS, or change with their neighbours.
-            counts = np.maximum(np.diff(bounds) - 2, 0) // _VAL_RUN
-            starts = (bounds[:-1] + 1).repeat(counts) + _VAL_RUN * ranges(np.zeros_like(counts), counts)
-            runs.append(documents.add(chunk).between(starts, starts + _VAL_RUN))
-            offsets.append(chunk.first + starts)
-        documents.close()
-        return documents, np.concatenate(runs), documents.holding(np.concatenate(offsets))
-
-    def runs_in(self, chunk: Chunk, hashes: Hashes) -> np.ndarray:
-        """[2, n]: a run, and where each document first has it. Boilerplate is let go once it is known."""
-        runs, places = self._runs.find(hashes.runs(_VAL_RUN)[chunk.start : chunk.stop])
-        is_rare = self._seen[runs] <= _MOST_HOLDERS
-        runs, places = runs[is_rare], chunk.start + places[is_rare]
-        _, firsts = np.unique(runs * len(hashes.sums) + chunk.edges.searchsorted(places, "right"), True)
-        np.add.at(self._seen, runs[firsts], 1)
-        return np.array([runs[firsts], chunk.first + places[firsts]])
-
-    def leaks(
-        self, shards: Sequence[Documents], runs: Sequence[np.ndarray]
-    ) -> Iterator[tuple[int, int, str]]:
-        """A shard's number, an offset and a line about it, the surest first. `runs` are each shard's."""
-        tables, holders = [], np.zeros_like(self._seen)
-        for found, _ in runs:
-            np.add.at(holders, found, 1)
-        for number, (documents, pairs) in enumerate(zip(shards, runs, strict=True)):
-            for equal, copy in zip(*self._whole.find(documents.hashes), strict=True):
-                if documents.hashes[copy]:
-                    yield number, documents.edges[copy], f"a copy of {self._name(self._distinct[equal])}"
-            found, offsets = pairs[:, holders[pairs[0]] <= _MOST_HOLDERS]
-            held = documents.holding(offsets)
-            starts, stops = documents.edges[held], documents.edges[held + 1]
-            tables.append(np.column_stack([np.full_like(found, number), starts, stops, found, offsets]))
-        hits = pd.DataFrame(np.concatenate(tables), columns=["shard", "start", "stop", "run", "offset"])
-        hits = hits.merge(self._holders).sort_values(["shard", "holder", "offset"])
-        pair = ["shard", "start", "stop", "holder"]
-        stretches = (~hits["offset"].diff().between(0, 4 * _VAL_RUN)).cumsum()
-        hits["unbroken"] = hits.groupby([*pair, stretches.to_numpy()])["run"].transform("size")
-        shared = hits.groupby(pair, as_index=False).agg(
-            {"run": "nunique", "offset": "min", "unbroken": "max"}
-        )
-        val_runs = np.bincount(self._holders["holder"])[shared["holder"]]
-        shorter = np.minimum(val_runs, ((shared["stop"] - shared["start"]) / _VAL_RUN).clip(lower=2))
-        is_leak = (2 * shared["run"] > shorter) | (_VAL_RUN * shared["unbroken"] > _LONG_PASSAGE)
-        for each in shared[is_leak].sort_values("run", ascending=False, kind="stable").itertuples():
-            yield each.shard, each.offset, f"has {_VAL_RUN * each.run:,} tokens of {self._name(each.holder)}"
-
-    def _name(self, holder: int) -> str:
-        shard = int(self._firsts.searchsorted(holder, side="right")) - 1
-        return f"the val document in {self._shards[shard].name(holder - self._firsts[shard])}"
 
 
 def respelt(span: Span, tokenizer: Tokenizer) -> float:

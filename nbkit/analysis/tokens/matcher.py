@@ -44,7 +44,7 @@ class Hashes:
         self.sums.cumsum(out=self.sums)
 
     def between(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        return (self.sums[stops] - self.sums[starts]) * self._inverses[starts]
+        return (self.sums.take(stops) - self.sums.take(starts)) * self._inverses.take(starts)
 
     def runs(self, length: int) -> np.ndarray:
         """Of the run of `length` values that starts at each place."""

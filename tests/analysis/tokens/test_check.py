@@ -234,3 +234,36 @@ dist.destroy_process_group()"""
     alone = check(tmp_path, eos_id=EOS)
     assert alone["kind"].value_counts().to_dict() == {"repetition": 3, "validation": 3, "duplicate": 2}
     assert [rank.communicate(timeout=300)[0].splitlines()[-1] for rank in ranks] == [alone.to_json()] * 2
+
+
+@pytest.mark.parametrize("others", ["copies", "loops", "leaks"])
+def test_documents_that_go_do_not_make_a_leak_boilerplate(tmp_path, small_chunks, others):
+    rng = np.random.default_rng(0)
+    quoted, *val = [noise(rng, size) for size in (100, 400, 400, 400)]
+    quoting = [[*noise(rng, 30), *quoted] for _ in range(9)]
+    going = {
+        "copies": quoting[:1] * 500,
+        "loops": [[*quoted[:45], *[200 + each] * 300] for each in range(30)],
+        "leaks": [[*quoted, *each] for each in val],
+    }[others]
+    sources = {"a": going, "b": quoting}
+    for name, documents in sources.items():
+        formats.raw(source_folder(tmp_path / "data", name), documents)
+    formats.raw(source_folder(tmp_path / "data", "a", "val"), [quoted, *val])
+    found = check(tmp_path / "data", eos_id=EOS)
+    assert numbers(found, "validation", sources)[-9:] == [("b", number) for number in range(9)]
+
+
+def test_a_val_split_too_short_for_any_run_is_compared_whole(tmp_path):
+    formats.raw(source_folder(tmp_path, "a"), [list(range(100, 400)), [101, 102]])
+    formats.raw(source_folder(tmp_path, "a", "val"), [[101, 102]])
+    assert check(tmp_path, eos_id=EOS)["offset"].tolist() == [301]
+
+
+def test_a_val_document_of_25_tokens_is_found_wherever_it_is_quoted(tmp_path, small_chunks):
+    rng = np.random.default_rng(0)
+    val = [noise(rng, size) for size in rng.integers(25, 70, 200)]
+    quoting = [[*noise(rng, rng.integers(1, 99)), *each, *noise(rng, rng.integers(3))] for each in val]
+    formats.raw(source_folder(tmp_path, "a"), quoting)
+    formats.raw(source_folder(tmp_path, "a", "val"), val)
+    assert check(tmp_path, eos_id=EOS)["kind"].tolist() == ["validation"] * 200

@@ -313,6 +313,9 @@ def test_texts_are_not_taken_for_paths_nor_paths_for_texts(tmp_path, monkeypatch
     assert len(contamination([prose(0)], ["b.jsonl"])) == 1
     with pytest.raises(DataError, match="typo"):
         contamination([prose(0)], ["b.jsonl", "typo.jsonl"])
+    (tmp_path / "b").mkdir()
+    with pytest.raises(DataError, match="a text or a path"):
+        contamination(["b"], [prose(0)])
 
 
 def test_a_benchmarks_folder_keeps_its_test_file(tmp_path):
