@@ -300,9 +300,8 @@ class Corpus:
             if first is None:
                 continue
             recorded = self.meta.get("delimiter") if self._is_in_folder(first.path) else None
-            source = open_source(
-                name, self._label(name, first), shards, self.eos_id, self._delimiter, recorded
-            )
+            label = self._label(name, first)
+            source = open_source(name, label, shards, self.eos_id, self._delimiter, recorded)
             self.sources[name] = source
             if source.delimiter != "index" and not holds_eos(shards, self.eos_id):
                 endless.append(name)
@@ -427,9 +426,8 @@ def _is_of_split(pattern: str, split: str) -> bool:
     *folders, name = Path(pattern).parts[-3:] or [""]
     # A word in a folder's longer name proves nothing: think of test_run/web.
     words = [folder for folder in folders if folder.isalpha()]
-    return (
-        "{split}" in pattern or split in (*folders, Path(name).stem) or is_held_out("/".join([*words, name]))
-    )
+    is_named = split in (*folders, Path(name).stem) or is_held_out("/".join([*words, name]))
+    return "{split}" in pattern or is_named
 
 
 def _choose_folder(data_dir: StrPath | None, outside: list[str]) -> Path | None:

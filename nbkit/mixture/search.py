@@ -78,9 +78,8 @@ class Query:
         self, tokens: np.ndarray, low: int, high: int, anchors: list[list[int]]
     ) -> tuple[np.ndarray, np.ndarray]:
         """The offset and the length of each hit that begins from `low` up to `high`."""
-        found = [
-            _starts(tokens[low:], high - low, *each) for each in zip(self._patterns, anchors, strict=True)
-        ]
+        searches = zip(self._patterns, anchors, strict=True)
+        found = [_starts(tokens[low:], high - low, pattern, places) for pattern, places in searches]
         offsets = low + np.concatenate(found)
         lengths = np.repeat([len(pattern) for pattern in self._patterns], [len(each) for each in found])
         whole = np.ones(len(offsets), bool)
@@ -103,9 +102,8 @@ class _Vocabulary:
         mark = "##" if "##s" in self._pieces else ""
         words = [re.sub(r"\\x..", "?", piece) for piece in self._pieces] + [""]  # the last is for stray ids
         self._ends_in_letter = np.array([bool(_LETTER.match(word[-1:])) for word in words])
-        self._goes_on = np.array(
-            [word.startswith(mark) and bool(_LETTER.match(word, len(mark))) for word in words]
-        )
+        rests = [word[len(mark) :] if word.startswith(mark) else "" for word in words]
+        self._goes_on = np.array([bool(_LETTER.match(rest)) for rest in rests])
 
     def inside_word(self, tokens: np.ndarray, places: np.ndarray) -> np.ndarray:
         """Whether each place, which is the gap before that token, has a letter on both sides."""

@@ -171,9 +171,12 @@ def _lay_out(splits: list[Corpus], tok: Path) -> dict[str, list[Path]]:
                 folder = folder.with_name(f"{folder.name}_")
             paths = {home: path for home, path in paths.items() if not home.is_relative_to(folder)}
             root = os.path.commonpath([os.path.dirname(shard.path) for shard in source.shards])
-            for file in _files_around(source, opened):
+            for file in filter(os.path.exists, _files_of_source(source)):
                 is_odd = file in opened and not file.lower().endswith(ENDINGS)  # it would not be found again
                 paths[folder / (os.path.relpath(file, root) + ".bin" * is_odd)] = file
+            for file in _held_out_beside(source, opened):
+                split = "test" if "test" in os.path.basename(file).lower() else "val"
+                paths[tok / split / folder.name / os.path.relpath(file, root)] = file
     targets: dict[str, list[Path]] = {}
     for home, path in paths.items():
         targets.setdefault(path, []).append(home)
@@ -190,16 +193,18 @@ def _name_for(pattern: str) -> str:
     return Path(fixed[-1]).stem.lstrip(".") or "shards"
 
 
-def _files_around(source: Source, opened: Container[str]) -> Iterator[str]:
-    """A source's own, and such as val.bin and val.idx beside them, which stay held out by their names."""
-    own = [path for shard in source.shards for path in _files_of(shard)]
-    yield from filter(os.path.exists, own)
-    for folder in {Path(shard.path).parent for shard in source.shards}:
+def _files_of_source(source: Source) -> list[str]:
+    metas = {os.path.join(os.path.dirname(shard.path), SOURCE_META) for shard in source.shards}
+    return [*(path for shard in source.shards for path in _files_of(shard)), *sorted(metas)]
+
+
+def _held_out_beside(source: Source, opened: Container[str]) -> Iterator[str]:
+    """Files such as val.bin and val.idx."""
+    for folder in sorted({Path(shard.path).parent for shard in source.shards}):
         files = [str(file) for file in _listed(folder) if file.is_file()]
-        shards = [file for file in files if file.endswith(ENDINGS)]
-        held_out = [file for file in held_out_among(shards) if file not in opened]
-        stems = tuple(os.path.splitext(file)[0] + "." for file in held_out)
-        yield from (file for file in files if file.startswith(stems) or os.path.basename(file) == SOURCE_META)
+        shards = held_out_among([file for file in files if file.endswith(ENDINGS)])
+        stems = tuple(os.path.splitext(file)[0] + "." for file in shards if file not in opened)
+        yield from (file for file in files if file.startswith(stems))
 
 
 def _listed(folder: Path) -> list[Path]:

@@ -135,14 +135,15 @@ def test_sources_from_elsewhere_make_a_data_folder(tmp_path):
     assert (copy.source("my web").delimiter, copy.validation().sizes) == ("before", {"my web": 7})
 
 
-def test_loose_shards_keep_their_held_out_files_beside_them(tmp_path):
+def test_the_held_out_files_beside_loose_shards_become_splits(tmp_path):
     (tmp_path / "web").mkdir()
-    for name in ("train", "val"):
+    for name in (splits := ("train", "val", "test")):
         formats.indexed(tmp_path / "web" / name, [[100, EOS], [101, EOS]])
     with pytest.warns(DataWarning, match="Left out"):
         clean(tmp_path / "web", at(tmp_path / "web/train.bin", 0), tmp_path / "out", eos_id=EOS)
-    copies = [formats.read_megatron(tmp_path / "out/tok/train/web" / name) for name in ("train", "val")]
-    assert copies == [[[101, EOS]], [[100, EOS], [101, EOS]]]
+    copies = [formats.read_megatron(tmp_path / "out/tok" / name / "web" / name) for name in splits]
+    assert copies == [[[101, EOS]], *[[[100, EOS], [101, EOS]]] * 2]
+    assert Corpus(tmp_path / "out").validation().sizes == {"web": 4}
 
 
 def test_a_run_of_eos_goes_whole_and_so_does_a_source_with_nothing_left(tmp_path):
