@@ -22,17 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="[NAME=]PATH",
         help="a file, a folder or a quoted glob. Repeat a NAME to give its source several",
     )
-    add(
-        "-o",
-        "--out",
-        required=True,
-        metavar="DIR",
-        help="the data_dir to make or add to; shards go in DIR/tok",
-    )
+    add("-o", "--out", required=True, metavar="DIR", help="the data_dir to make or add to")
     choice = parser.add_mutually_exclusive_group().add_argument
-    choice(
-        "--tokenizer", help="a hub name, a folder or a tokenizer.json (default: DIR's own, else train one)"
-    )
+    choice("--tokenizer", help="a hub name, folder or tokenizer.json (default: DIR's own, else train one)")
     choice("--vocab-size", type=int, metavar="N", help=f"of the tokenizer to train (default: {VOCAB_SIZE})")
     add("--val-fraction", type=float, default=0.02, metavar="F", help="of the documents (default: 0.02)")
     add("--field", action="append", help="where a record's text is; repeat it to join several")

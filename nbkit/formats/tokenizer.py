@@ -114,9 +114,8 @@ class Tokenizer:
         as_text = as_text or self._splits_special
         if as_text not in self._engines:
             self._engines[as_text] = Engine(self.bare(as_text))
-        engine = self._engines[as_text]
-        engine.expected = self._expected
-        return engine.encode(texts)
+        self._engines[as_text].expected = self._expected
+        return self._engines[as_text].encode(texts)
 
     def bare(self, as_text: bool) -> tokenizers.Tokenizer:
         """A tokenizer of the caller's own, with just the stages that decide the ids of a text."""
@@ -248,9 +247,8 @@ class Tokenizer:
 
     def _id_of(self, role: str) -> int | None:
         token = self.named_tokens.get(role)
-        if token is None:
-            return None
-        return self._backend.token_to_id(token) if self._backend else self._full.convert_tokens_to_ids(token)
+        look_up = self._backend.token_to_id if self._backend else self._full.convert_tokens_to_ids
+        return None if token is None else look_up(token)
 
 
 def _private_view(backend: Any, stages: Sequence[str] = _STAGES) -> Any:

@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -27,20 +27,15 @@ RECEIPT_FORMAT = 2
 _TRAINED = "trained here, with vocab_size={}"
 
 
-@contextlib.contextmanager
-def locked(tok: Path) -> Iterator[None]:
+def locked(tok: Path) -> filelock.AcquireReturnProxy:
     """Wait until no one else writes to the folder. The system lets go of a killed process's lock."""
     tok.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(tok / ".lock")
     try:
-        lock.acquire(timeout=1)
+        return lock.acquire(timeout=1)
     except filelock.Timeout:
         print(f"Waiting for another process that is writing to {tok}.", file=sys.stderr, flush=True)
-        lock.acquire(poll_interval=0.5)
-    try:
-        yield
-    finally:
-        lock.release()
+    return lock.acquire(poll_interval=0.5)
 
 
 def start_folder(tok: Path, given: Tokenizer | None, vocab_size: int, train: Callable[[], Tokenizer]) -> bool:
@@ -48,9 +43,7 @@ def start_folder(tok: Path, given: Tokenizer | None, vocab_size: int, train: Cal
     if (tok / "meta.json").exists():
         return False
     if any(path.is_file() for split in SPLITS for path in tok.glob(f"{split}/*/*")):
-        raise DataError(
-            f"{tok} has shards but no meta.json, so their tokenizer is unknown. Use a new folder."
-        )
+        raise DataError("shards but no meta.json: their tokenizer is unknown. Use a new folder.", place=tok)
     tokenizer = given or train()
     if tokenizer.eos_id is None:
         raise DataError(f"{tokenizer.name} has no EOS token to end documents with. Set its eos_token.")
@@ -76,9 +69,7 @@ def open_folder(
     """The tokenizer, the BOS (if documents have one) and the token width, which all its sources share."""
     meta = read_meta(tok / "meta.json")
     if "tokenizer" not in meta or "dtype" not in meta or meta.get("delimiter", "after") != "after":
-        raise DataError(
-            f"{tok} was not made by nbkit tokenize, so nothing can be added to it. Use a new folder."
-        )
+        raise DataError("not made by nbkit tokenize, so nothing can be added. Use a new folder.", place=tok)
     beside = tok / meta["tokenizer"]
     own = given if given and is_new else Tokenizer(beside if beside.exists() else meta["tokenizer"])
     name = meta.get("tokenizer_name", meta["tokenizer"])

@@ -102,10 +102,6 @@ class Input:
         self.files = _once_each(file for files in found for file in self._for_training(files))
 
     @cached_property
-    def has_rows(self) -> bool:
-        return any(map(self.holds_rows, self.files))
-
-    @cached_property
     def size(self) -> int:
         return sum(stamp(file).size for file in self.files)
 
@@ -208,18 +204,16 @@ class Reader:
         try:
             yield from enumerate(convert(Document(text)) for text in self._texts() if text.strip())
         except DataError as error:
-            place = error.place or self._file
+            place, problem = error.place or self._file, error.problem
             if self._is_alone:
                 raise
             if _is_binary(self._file):
                 self._notes.add("Files skipped as binary", self._file)
             elif self._options.on_bad_line == "skip":
-                self._notes.add(
-                    "Files skipped from where they could not be used", f"{place}: {error.problem}"
-                )
+                self._notes.add("Files skipped from where they could not be used", f"{place}: {problem}")
             else:
                 advice = 'To leave out such files, use on_bad_line="skip".'
-                raise DataError(f"{error.problem} {advice}", place=place) from None
+                raise DataError(f"{problem} {advice}", place=place) from None
 
     def _texts(self) -> Iterable[str]:
         rest = read_blocks(self._file)

@@ -15,7 +15,7 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ import numpy as np
 
 from nbkit.core.errors import DataError
 from nbkit.core.files import stamp, write_text, writing
-from nbkit.formats.engine import batched
+from nbkit.formats.engine import Encoded, batched
 from nbkit.formats.records import Records
 from nbkit.mixture.sidecars import MASK_ENDING, write_index, write_origins, write_source_meta
 from nbkit.tokenizing.encoding import Encoder, Rendered, Tokens
@@ -128,20 +128,16 @@ class Part:
     def _encoded(self, summary: Summary) -> Iterator[tuple[list[_Placed], Tokens]]:
         """Batches of documents with their tokens. One is encoded while others are read and written."""
         batches = batched(self._documents(summary), _BATCH_CHARS, lambda each: len(each.document.text) + 100)
-        queue: collections.deque[Any] = collections.deque()
-
-        def oldest() -> tuple[list[_Placed], Tokens]:
-            batch, documents, job = queue.popleft()
-            return batch, self._encoder.finish(documents, job.result())
-
         with ThreadPoolExecutor(1) as thread:
+            queue: collections.deque[Any] = collections.deque()
             for batch in batches:
-                documents = [each.document for each in batch]
-                queue.append((batch, documents, thread.submit(self._encoder.encode, documents)))
+                queue.append((batch, thread.submit(self._encoder.encode, [each.document for each in batch])))
                 if len(queue) > 1:
-                    yield oldest()
-            if queue:
-                yield oldest()
+                    yield self._finished(*queue.popleft())
+            yield from itertools.starmap(self._finished, queue)
+
+    def _finished(self, batch: list[_Placed], job: Future[Encoded]) -> tuple[list[_Placed], Tokens]:
+        return batch, self._encoder.finish([each.document for each in batch], job.result())
 
     def _split(
         self, batch: list[_Placed], tokens: Tokens, summary: Summary

@@ -139,13 +139,10 @@ def _open_inputs(sources: Any, shared: Options, tok: Path) -> list[Input]:
         if inputs[-1].options.masked:
             users["loss_on", name] = inputs[-1:]
     for (option, _), group in users.items():
-        if option == "separator":
-            is_used = not all(source.holds_rows(file) for source in group for file in source.files)
-        else:
-            is_used = any(source.has_rows for source in group)
-        if not is_used:
+        needs_rows = option != "separator"
+        if not any(source.holds_rows(file) == needs_rows for source in group for file in source.files):
             names = some(repr(source.name) for source in group)
-            reason = "each row is one document" if option == "separator" else "no file has rows of text"
+            reason = "no file has rows of text" if needs_rows else "each row is one document"
             raise ValueError(f"{option}= would have no effect on {names}, where {reason}. Leave it out.")
     return inputs
 
