@@ -20,7 +20,7 @@ from nbkit.formats.fields import Field
 from nbkit.formats.records import ARROW_FILE, CSV_FILE, is_named_as_rows
 from nbkit.formats.tokenizer import Tokenizer
 from nbkit.mixture.shards import ENDINGS, at_path_or_prefix
-from nbkit.mixture.source import DELIMITERS
+from nbkit.mixture.sidecars import DELIMITERS
 from nbkit.runtime.jobs import Ranks, torchrun
 from nbkit.tokenizing.clean import REMOVED
 

@@ -13,13 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from nbkit.analysis.tokens.contamination import (
-    NO_TOKENIZER,
-    Benchmark,
-    corpus_arguments,
-    opening_of,
-    place_of,
-)
+from nbkit.analysis.tokens.contamination import NO_TOKENIZER, Benchmark, opening_of, place_of
 from nbkit.analysis.tokens.faults import LOOP_MARGIN, Documents, duplicates, find_loops, respelt
 from nbkit.analysis.tokens.stats import Chunk, Span, spans
 from nbkit.analysis.tokens.validation import Search, Validation
@@ -29,7 +23,7 @@ from nbkit.core.progress import Progress
 from nbkit.core.quantities import format_percent, parse_count
 from nbkit.formats.fields import Field
 from nbkit.formats.tokenizer import Tokenizer
-from nbkit.mixture.corpus import Corpus
+from nbkit.mixture.corpus import Corpus, corpus_arguments
 from nbkit.mixture.shards import find_shards
 from nbkit.mixture.spec import is_path
 from nbkit.runtime.jobs import Ranks

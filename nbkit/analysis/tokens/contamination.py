@@ -13,14 +13,14 @@ import pandas as pd
 from nbkit.analysis.tokens.matcher import FEWEST_WORDS, Items, character_speller, code_points, token_speller
 from nbkit.analysis.tokens.stats import CHUNK, Chunk, spans
 from nbkit.core.errors import DataError, check_int, counted, some, warn
-from nbkit.core.files import local_path, without_held_out
+from nbkit.core.files import without_held_out
 from nbkit.core.progress import Progress
 from nbkit.formats.chat import SYSTEM_ROLES, text_of
 from nbkit.formats.fields import Field, check_field, content_of
 from nbkit.formats.records import Records, is_named_as_rows
 from nbkit.formats.tokenizer import Tokenizer
-from nbkit.mixture.corpus import Corpus
-from nbkit.mixture.shards import ENDINGS, at_path_or_prefix
+from nbkit.mixture.corpus import Corpus, corpus_arguments
+from nbkit.mixture.shards import ENDINGS
 from nbkit.prompts.dataset import RLJSONLDataset
 from nbkit.prompts.index import find_sources
 
@@ -211,36 +211,6 @@ def describe_place(source: str, file: str, offset: int, origin: Any = None, row:
     """A place in a shard, and the input that its document was made from."""
     place = f"{source}, {os.path.basename(file)}, token {offset:,}"
     return f"{place} (from {origin}, row {row:,})" if pd.notna(origin) else place
-
-
-def corpus_arguments(data: Any, tokenizer: Any = None, **settings: Any) -> dict[str, Any] | None:
-    """What `Corpus` needs to open `data`, or None if that is no data folder and no path of shards."""
-    given = data if isinstance(data, list | tuple) else [] if data is None else [data]
-    if not all(isinstance(each, str | os.PathLike) for each in given):
-        return None
-    paths = [Path(os.path.abspath(local_path(each))) for each in given]
-    if data is None:
-        return settings
-    if len(paths) == 1 and (paths[0] / "tok").is_dir():
-        arguments: dict[str, Any] = {"data_dir": paths[0]}
-    elif len(paths) == 1 and paths[0].name == "tok":
-        arguments = {"data_dir": paths[0].parent}
-    elif len(paths) == 1 and paths[0].parent.name == "tok" and paths[0].is_dir():
-        arguments = {"data_dir": paths[0].parents[1], "split": paths[0].name}
-    elif any(map(_holds_shards, paths)):
-        arguments = {"sources": list(map(str, paths))}
-    else:
-        return None
-    folders = [paths[0] / "tok", *(each for each in (paths[0], *paths[0].parents) if each.name == "tok")]
-    has_meta = any((folder / "meta.json").is_file() for folder in folders)
-    if tokenizer is not None and not has_meta and settings.get("eos_id") is None:
-        settings["eos_id"] = Tokenizer(tokenizer).eos_id
-    return arguments | settings
-
-
-def _holds_shards(pattern: Path) -> bool:
-    found = at_path_or_prefix(pattern)
-    return any(each.suffix in (*ENDINGS, ".idx") for path in found for each in (path, *path.glob("*")))
 
 
 def _as_rows(source: Any) -> Any:

@@ -24,7 +24,7 @@ _LONG_PASSAGE = 2048  # tokens. Healthy code shares shorter ones, such as docstr
 _MOST_HOLDERS = 10
 _SLOTS = 16  # for a run's holders, some of which may prove to be leaks. With all full it is sought no more
 _MARK_BITS = 16
-_BATCH = 16  # chunks whose hits are sifted together
+_BATCH = 12  # chunks whose hits are sifted together
 
 Hits = np.ndarray  # [2, n]: a run, and the offset at which a shard has it, in the order of the offsets
 
@@ -79,10 +79,13 @@ class Validation:
         for number, documents in enumerate(shards):
             for val, copy in self._copies(documents.hashes).T:
                 yield number, documents.edges[copy], f"a copy of {self._name(val)}"
+        each_rank = range(self._ranks.count)
+        is_full = np.any(self._ranks.share_out(lambda _: self._holders[:, -1] != 0, each_rank), axis=0)
+        hits = [each[:, ~is_full[each[0]]] for each in hits]
         runs = np.unique(np.concatenate([each[0] for each in hits]))
-        marks = np.hstack(self._ranks.share_out(lambda _: self._holders[runs], range(self._ranks.count)))
+        marks = np.hstack(self._ranks.share_out(lambda _: self._holders[runs], each_rank))
         holdings = np.unique((runs[:, None] << _MARK_BITS | marks)[marks != 0], return_counts=True)[0]
-        is_full = np.bincount(holdings >> _MARK_BITS, minlength=len(self._runs)) >= _SLOTS
+        is_full = np.bincount(holdings >> _MARK_BITS, minlength=len(self._runs)) >= _SLOTS  # by several ranks
         while True:  # a leak is no holder, so it may uncover another
             is_rare = np.bincount(holdings >> _MARK_BITS, minlength=len(self._runs)) <= _MOST_HOLDERS
             is_rare &= ~is_full
