@@ -73,7 +73,7 @@ def decoded(value: Any) -> Any:
 def turns_in(value: Any) -> list[dict[str, Any]] | None:
     """The turns of a chat that is stored as a list, as JSON text or as a list of JSON texts."""
     if isinstance(value, list) and all(isinstance(item, dict) for item in value):
-        return value if any(_is_turn(item) or "content" in item for item in value) else None
+        return value if any("content" in item or _is_turn(item) for item in value) else None
     items = decoded(value)
     if isinstance(items, str) and _WRITTEN_AS_MESSAGES.fullmatch(items):
         raise BadRow("its messages are text that is not JSON, such as Python's repr. Write them as JSON.")
@@ -125,6 +125,9 @@ def _tool(stored: Any) -> Any:
 
 
 def _message(turn: dict[str, Any], number: int, columnar: bool) -> Message:
+    role, content = turn.get("role"), turn.get("content")
+    if len(turn) == 2 and role in ("user", "assistant", "system") and isinstance(content, str):  # most are
+        return {"role": role, "content": check_unicode(content)}
     message = {key: value for key, value in turn.items() if value is not None or key == "content"}
     for usual, sharegpt in (("role", "from"), ("content", "value")):
         key = key_of(message, usual) or key_of(message, sharegpt)

@@ -299,6 +299,8 @@ def _first_known(record: Record, columnar: bool) -> tuple[Location, Any]:
 
 def _with_setup(chat: Chat, record: Record, location: Location, columnar: bool, used: list[Location]) -> Chat:
     """Add the system text, tools and template options that lie on the way to the messages at `location`."""
+    if len(record) == len(location) == 1:
+        return chat
     holders: list[tuple[Location, Any]] = [((), record)]
     for step in location[:-1]:
         path, holder = holders[0]

@@ -190,7 +190,8 @@ def parse(line: bytes, unit: str) -> Record:
         record = {"messages": record}
     if not isinstance(record, dict):
         raise BadRow(f'not a JSON object but {text[:30]!r}. Write each row as {{"text": ...}}.')
-    if end > 2 * MAX_NESTING and not {dict, list}.isdisjoint(map(type, record.values())):
+    is_flat = end <= 2 * MAX_NESTING or {dict, list}.isdisjoint(map(type, record.values()))
+    if not is_flat and text.count("{") + text.count("[") > MAX_NESTING:
         check_nesting(record)
     return record
 

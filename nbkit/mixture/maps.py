@@ -1,28 +1,19 @@
-"""Memory maps that hold no file descriptor, and many windows copied out of them in one call."""
+"""Many stretches of mapped shards, copied out in one call."""
 
-import ctypes
 import itertools
-import mmap
-import os
 import sys
-import weakref
 from collections.abc import Iterable, Sequence
-from types import SimpleNamespace
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
+from nbkit.core.maps import map_file, memory_at, read_ahead
 from nbkit.core.order import ranges
 from nbkit.mixture.shards import Shard
 
 if sys.platform != "win32":
     import resource
 
-    _libc = ctypes.PyDLL(None, use_errno=True)  # PyDLL keeps the GIL, which is slow to win back
-    _libc.mmap.restype = ctypes.c_ssize_t
-    _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-    _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-    _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 _MOST_MAPS = 1 << 14  # Linux allows a process 65,530
 _SLICES = (1, 8, 64, 512)  # in tokens. More sizes would take more calls, and fewer would take more slices.
@@ -92,7 +83,7 @@ class MappedShards:
         widths = self._widths[shards]
         addresses = starts[shards] + offsets * widths
         if self._is_missing_cache() or request:
-            _request(addresses, lengths * widths)
+            read_ahead(addresses, lengths * widths)
         return addresses, maps
 
     def _by_dtype(self, shards: np.ndarray) -> list[tuple[np.dtype, np.ndarray]]:
@@ -111,38 +102,10 @@ class MappedShards:
         return MappedShards, (self.shards,)  # addresses mean nothing in another process
 
 
-def map_file(file: BinaryIO) -> np.ndarray:
-    """A file's bytes, for random access. Python's own mmap keeps a descriptor, and there are often 256."""
-    size = os.fstat(file.fileno()).st_size
-    if size == 0:
-        return np.empty(0, np.uint8)
-    if sys.platform == "win32":
-        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-    address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
-    if address == -1:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    _libc.madvise(address, size, mmap.MADV_RANDOM)  # or each miss would read far more than a window
-    array = _memory(address, size, "|u1")
-    weakref.finalize(array, _libc.munmap, address, size).atexit = False  # threads may outlive atexit
-    return array
-
-
 def common_dtype(shards: Iterable[Shard]) -> np.dtype:
     """One that holds the tokens of every shard."""
     widest = np.result_type(*{shard.dtype for shard in shards})
     return widest if widest.kind != "f" else np.dtype(np.int64)
-
-
-def _memory(address: int, count: int, typestr: str) -> np.ndarray:
-    """Read-only items of any size, one starting at every byte from `address` on."""
-    interface = {
-        "version": 3,
-        "data": (address, True),
-        "shape": (count,),
-        "strides": (1,),
-        "typestr": typestr,
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 def _windows(addresses: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -151,7 +114,7 @@ def _windows(addresses: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     One indexing operation then copies any number of windows, and never touches the gaps between maps.
     """
     low, high = int(addresses.min()), int(addresses.max())
-    return _memory(low, high - low + 1, f"|V{size}"), addresses - low
+    return memory_at(low, high - low + 1, f"|V{size}"), addresses - low
 
 
 def _copy_rows(addresses: np.ndarray, length: int, dtype: np.dtype) -> np.ndarray:
@@ -187,10 +150,3 @@ def _copy_pieces(addresses: np.ndarray, lengths: np.ndarray, out: np.ndarray, fi
         source, places = _windows(addresses[pieces] + within * width, size * width)
         target = np.ndarray(out.size - size + 1, source.dtype, out, strides=(width,))
         target[firsts[pieces] + within] = source[places]
-
-
-def _request(addresses: np.ndarray, sizes: np.ndarray) -> None:
-    """Have the disk read all these stretches at once. Page faults would ask for them one after another."""
-    for address, size in zip(addresses.tolist(), sizes.tolist(), strict=True):
-        into_page = address % mmap.PAGESIZE
-        _libc.madvise(address - into_page, into_page + size, mmap.MADV_WILLNEED)

@@ -10,7 +10,7 @@ import numpy as np
 
 from nbkit.core.errors import DataError, counted, some
 from nbkit.core.files import content_digest
-from nbkit.mixture.maps import map_file
+from nbkit.core.maps import map_file
 from nbkit.mixture.shards import Shard
 from nbkit.mixture.sidecars import DELIMITERS as DELIMITERS
 from nbkit.mixture.sidecars import (

@@ -9,7 +9,6 @@ import contextlib
 import copy
 import functools
 import hashlib
-import mmap
 import os
 import shutil
 import sys
@@ -22,6 +21,7 @@ import numpy as np
 
 from nbkit.core import files
 from nbkit.core.errors import DataError, some, warn
+from nbkit.core.maps import map_file
 from nbkit.core.progress import Progress
 from nbkit.formats import records
 
@@ -189,16 +189,21 @@ class IndexedFile:
                     place=self.name,
                 )
             self._open()
-        entries = np.load(self._index, mmap_mode="r")[ordinals]
+        index, lines = self._maps
+        entries = index[ordinals]
         # Slicing a map keeps the GIL. A read for each row would give it up, and wait to get it back.
-        with (
-            open(self._lines, "rb", 0) as file,
-            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as lines,
-        ):
-            if hasattr(mmap, "MADV_RANDOM"):
-                lines.madvise(mmap.MADV_RANDOM)  # or each row costs a read-ahead of megabytes
-            data = [lines[start : start + size] for start, size, _ in entries.tolist()]
+        spans = zip(entries["start"].tolist(), (entries["start"] + entries["size"]).tolist(), strict=True)
+        data = [lines[start:stop].tobytes() for start, stop in spans]
         return map(Row, [self] * len(data), ordinals.tolist(), entries["number"].tolist(), data)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_maps"}
+
+    @functools.cached_property
+    def _maps(self) -> tuple[np.ndarray, memoryview]:
+        """The entries and the lines. They are kept, or every chunk would fault its pages in again."""
+        with open(self._index, "rb") as index, open(self._lines, "rb") as lines:
+            return map_file(index)[-self.count * _ENTRY.itemsize :].view(_ENTRY), map_file(lines).data
 
     def _stamp(self) -> files.Stamp | None:
         return files.stamp(self.path) if self.path else None
@@ -214,6 +219,7 @@ class IndexedFile:
 
     def _open(self) -> None:
         self.stamp = self._stamp()
+        vars(self).pop("_maps", None)
         home = files.cache_path("prompts", [self.path] if self.path else [], self.digest).absolute()
         if not (self.path and _can_write(home.parent)):
             home = _temporary_folder() / home.name

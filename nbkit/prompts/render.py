@@ -30,7 +30,8 @@ _NO_IDS = np.empty(0, np.uint32)
 class Prompt:
     record: Record
     content: str | Chat
-    used: list[Location]  # what of the record the content was made of
+    # What of the record the content was made of. Lists here would set off full garbage collections.
+    used: tuple[Location, ...]
     answer: Sequence[Message] = ()  # the assistant's closing turns, which are kept out of `content`
     notes: dict[str, str] = dataclasses.field(default_factory=dict)  # what a user should know, by kind
     text: str = ""  # as rendered
@@ -61,15 +62,15 @@ def read_prompt(record: Record, field: Field, unit: str = "") -> Prompt:
     used: list[Location] = []
     content = prompt_of(record, field, unit, used)
     if isinstance(content, str):
-        return Prompt(record, content, used)
+        return Prompt(record, content, tuple(used))
     if isinstance(content, list):  # the later turns follow answers that the model has yet to give
         notes = {"first_turn": ""} if len(content) > 1 else {}
-        return Prompt(record, content[0], [(*used[0], 0)], notes=notes)
+        return Prompt(record, content[0], ((*used[0], 0),), notes=notes)
     asking = [turn for turn in content.messages if turn["role"] not in (*SYSTEM_ROLES, "assistant")]
     if not asking or (asking[-1]["role"] == "user" and not text_of(asking[-1]).strip()):
         raise EmptyField("the user's last turn is empty or missing, so the chat asks nothing. Fill it in.")
     chat, answer = _split_answer(content)
-    return Prompt(record, chat, used, answer)
+    return Prompt(record, chat, tuple(used), answer)
 
 
 def _split_answer(chat: Chat) -> tuple[Chat, list[Message]]:
