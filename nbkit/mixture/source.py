@@ -12,7 +12,6 @@ from nbkit.core.errors import DataError, counted, some
 from nbkit.core.files import content_digest
 from nbkit.core.maps import map_file
 from nbkit.mixture.shards import Shard
-from nbkit.mixture.sidecars import DELIMITERS as DELIMITERS
 from nbkit.mixture.sidecars import (
     OLMO_INDEX_ENDING,
     SOURCE_META,

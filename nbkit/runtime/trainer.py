@@ -52,11 +52,17 @@ def feed_trainer(
         check_data_parallel(trainer, each)
 
     class KeepPlace(TrainerCallback):
+        first_step: int | None = None
+
         def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
             if not mix_documents:
                 _check_documents_apart(trainer)
             if state.global_step:
                 loader.load_state_dict(saved_state(state), allow_changes=allow_changes or None)
+            elif self.first_step is None:
+                self.first_step = loader.step
+            else:  # the Trainer counts from 0 again, as in a search of hyperparameters
+                loader.seek(self.first_step)
             steps_left = state.max_steps - state.global_step
             _check_length(loader, loader.step + steps_left * args.gradient_accumulation_steps)
 
@@ -143,11 +149,11 @@ def _evaluate_on(trainer: Any, loader: Any) -> None:
     Its mean is of batches' means, which is wrong where batches hold different numbers of targets.
     """
     batches = loader.eval_batches()
-    stock_loader, stock_loop, stock_step = (
-        trainer.get_eval_dataloader,
-        trainer.evaluation_loop,
-        trainer.prediction_step,
-    )
+    stock_loader, stock_loop = trainer.get_eval_dataloader, trainer.evaluation_loop
+    stock_step = trainer.prediction_step
+
+    def choose_loader(given: Any = None) -> Any:
+        return batches if given is None or given is batches else stock_loader(given)
 
     def loop(given: Any, *arguments: Any, metric_key_prefix: str = "eval", **options: Any) -> Any:
         options["metric_key_prefix"] = metric_key_prefix
@@ -163,10 +169,7 @@ def _evaluate_on(trainer: Any, loader: Any) -> None:
         return output
 
     trainer.eval_dataset = batches
-    trainer.get_eval_dataloader = lambda given=None: (
-        batches if given in (None, batches) else stock_loader(given)
-    )
-    trainer.evaluation_loop = loop
+    trainer.get_eval_dataloader, trainer.evaluation_loop = choose_loader, loop
 
 
 def _counting_step(trainer: Any, losses: SourceLosses) -> Callable[..., tuple[Any, Any, Any]]:

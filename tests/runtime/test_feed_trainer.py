@@ -46,6 +46,13 @@ def test_a_model_that_mixes_documents_trains_only_if_that_is_accepted(kind, bf16
     assert fed(tiny(kind, **MIXING[kind]), tmp_path, bf16=bf16, mix_documents=True).train().global_step == 1
 
 
+def test_training_again_starts_the_stream_again(tmp_path):
+    trainer = fed(llama(), tmp_path)
+    for _ in range(2):
+        trainer.train()
+        assert trainer.get_train_dataloader().step == 1
+
+
 def test_releases_of_transformers_that_train_wrongly_are_refused(tmp_path, monkeypatch):
     model = llama()
     monkeypatch.setattr("transformers.__version__", "5.9.1")
