@@ -74,7 +74,9 @@ def open_folder(
     own = given if given and is_new else Tokenizer(beside if beside.exists() else meta["tokenizer"])
     name = meta.get("tokenizer_name", meta["tokenizer"])
     tokenizer = given or own
-    same = (tokenizer.fingerprint, tokenizer.eos_id) == (own.fingerprint, meta.get("eos_id"))
+    same = tokenizer.eos_id == meta.get("eos_id") and (
+        tokenizer is own or tokenizer.fingerprint == own.fingerprint
+    )
     if not same or (vocab_size and name != _TRAINED.format(vocab_size)):
         raise DataError(
             f"{tok} was made with another tokenizer ({name}), and ids from two cannot be mixed. "

@@ -106,21 +106,29 @@ class Part:
                 split: [stack.enter_context(writing(self.path(split, ending))) for ending in endings]
                 for split in SPLITS
             }
+            writer, writes = stack.enter_context(ThreadPoolExecutor(1)), list[Future[int]]()
             for batch, tokens in self._encoded(summary):
-                for split, arrays in self._split(batch, tokens, summary):
-                    for file, array in zip(files[split], arrays, strict=True):
-                        file.write(array.data)
+                for write in writes:  # of the batch before, so that a slow disk holds the rest back
+                    write.result()
+                writes = [
+                    writer.submit(file.write, array.data)
+                    for split, arrays in self._split(batch, tokens, summary)
+                    for file, array in zip(files[split], arrays, strict=True)
+                ]
                 done = min(left, sum(len(each.document.text) for each in batch))  # a packed file has more
                 advance(done)
                 left -= done
+            for write in writes:
+                write.result()
         write_text(self._summary_path, json.dumps(vars(summary)))
         advance(left)
 
     def _documents(self, summary: Summary) -> Iterator[_Placed]:
+        has_val = self._source.options.val_fraction > 0
         for file, span, _ in self._stretches:
             reader = Reader(self._source, self._source.files[file], summary.notes, span)
             for row, document in reader.read(self._encoder.render):
-                yield _Placed(document, file, row, split_hash(document.text))
+                yield _Placed(document, file, row, split_hash(document.text) if has_val else 1)
             summary.unread = summary.unread or reader.unread
             if span:
                 summary.rows.append((file, reader.rows))
