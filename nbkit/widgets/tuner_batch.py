@@ -22,7 +22,8 @@ EDGE = '<span class="nbkit-eos">¶</span>'
 CUT = '<span class="nbkit-cut" title="The rest of this document is in another row">✂</span>'
 # The first of each is the loader's default.
 _PACKINGS = [("Windows", "windows"), ("Whole documents", "documents")]
-_PACKINGS_OF_CHATS = [("Windows, but whole chats", None), _PACKINGS[1], ("Windows, cutting chats", "windows")]
+# A menu shows a value of None as no choice.
+_PACKINGS_OF_CHATS = [("Windows, but whole chats", ""), _PACKINGS[1], ("Windows, cutting chats", "windows")]
 _ROWS = 4  # on a page
 _PREVIEW_TOKENS, _PREVIEW_DOCUMENTS = 128, 8  # of a row that is shortened
 

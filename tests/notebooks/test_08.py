@@ -23,6 +23,7 @@ def rows_of_the_copied():
 assert set(scores) == {"val_loss", "val_pages_loss", "val_plays_loss"} and len(rows_of_the_copied()) == 30
 explorer.review.saver.path.value = "cleaned"
 explorer.review.saver.button.click()
+assert "set CLEAN_DIR=" in explorer.review.saver.done.value
 tuner.boxes["plays"].value, tuner.packing.value = "0", "documents"
 tuner.buttons["Save"].click()
 CLEAN_DIR = "cleaned"

@@ -104,6 +104,7 @@ def test_one_epoch_with_its_padding_trains_on_each_answer_once(chats):
     assert plan.epochs == 1 and plan.tokens > corpus.sizes["chat"]
     trained = sum(int(batch.loss_mask.sum()) for batch in batches)
     assert trained == pytest.approx(plan.trained_tokens) == np.fromfile(shard.mask_path, bool).sum()
+    assert tuner.packing.label == "Windows, but whole chats"
     tuner.packing.value = "windows"
     assert tuner.plan["epochs"]["chat"] > 1
 
