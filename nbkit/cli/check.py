@@ -1,4 +1,4 @@
-"""`nbkit check`."""
+"""`nbkit check`: telling shards, puzzles and prompts apart, and reporting on them all."""
 
 import argparse
 import json
@@ -20,7 +20,6 @@ from nbkit.formats.fields import Field
 from nbkit.formats.records import ARROW_FILE, CSV_FILE, is_named_as_rows
 from nbkit.formats.tokenizer import Tokenizer
 from nbkit.mixture.shards import ENDINGS, at_path_or_prefix
-from nbkit.mixture.sidecars import DELIMITERS
 from nbkit.runtime.jobs import Ranks, torchrun
 from nbkit.tokenizing.clean import REMOVED
 
@@ -28,24 +27,8 @@ _JSON_FORMAT = 1
 _MOST_LISTED = 20
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("paths", nargs="+", metavar="PATH", help="files, folders or globs; sets of puzzles are compared too")
-    add("--tokenizer", help="for shards, gives the vocabulary and EOS; for prompts, lengths and templates")
-    add("--field", action="append", help="where a record's prompt is; repeat it to join several")
-    add("--eos-id", type=int, metavar="ID", help="for shards with no tok/meta.json")
-    add("--dtype", help="for shards that do not record their width")
-    add("--delimiter", choices=DELIMITERS, help="where EOS lies in a document (default: detected)")
-    add("--sample", metavar="TOKENS", help="read only so many from each source, such as 20M (default: all)")
-    against_help = "name its items that occur in the shards or prompts; repeat it for several"
-    add("--against", action="append", default=[], metavar="BENCHMARK", help=against_help)
-    field_help = "where an item's text is (default: --field, or a usual name)"
-    add("--against-field", action="append", metavar="FIELD", help=field_help)
-    add("--html", metavar="FILE", help="also write one page, with charts and example documents")
-    add("--json", action="store_true", help="print the findings, and every place in the shards, as JSON")
-
-
-def run(args: argparse.Namespace) -> int:
+def check(args: argparse.Namespace) -> int:
+    """Print the findings. The status is 1 if any is an error."""
     sets = _sets_by_kind(args.paths)
     if args.against_field and not args.against:
         raise ValueError("--against-field needs --against")
