@@ -16,7 +16,7 @@ from nbkit.formats.tokenizer import Tokenizer
 from nbkit.mixture.search import Hits, Query
 from nbkit.mixture.shards import ENDINGS, Shard, at_path_or_prefix, find_shards, open_shard
 from nbkit.mixture.sidecars import DELIMITERS, read_meta, token_dtype
-from nbkit.mixture.source import Source, check_finished, holds_eos, open_source
+from nbkit.mixture.source import Source, check_finished, open_source
 from nbkit.mixture.spec import Mixture, is_path
 
 if TYPE_CHECKING:
@@ -303,13 +303,13 @@ class Corpus:
             label = self._label(name, first)
             source = open_source(name, label, shards, self.eos_id, self._delimiter, recorded)
             self.sources[name] = source
-            if source.delimiter != "index" and not holds_eos(shards, self.eos_id):
+            if not source.is_divided:
                 endless.append(name)
         self.sources = dict(sorted(self.sources.items()))
         if endless:
             warn(
-                f"The EOS id {self.eos_id} occurs nowhere in a sample of {some(endless)}, so each row "
-                "will be one document. Check eos_id."
+                f"The EOS id {self.eos_id} occurs nowhere in a sample of {some(endless)}, so each of its "
+                "shards is taken as one document."
             )
 
     def _patterns(self, name: str) -> list[str]:

@@ -47,6 +47,7 @@ if TYPE_CHECKING:
 
 _SAMPLE_TOKENS = 10_000_000  # what a loader gives that was never told where its data is
 _PLACED_ROWS = 1 << 15
+_FEW_SHARDS = 10
 
 
 class MixtureLoader(Loader["MixtureStream"]):
@@ -86,7 +87,7 @@ class MixtureLoader(Loader["MixtureStream"]):
         steps: The step at which the stream ends, and the loader's length, also after a resume or a seek.
             It counts batches, so multiply optimizer steps by the gradient accumulation.
         strict: Whether a missing source is an error, or the others share its weight. By default it is an
-            error unless only a preset names it.
+            error unless only a preset names it. False also accepts any number of shards under a row long.
         overlong: What to do about a chat of more than T tokens: "drop", "truncate" or "error". By default it
             is dropped, but more than a tenth of a source is an error.
         allow_changes: The default for `load_state_dict`, since frameworks call that with the state alone.
@@ -435,14 +436,32 @@ class MixtureStream(Stream):
         sources = [self.corpus.sources[name] for name in mixture.sources if name in self.corpus.sources]
         layouts = [self._layouts.get(source.label) or self._lay_out(source) for source in sources]
         mixture = self._over_usable(mixture, layouts)
+        if self.packed and not self.settings["delimiter"] and not any(each.is_divided for each in sources):
+            raise DataError(
+                f"The EOS id {self.corpus.eos_id} occurs nowhere in a sample of the sources, so there are no "
+                'documents to keep whole. Check eos_id. If they are one long text, pass delimiter="after".'
+            )
         new = [layout for layout in layouts if layout.source.label not in self._layouts]
-        short = [shard.path for layout in new for shard in layout.short]
-        if short and self.corpus.split == "train":
-            warn(f"{self._skipped(len(short))}, which only eval_batches reads: {some(short)}")
+        if self.corpus.split == "train":
+            self._report_short_shards(new)
         if notes := [note for layout in new if layout.chats and (note := layout.chats.notice())]:
             warn(f"Some chats are not trained on whole. {some(notes)}.")
         self._layouts |= {layout.source.label: layout for layout in new}
         return mixture, [layout.source.label for layout in sorted(layouts, key=lambda each: not each.rows)]
+
+    def _report_short_shards(self, layouts: list[Layout]) -> None:
+        """No window fits in one. A few are a corpus's tail ends, but a file a document may lose it all."""
+        for layout in layouts:
+            lost = sum(shard.tokens for shard in layout.short) / layout.source.tokens
+            is_much = lost > 0.1 and len(layout.short) > _FEW_SHARDS
+            if layout.rows and is_much and self.settings["strict"] is not False:
+                raise DataError(
+                    f"{lost:.0%} of its tokens lie in shards of fewer than T + 1 = {self.T + 1}, and would "
+                    "never be trained on. Join its shards, lower T, or pass strict=False to leave those out.",
+                    place=f"source {layout.source.name!r}",
+                )
+        if short := [shard.path for layout in layouts for shard in layout.short]:
+            warn(f"{self._skipped(len(short))}, which only eval_batches reads: {some(short)}")
 
     def _over_usable(self, mixture: Mixture, layouts: list[Layout]) -> Mixture:
         corpus, strict = self.corpus, self.settings["strict"]

@@ -54,6 +54,11 @@ class Source:
         return all(shard.index_path for shard in self.shards if shard.tokens)
 
     @cached_property
+    def is_divided(self) -> bool:
+        """Whether anything tells its documents apart, by a sample. One long text has no EOS."""
+        return self.delimiter == "index" or holds_eos(self.shards, self.eos_id)
+
+    @cached_property
     def digest(self) -> str:
         return content_digest([shard.path for shard in self.shards])
 
@@ -190,8 +195,10 @@ def _detect_delimiter(source: Source, shards: list[Shard], written: set[Any], re
         return "index" if source.indexed else "after"
     if written in ({"after"}, {"before"}):
         return str(*written)
-    if source.indexed and not _eos_agrees_with_index(shards, eos_id):
-        return "index"
+    if source.indexed:
+        tried = {shards[0], shards[len(shards) // 2], shards[-1]}
+        agreeing = set.intersection(*(_sides_that_agree(shard, eos_id) for shard in tried))
+        return min(agreeing, default="index")
     opens = shards[0].read(0, 1)[0] == eos_id
     closes = shards[-1].read(shards[-1].tokens - 1, shards[-1].tokens)[0] == eos_id
     if shards[0].format == "llm.c":
@@ -212,18 +219,12 @@ def holds_eos(shards: list[Shard], eos_id: int, skip: int = 0, most: int = _CHUN
     return False
 
 
-def _eos_agrees_with_index(shards: list[Shard], eos_id: int) -> bool:
-    """Whether EOS, on one side or the other, gives nine in ten of a sample's edges and few besides."""
-    from_index = from_eos = after = before = 0
-    for shard in {shards[0], shards[len(shards) // 2], shards[-1]}:
-        index = load_index(shard, _PROBE_DOCUMENTS)
-        end = int(index.offsets[-1]) if index.path.endswith(OLMO_INDEX_ENDING) else shard.tokens
-        for start in range(0, end, max(end // 4, _PROBE_TOKENS)):
-            stop = min(start + _PROBE_TOKENS, end)
-            is_eos = shard.read(start, stop) == eos_id
-            starts = np.unique(index.between(start, stop)) - start
-            from_index += starts.size
-            from_eos += int(is_eos[1:-1].sum())
-            after += int(is_eos[starts - 1].sum())
-            before += int(is_eos[starts].sum())
-    return max(after, before) >= 0.9 * max(from_index, from_eos)
+def _sides_that_agree(shard: Shard, eos_id: int) -> set[str]:
+    """The delimiters by which EOS divides a shard's first documents just as its index does."""
+    index = load_index(shard, _PROBE_DOCUMENTS)
+    end = int(index.offsets[-1]) if index.path.endswith(OLMO_INDEX_ENDING) else shard.tokens
+    stop = min(end, 4 * _PROBE_TOKENS)
+    starts = np.unique(index.between(0, stop))
+    [eos] = (shard.read(0, stop) == eos_id).nonzero()
+    sides = {"after": eos[eos < stop - 1] + 1, "before": eos[eos > 0]}
+    return {side for side, edges in sides.items() if np.array_equal(edges, starts)}

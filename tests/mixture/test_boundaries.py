@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tokenizers
 
-from nbkit import Corpus, DataError, MixtureLoader, tokenize
+from nbkit import Corpus, DataError, DataWarning, MixtureLoader, tokenize
 from nbkit.mixture import source as source_module
 from tests.mixture import formats
 from tests.mixture.formats import EOS, random_documents
@@ -36,11 +36,33 @@ def test_an_index_wins_where_eos_disagrees_with_it(tmp_path, case):
     assert served_documents(tmp_path, eos_id=EOS) == [each for each in documents if each]
 
 
-def test_eos_is_kept_where_it_nearly_always_agrees_with_the_index(tmp_path):
-    documents = [[*each, EOS] for each in random_documents(1)]
-    documents[3].insert(1, EOS)
+@pytest.mark.parametrize("strays", [0, 1])
+@pytest.mark.parametrize("side", ["after", "before"])
+def test_an_indexs_documents_are_served_on_whichever_side_eos_lies(tmp_path, side, strays):
+    documents = [[*each, EOS] if side == "after" else [EOS, *each] for each in random_documents(1)]
+    documents[3][2:2] = [EOS] * strays
     formats.indexed(tmp_path / "0", documents)
-    assert len(served_documents(tmp_path, eos_id=EOS)) == 41
+    assert served_documents(tmp_path, eos_id=EOS) == documents
+    assert Corpus(paths={"a": tmp_path}, eos_id=EOS).source("a").delimiter == ("index" if strays else side)
+
+
+def test_documents_cannot_be_packed_by_an_eos_id_that_never_occurs(tmp_path):
+    formats.raw(tmp_path, random_documents(1))
+    options = {"eos_id": 9999, "packing": "documents", "device": "cpu"}
+    with pytest.warns(DataWarning, match="occurs nowhere"):
+        with pytest.raises(DataError, match=r'no documents to keep whole.*delimiter="after"'):
+            MixtureLoader("train", {tmp_path: 1}, 8, 2, **options)
+        assert MixtureLoader("train", {tmp_path: 1}, 8, 2, **options, delimiter="after").next().step == 0
+
+
+def test_a_source_that_is_mostly_shards_under_a_row_long_is_refused(tmp_path):
+    for number, length in enumerate([149, *[9] * 15]):
+        np.save(tmp_path / f"{number}.npy", np.array([100 + number] * length + [EOS], "<u2"))
+    with pytest.raises(DataError, match=r"50% of its tokens .* strict=False"):
+        MixtureLoader("train", {tmp_path: 1}, 10, 2, eos_id=EOS)
+    with pytest.warns(DataWarning, match="Skipped 15 shards"):
+        loader = MixtureLoader("train", {tmp_path: 1}, 10, 2, eos_id=EOS, strict=False, device="cpu")
+    assert loader.next().inp.unique().tolist() == [100]
 
 
 def test_eos_ends_the_documents_of_a_shard_that_starts_and_ends_inside_one(tmp_path):
