@@ -31,7 +31,6 @@ _WARNINGS = {  # by the kind of a prompt's note
     "truncated": "were truncated to max_seq_length={limit}",
     "special_text": "spell out a special token such as {note}, which becomes the real one",
     "first_turn": 'are lists of turns, and only the first turn is used (end field= with ".0" to say so)',
-    "ignored": "have {note}, which the chat template never reads",
 }
 
 
@@ -64,7 +63,8 @@ class RLJSONLDataset(Dataset[dict[str, torch.Tensor]]):
         truncation_side: The part that is cut: "right", "left" or "middle". Giving one chooses truncation,
             and None is the right. A text keeps its BOS and EOS, and a chat its headers, tools and
             generation prompt.
-        on_bad_line: What to do about a row with no usable prompt: "error" or "skip".
+        on_bad_line: What to do about a row with no usable prompt: "error" or "skip". "keep" skips too, but
+            keeps a chat whose last question is empty, or whose tools or options the template never reads.
         as_chat: Render plain text as a user's turn, for an instruct model.
         system_prompt: Given to chats that have no system turn. It implies `as_chat`.
         chat_template: Jinja text or a file, in place of the tokenizer's template.
@@ -97,7 +97,7 @@ class RLJSONLDataset(Dataset[dict[str, torch.Tensor]]):
         self._padding_side = check_choice("padding_side", padding_side, ("left", "right"))
         self._overlong = choose_overlong(overlong, truncation_side)
         self._side = truncation_side or "right"
-        check_choice("on_bad_line", on_bad_line, ("error", "skip"))
+        check_choice("on_bad_line", on_bad_line, ("error", "skip", "keep"))
         check_int("chunk_size", chunk_size)
         self._renderer = Renderer(
             tokenizer,
@@ -106,10 +106,11 @@ class RLJSONLDataset(Dataset[dict[str, torch.Tensor]]):
             system_prompt=system_prompt,
             chat_template=chat_template,
             template_options=template_options,
+            on_bad_line=on_bad_line,
         )
         rows = paths if isinstance(paths, Rows) else Rows(paths)
         self._chunk_size = rows.chunk_size(chunk_size)
-        out = screen(rows, self._renderer, self._limit, self._overlong, skips=on_bad_line == "skip")
+        out = screen(rows, self._renderer, self._limit, self._overlong, skips=on_bad_line != "error")
         self._left_out = {"dropped": len(out.long), "bad_lines": len(out.bad)}
         if out.long or out.bad:
             rows = rows.select(np.delete(np.arange(len(rows)), out.long + out.bad))
@@ -303,6 +304,12 @@ class RLJSONLDataset(Dataset[dict[str, torch.Tensor]]):
             raise DataError(
                 "This state's run treated overlong prompts in another way than this dataset does. To go on "
                 f'with it, give the dataset overlong="{saved["overlong"]}"{and_side}.'
+            )
+        same_data = saved["the data"] == now["the data"]
+        if same_data and self._left_out["bad_lines"] and (saved["the number of prompts"] or 0) > len(self):
+            raise DataError(
+                "This state's run had more prompts. If it kept chats that are now skipped as bad, give the "
+                'dataset on_bad_line="keep" to go on with it.'
             )
         check_fingerprint(saved, now)
 

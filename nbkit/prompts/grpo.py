@@ -67,7 +67,7 @@ class _Examples:
     def __init__(self, trainer: Any, dataset: RLJSONLDataset) -> None:
         self._dataset, self._blank, are_chats = dataset, dict[str, None](), set()
         for row in dataset._rows.each("Listing the prompts' fields"):
-            prompt = read_prompt(row.record(), dataset._renderer.field, row.file.unit)
+            prompt = read_prompt(row.record(), dataset._renderer.field, row.file.unit, lenient=True)
             self._blank |= dict.fromkeys(_fields(prompt))
             are_chats.add(dataset._renderer.as_chat or not isinstance(prompt.content, str))
             if len(are_chats) > 1:

@@ -13,7 +13,7 @@ from nbkit.core.files import StrPath
 from nbkit.core.names import fold
 from nbkit.formats.chat import SYSTEM_ROLES, Chat, Message, text_of
 from nbkit.formats.fields import ANSWER_FIELDS, EmptyField, Field, Location, check_field, prompt_of
-from nbkit.formats.records import Record
+from nbkit.formats.records import BadRow, Record
 from nbkit.formats.template import Template
 from nbkit.formats.tokenizer import Tokenizer
 from nbkit.prompts.index import Row
@@ -23,6 +23,7 @@ TRUTH_FIELDS = ("ground_truth", "reward_model", "final_answer", "answer", "solut
 _GRADING_FIELD = re.compile(
     r".*(answer|solution|truth).*|gold|reference|verification_info|tests?(_list|_cases)?"
 )
+_OR_KEEP = 'or set on_bad_line="keep" to go on without.'
 _NO_IDS = np.empty(0, np.uint32)
 
 
@@ -58,7 +59,7 @@ def truth_of(record: Record) -> Any:
     return value.get("ground_truth", value) if isinstance(value, dict) else value  # as in verl's layout
 
 
-def read_prompt(record: Record, field: Field, unit: str = "") -> Prompt:
+def read_prompt(record: Record, field: Field, unit: str = "", lenient: bool = False) -> Prompt:
     used: list[Location] = []
     content = prompt_of(record, field, unit, used)
     if isinstance(content, str):
@@ -67,8 +68,10 @@ def read_prompt(record: Record, field: Field, unit: str = "") -> Prompt:
         notes = {"first_turn": ""} if len(content) > 1 else {}
         return Prompt(record, content[0], ((*used[0], 0),), notes=notes)
     asking = [turn for turn in content.messages if turn["role"] not in (*SYSTEM_ROLES, "assistant")]
-    if not asking or (asking[-1]["role"] == "user" and not text_of(asking[-1]).strip()):
-        raise EmptyField("the user's last turn is empty or missing, so the chat asks nothing. Fill it in.")
+    if not any(text_of(turn).strip() for turn in asking):
+        raise EmptyField("the user's turns are empty or missing. Fill one in.")
+    if not lenient and asking[-1]["role"] == "user" and not text_of(asking[-1]).strip():
+        raise EmptyField(f"the user's last turn is empty, so the chat asks nothing. Fill it in, {_OR_KEEP}")
     chat, answer = _split_answer(content)
     return Prompt(record, chat, tuple(used), answer)
 
@@ -97,7 +100,9 @@ class Renderer:
         system_prompt: str | None = None,
         chat_template: StrPath | None = None,
         template_options: Mapping[str, Any] | None = None,
+        on_bad_line: str = "error",
     ) -> None:
+        self.lenient = on_bad_line == "keep"
         options = template_options or {}
         if options.get("continue_final_message") and options.get("add_generation_prompt"):
             raise ValueError("give continue_final_message or add_generation_prompt, not both")
@@ -129,11 +134,9 @@ class Renderer:
 
     def read(self, row: Row) -> Prompt:
         """The row's prompt, rendered, and with notes of what is odd in it. It may raise BadRow."""
-        prompt = read_prompt(row.record(), self.field, row.file.unit)
+        prompt = read_prompt(row.record(), self.field, row.file.unit, self.lenient)
         said = prompt.content
         if isinstance(said, Chat):  # an assistant's turn rightly holds a template's tags, such as <think>
-            if ignored := self.template.ignored(said):
-                prompt.notes["ignored"] = ", ".join(ignored)
             said = "\n".join(text_of(turn) for turn in said.messages if turn["role"] != "assistant")
         if marker := self._markers.search(said):
             prompt.notes["special_text"] = marker[0]
@@ -153,6 +156,11 @@ class Renderer:
         if self.system_prompt is not None and chat.messages[0]["role"] not in SYSTEM_ROLES:
             chat.messages.insert(0, {"role": "system", "content": self.system_prompt})
         prompt.content, prompt.text = chat, self.template.render(chat)
+        if not self.lenient and (ignored := self.template.ignored(chat)):
+            raise BadRow(
+                f"{self.template.name} never reads the row's {' or '.join(ignored)}, so the model would not "
+                f"see that. Give a chat_template= that does, {_OR_KEEP}"
+            )
 
     def encode(self, prompts: Sequence[Prompt], total: int = 0) -> None:
         """Set the ids of prompts that have their text. The `total` of such prompts chooses the engine."""

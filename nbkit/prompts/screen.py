@@ -33,6 +33,7 @@ def screen(rows: Rows, renderer: Renderer, limit: int, overlong: str | None, ski
     if rows.size >= _CACHED_BYTES and rows.selection is None:
         data = [(file.name, file.stamp, file.digest) for file in rows.files]
         settings = renderer.settings(), renderer.tokenizer.checksum, limit, overlong, skips
+        settings += (renderer.lenient,)
         path = cache_path("screens", [], data, settings)
     if path and path.exists():
         found = LeftOut(**json.loads(path.read_bytes()))
@@ -53,7 +54,7 @@ def _check_rows(rows: Rows, renderer: Renderer, limit: int, overlong: str | None
         to_measure = {}
         for index, row in zip(indices.tolist(), rows.read(indices), strict=True):
             try:
-                prompt = read_prompt(row.record(), renderer.field, row.file.unit)
+                prompt = read_prompt(row.record(), renderer.field, row.file.unit, renderer.lenient)
                 renderer.render(prompt)
             except BadRow as fault:
                 if not (skips and fault.can_skip):

@@ -245,7 +245,7 @@ class PromptExplorer(Panel):
             verdict = f"No duplicates, bad lines or other problems{where}."
         else:
             verdict = f"{counted(len(problems), 'row')} with a problem{where}{_reasons(problems)}."
-        if problems.isin(UNUSABLE).any() and self._options.get("on_bad_line") != "skip":
+        if problems.isin(UNUSABLE).any() and self._options.get("on_bad_line", "error") == "error":
             verdict += ' The dataset stops at a bad line or an empty prompt, unless on_bad_line="skip".'
         level = "good" if problems.empty else "warning"
         self._verdict.value = _note(f"{verdict} {survey.notice or ''}", level)

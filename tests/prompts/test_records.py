@@ -1,5 +1,6 @@
 """A row gives the same prompt however it was stored."""
 
+import copy
 import csv
 import json
 import re
@@ -11,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 from transformers import AutoTokenizer
 
-from nbkit import DataError, DataWarning, RLJSONLDataset
+from nbkit import DataError, DataWarning, PromptLoader, RLJSONLDataset
 from tests.prompts.helpers import TOKENIZER, jsonl, reference, text_of, turn, unpadded
 
 ASK = [turn("user", "Which is deeper?")]
@@ -119,10 +120,28 @@ def test_what_lies_beside_the_messages_is_rendered_wherever_they_are(dataset):
         assert text_of(dataset(row | options, field=field, chat_template=SHOWS_ALL)[0]) == expected
 
 
-def test_a_row_cannot_bring_its_own_template(dataset):
-    with pytest.warns(DataWarning, match="have chat_template, which the chat template never reads"):
-        item = dataset({"messages": ASK, "chat_template_kwargs": {"chat_template": "{{ 1 }}"}})[0]
-    assert text_of(item) == rendered(ASK, add_generation_prompt=True)
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"messages": ASK, "tools": [{"name": "f"}]}, "never reads the row's tools"),
+        ({"messages": tool_row("f", "a")["messages"]}, "never reads the row's tool_calls"),
+        ({"messages": ASK, "chat_template_kwargs": {"mood": "calm"}}, "never reads the row's mood"),
+        ({"messages": ASK, "template_options": {"chat_template": "{{ 1 }}"}}, "the row's chat_template"),
+        ({"messages": [*ASK, turn("assistant", "Baikal."), turn("user", " ")]}, "last turn is empty"),
+    ],
+)
+def test_a_chat_that_would_lack_a_part_is_refused_and_each_remedy_works(dataset, row, cause):
+    tokenizer = copy.deepcopy(reference())
+    tokenizer.chat_template = "{{ messages[0].content }}"
+    rows = [{"messages": ASK, "template_options": {"add_generation_prompt": True}}, row]
+    with pytest.raises(DataError, match=f'line 2: .*{cause}.*on_bad_line="keep".*on_bad_line="skip"'):
+        dataset(*rows, tokenizer=tokenizer)
+    with pytest.warns(DataWarning, match="Skipped 1 of 2"):
+        skipping = dataset(*rows, tokenizer=tokenizer, on_bad_line="skip")
+    keeping = dataset(*rows, tokenizer=tokenizer, on_bad_line="keep")
+    assert list(map(text_of, keeping)) == [ASK[0]["content"]] * 2
+    with pytest.raises(DataError, match='on_bad_line="keep" to go on'):
+        PromptLoader(skipping, 1).load_state_dict(PromptLoader(keeping, 1).state_dict())
 
 
 @pytest.mark.parametrize("policy", ["error", "skip"])

@@ -135,8 +135,6 @@ class Survey:
         turns = prompt.content.messages if isinstance(prompt.content, Chat) else []
         if roles := [turn["role"] for turn in turns if turn["role"] not in _USUAL_ROLES]:
             return "unknown role", f"a message is from {roles[0]!r}, which a template may leave out."
-        if ignored := prompt.notes.get("ignored"):
-            return "tools ignored", f"it has {ignored}, which this chat template never reads."
         if prompt.answer and not _answer(prompt):
             return "empty answer", "its last turn is the assistant's, and says nothing."
         return "", ""

@@ -38,7 +38,7 @@ def test_parts_of_a_chat_that_a_template_would_lose(tmp_path):
     tokenizer.chat_template = "{{ messages[0].content }}"
     rows = [{"messages": [turn("user", "a")], "tools": [{"name": "f"}]}, {"messages": [turn("usr", "b")]}]
     findings = check_prompts(jsonl(tmp_path / "a.jsonl", rows), tokenizer=tokenizer)
-    assert [finding.text.partition(",")[0] for finding in findings[1:]] == ["tools ignored", "unknown role"]
+    assert [finding.text.partition(",")[0] for finding in findings[1:]] == ["bad line", "unknown role"]
 
 
 def test_the_samples_are_clean_and_a_missing_file_is_a_finding(tmp_path):
