@@ -1,5 +1,6 @@
 """Documents to take out: read them, keep any that are fine, and write a copy of the data without the rest."""
 
+import json
 from pathlib import Path
 
 import ipywidgets as w
@@ -8,66 +9,68 @@ import pandas as pd
 
 from nbkit.analysis.tokens.check import DOCUMENT_KINDS, excerpts, worst_first
 from nbkit.analysis.tokens.contamination import place_of
-from nbkit.core.errors import counted
+from nbkit.core.errors import DataError, counted, warn
+from nbkit.core.files import stamp, write_text
+from nbkit.core.order import derive_key
 from nbkit.core.quantities import format_percent
+from nbkit.formats.text import read_json
 from nbkit.formats.tokenizer import Tokenizer
 from nbkit.mixture.corpus import Corpus
 from nbkit.plots.style import escape
 from nbkit.tokenizing.clean import clean
 from nbkit.widgets.browser import Browser, Clickable, Saver, button
-from nbkit.widgets.panel import Panel, table
+from nbkit.widgets.panel import Panel, note, table
 
-_PER_PAGE = 3
+PER_PAGE = 3
 _COLUMNS = ["kind", "source", "file", "offset", "detail"]
+_CHOICES, _CHOICES_FORMAT = ".review.json", 1
 
 Document = tuple[str, int]  # its shard, and its first token there
-
-
-def documents_html(places: pd.DataFrame, corpus: Corpus, tokenizer: Tokenizer | None) -> str:
-    """Each place in its document. With a column `kept`, each has a button whose choice is its label."""
-    html = ""
-    for each in excerpts(places, corpus, tokenizer).itertuples():
-        is_kept = getattr(each, "kept", False)
-        choice = f'data-choice="{each.Index}" role="checkbox" aria-checked="{str(is_kept).lower()}"'
-        keep = f'<span class="nbkit-keep" {choice} tabindex="0">Keep</span>' if "kept" in places else ""
-        place = f"{place_of(each)}; {counted(each.tokens, 'token')}"
-        html += (
-            f'<div class="nbkit-document{" nbkit-kept" if is_kept else ""}">{keep}<b>{escape(each.kind)}</b> '
-            f'{escape(each.detail)}<div class="nbkit-muted">{escape(place)}</div><div class="nbkit-text">'
-            f'<span class="nbkit-muted">{escape(each.before)}</span>{escape(each.after)}</div></div>'
-        )
-    return html
 
 
 class Review(w.VBox):
     """A part of `panel`. A document goes unless it is kept, whatever kinds it is listed under.
 
+    A button writes the copy. With `out` there is none: the choices are saved in that folder as they are
+    made, and `copy` writes there.
+
     Attributes:
-        added: The places that the reader added, as tuples. Like `kept`, it is for `Panel._keep`.
+        added: The places that the reader added, as tuples.
         kept: The documents that the reader wants to stay.
-        refusal: Why no clean copy can be written yet, if there is a reason.
+        is_sample: Whether only some of the data was checked, so that no copy can be called clean.
     """
 
-    def __init__(self, panel: Panel, corpus: Corpus, tokenizer: Tokenizer | None) -> None:
-        self._corpus, self._tokenizer = corpus, tokenizer
-        self._found, self._documents = pd.DataFrame(columns=_COLUMNS), 0
+    def __init__(
+        self, panel: Panel, corpus: Corpus, tokenizer: Tokenizer | None, out: Path | None = None
+    ) -> None:
+        self._corpus, self._tokenizer, self._out = corpus, tokenizer, out
+        self._found, self._checked = pd.DataFrame(columns=_COLUMNS), 0  # and among how many documents
+        self._written: tuple[Path, set[Document]] | None = None
         self.added: list[tuple] = []
         self.kept: set[Document] = set()
-        self.refusal = ""
-        self._written: tuple[Path, set[Document]] | None = None
+        self.is_sample = False
+        splits = filter(None, [corpus, corpus.validation()] if out else [])
+        shards = (shard for split in splits for name in split.sources for shard in split.shards(name))
+        self._stamps = {shard.path: list(stamp(shard.path)[:2]) for shard in shards}
+        if out and (out / _CHOICES).exists():
+            self._read_choices(out / _CHOICES)
+
+        name = f"{corpus.data_dir.name}_clean" if corpus.data_dir else "clean"
+        self.saver = Saver(panel, "Write the clean copy", name, self._write, folder=True)
+        self.saver.layout.display = "none" if out else None
+        hint = w.HTML(note("These go, unless you keep them. After a change, Run All.") if out else "")
         self.keep_all = button("Keep all", "Keep every document that the filters let through")
         self.keep_none = button("Keep none", "Take out every document that the filters let through")
         search = ["source", "detail"]
-        self.browser = Browser("finding", per_page=_PER_PAGE, search=search, kind="kind", select=False)
+        self.browser = Browser("finding", per_page=PER_PAGE, search=search, kind="kind", select=False)
         self.counts, self.page = w.HTML().add_class("nbkit-kinds"), Clickable()
-        name = f"{corpus.data_dir.name}_clean" if corpus.data_dir else "clean"
-        self.saver = Saver(panel, "Write the clean copy", name, self._write, folder=True)
+        heading = w.HBox([self.counts, w.VBox([hint, self.saver])]).add_class("nbkit-review")
         filters = w.HBox([self.browser, self.keep_all, self.keep_none]).add_class("nbkit-row")
-        super().__init__([w.HBox([self.counts, self.saver]).add_class("nbkit-review"), filters, self.page])
+        super().__init__([heading, filters, self.page])
         panel._on(self.browser, self._draw_page)
-        panel._on(self.page, self._follow_click, "clicked")
-        panel._on(self.keep_all, lambda: self._keep(self.browser.found, True))
-        panel._on(self.keep_none, lambda: self._keep(self.browser.found, False))
+        panel._on(self.page, self._toggle, "clicked")
+        panel._on(self.keep_all, lambda: self.keep(self.browser.found, True))
+        panel._on(self.keep_none, lambda: self.keep(self.browser.found, False))
         self.refresh()
 
     @property
@@ -75,21 +78,35 @@ class Review(w.VBox):
         """Those of the documents that would be taken out."""
         return self._rows.loc[~self._rows["kept"], _COLUMNS].reset_index(drop=True)
 
+    @property
+    def going(self) -> set[Document]:
+        return set(_documents_of(self._rows)) - self.kept
+
     def show(self, found: pd.DataFrame) -> None:
         """Review what `check` found, in place of what it found before."""
         self._found = worst_first(found[found["kind"].isin(DOCUMENT_KINDS)])
-        self._documents = sum(found.attrs["documents"].values())
+        self._checked = sum(found.attrs["documents"].values())
+        self.is_sample = sum(found.attrs["read"].values()) < sum(self._corpus.sizes.values())
         self.refresh()
 
-    def add(self, places: pd.DataFrame, kind: str, detail: str = "") -> None:
-        """List the documents of any table with `source`, `file` and `offset` too, and turn to them."""
-        rows = self._located(places.assign(kind=kind, detail=detail)[_COLUMNS])
+    def add(self, places: pd.DataFrame, kind: str) -> None:
+        """Take out the documents of any table with `source`, `file` and `offset` too, and turn to them."""
+        rows = self._located(places.assign(kind=kind, detail=""))
         self.added = list(dict.fromkeys([*self.added, *rows[_COLUMNS].itertuples(index=False, name=None)]))
         self.refresh()
+        self.keep(rows, False)
         if len(rows):
             self.browser.clear()
             self.browser.kind.value = kind
             self._draw_page()
+
+    def keep(self, places: pd.DataFrame, is_kept: bool) -> None:
+        documents = set(_documents_of(self._located(places)))
+        self.kept = self.kept | documents if is_kept else self.kept - documents
+        self._draw(stay=True)
+        if self._out:
+            choices = {"shards": self._stamps, "kept": sorted(self.kept), "added": self.added}
+            write_text(self._out / _CHOICES, json.dumps({"format": _CHOICES_FORMAT, **choices}))
 
     def refresh(self) -> None:
         """After a change to `added` or `kept`."""
@@ -97,31 +114,56 @@ class Review(w.VBox):
         self._rows = self._located(pd.concat([each.astype(object) for each in parts], ignore_index=True))
         self._draw(stay=False)
 
+    def copy(self) -> Path:
+        """It is named after what it holds, so the same choices find it again, and others leave it alone."""
+        if self._out is None:
+            raise ValueError("There is no folder for the clean copy. Open the explorer with out=.")
+        folder = self._out / f"{derive_key(repr([self._stamps, sorted(self.going)])):016x}"
+        if not folder.exists():
+            clean(self._corpus, self.places, folder)
+        return folder
+
+    def _write(self, folder: Path) -> str:
+        going = self.going
+        if self.is_sample:
+            raise ValueError("Only a sample is checked. Press “Check all the data” first.")
+        if not going:
+            raise ValueError("Every document is kept, so a copy would be the same.")
+        if self._written != (folder, going) or not folder.exists():  # or else this is a double click
+            clean(self._corpus, self.places, folder)
+        self._written = folder, going
+        return f"Wrote the data folder {folder}, without {counted(len(going), 'document')}."
+
+    def _read_choices(self, path: Path) -> None:
+        saved = read_json(path)
+        if not isinstance(saved, dict) or saved.get("format") != _CHOICES_FORMAT:
+            raise DataError(f"not of format {_CHOICES_FORMAT}. Upgrade nbkit, or delete it.", place=path)
+        unchanged = {file for file, was in saved["shards"].items() if self._stamps.get(file) == was}
+        self.kept = {(file, start) for file, start in saved["kept"] if file in unchanged}
+        self.added = [tuple(row) for row in saved["added"] if row[_COLUMNS.index("file")] in unchanged]
+        if lost := len(saved["kept"]) + len(saved["added"]) - len(self.kept) - len(self.added):
+            warn(f"The shards of {counted(lost, 'document')} that you chose have changed. Choose again.")
+
     def _located(self, places: pd.DataFrame) -> pd.DataFrame:
         """With the `start` of each place's document, and that only once under a kind."""
         starts = np.zeros(len(places), np.int64)
         for source, shard, rows, offsets in self._corpus.by_shard(places):
             starts[rows] = source.spans(shard, offsets)[:, 0]
-        return places.assign(start=starts).drop_duplicates(["kind", "file", "start"], ignore_index=True)
+        located = places.reindex(columns=_COLUMNS).assign(start=starts)
+        return located.drop_duplicates(["kind", "file", "start"], ignore_index=True)
 
-    def _follow_click(self) -> None:
+    def _toggle(self) -> None:
         row = self._rows.loc[[int(self.page.clicked["choice"])]]
-        self._keep(row, not row["kept"].item())
-
-    def _keep(self, rows: pd.DataFrame, is_kept: bool) -> None:
-        documents = set(_documents_of(rows))
-        self.kept = self.kept | documents if is_kept else self.kept - documents
-        self._draw(stay=True)
+        self.keep(row, not row["kept"].item())
 
     def _draw(self, stay: bool) -> None:
-        rows = self._rows
+        rows, lines = self._rows, []
         rows["kept"] = np.array([each in self.kept for each in _documents_of(rows)], bool)
-        groups = [*rows.groupby("kind", sort=False), ("In all", rows.drop_duplicates(["file", "start"]))]
-        lines = []
-        for kind, each in groups:
+        in_all = ("In all", rows.drop_duplicates(["file", "start"]))
+        for kind, each in [*rows.groupby("kind", sort=False), in_all]:
             # Added places are of all the data, and the count of documents may be of a sample.
-            is_known = self._documents and (kind in DOCUMENT_KINDS or not (self.refusal and self.added))
-            share = format_percent(len(each) / self._documents) if is_known else "–"
+            is_known = self._checked and (kind in DOCUMENT_KINDS or not (self.is_sample and self.added))
+            share = format_percent(len(each) / self._checked) if is_known else "–"
             lines.append([escape(kind), f"{len(each):,}", share, f"{each['kept'].sum():,}"])
         self.counts.value = table(["Kind", "Documents", "Share", "Kept"], lines)
         self.layout.display = None if len(rows) else "none"
@@ -130,17 +172,23 @@ class Review(w.VBox):
         self._draw_page()
 
     def _draw_page(self) -> None:
-        self.page.value = documents_html(self.browser.on_page, self._corpus, self._tokenizer)
+        html = ""
+        for each in excerpts(self.browser.on_page, self._corpus, self._tokenizer).itertuples():
+            place = f"{place_of(each)}; {counted(each.tokens, 'token')}"
+            heading = f"<b>{escape(each.kind)}</b> {escape(each.detail)}"
+            heading += f'<div class="nbkit-muted">{escape(place)}</div>'
+            text = f'<span class="nbkit-muted">{escape(each.before)}</span>{escape(each.after)}'
+            html += document_html(heading, text, "Keep", each.Index, each.kept)
+        self.page.value = html
 
-    def _write(self, folder: Path) -> str:
-        if self.refusal or self._rows["kept"].all():
-            raise ValueError(self.refusal or "Every document is kept, so a copy would be the same.")
-        gone = set(_documents_of(self._rows)) - self.kept
-        if self._written != (folder, gone) or not folder.exists():  # or else this is a double click
-            clean(self._corpus, self.places, folder)
-        self._written = folder, gone
-        wrote = f"Wrote {folder}, without {counted(len(gone), 'document')}."
-        return f"{wrote} To use it, set data_dir={str(folder)!r}."
+
+def document_html(heading: str, text: str, label: str, choice: int, is_ticked: bool) -> str:
+    """A document with a check box, for a `Clickable`. `heading` and `text` are HTML already."""
+    box = f'data-choice="{choice}" role="checkbox" aria-checked="{str(is_ticked).lower()}" tabindex="0"'
+    return (
+        f'<div class="nbkit-document{" nbkit-kept" if is_ticked else ""}">'
+        f'<span class="nbkit-keep" {box}>{label}</span>{heading}<div class="nbkit-text">{text}</div></div>'
+    )
 
 
 def _documents_of(rows: pd.DataFrame) -> list[Document]:

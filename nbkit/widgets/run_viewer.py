@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from nbkit.analysis.run import as_it_ran, find_spikes, first_step_of, parts_of_batches, read_losses
-from nbkit.analysis.tokens.contamination import describe_place
+from nbkit.analysis.tokens.contamination import place_of
 from nbkit.core.errors import check_int, counted
 from nbkit.mixture.loader import MixtureLoader
 from nbkit.plots.style import escape
@@ -16,9 +16,8 @@ from nbkit.plots.training import plot_run
 from nbkit.widgets.browser import Browser, Clickable, button, counter, dropdown
 from nbkit.widgets.chart import Chart
 from nbkit.widgets.panel import Panel, note, row
-from nbkit.widgets.review import Review
+from nbkit.widgets.review import PER_PAGE, Review, document_html
 
-_PER_PAGE = 3
 _SHOWN_TOKENS, _LEAD_TOKENS = 400, 24  # of a part, and of what comes before its first loop
 _SEARCHED_TOKENS = 4 << 20  # of the steps that one point of the curve covers
 _MOST_LISTED = 200  # spikes
@@ -91,13 +90,14 @@ class RunViewer(Panel):
 
     def _lay_out(self) -> None:
         self.chart, self.page, self._summary = Chart(self.figure()), Clickable(), w.HTML()
+        self.page.add_class("nbkit-parts")
         self.step = counter("Step", self._first, int(self.losses.index[-1]))
         self.step.layout.width = "140px"
         listed = [(f"at {step:,}", step) for step in self.spikes[:_MOST_LISTED]]
         self.spike = dropdown("Spike", [("–", None), *listed])
         self.add_looping = button("Add the looping", "Add this step's looping documents to those to clean")
         self.add_all = button("Add all", "Add every document that the filters let through")
-        self.browser = Browser("document", per_page=_PER_PAGE, kind="source", select=False)
+        self.browser = Browser("document", per_page=PER_PAGE, kind="source", select=False)
         self.review = Review(self, self._corpus, self._tokenizer)
         controls = row(self.spike, self.step, self.browser, self.add_looping, self.add_all)
         self._on(self.chart, lambda: self._go_to(self.chart.selected), "selected")
@@ -153,40 +153,26 @@ class RunViewer(Panel):
         self._draw_page()
 
     def _add(self, parts: pd.DataFrame) -> None:
-        documents = self._corpus.documents(parts, most_tokens=0)
-        self.review.kept = self.review.kept - set(zip(documents["file"], documents["start"], strict=True))
         self.review.add(parts, f"step {self.step.value}")
         self._draw_page()
 
     def _toggle(self, number: int) -> None:
-        parts = self.rows.loc[[number]]
-        [document] = self._corpus.documents(parts, most_tokens=0).itertuples()
-        if (document.file, document.start) not in self._going():
-            self._add(parts)
-            return
-        self.review.kept = self.review.kept | {(document.file, document.start)}
-        self.review.refresh()
-        self._draw_page()
-
-    def _going(self) -> set[tuple[str, int]]:
-        documents = self._corpus.documents(self.places, most_tokens=0)
-        return set(zip(documents["file"], documents["start"], strict=True))
+        part = self._corpus.documents(self.rows.loc[[number]], most_tokens=0)
+        if (part["file"].item(), part["start"].item()) in self.review.going:
+            self.review.keep(part, True)
+            self._draw_page()
+        else:
+            self._add(part)
 
     def _draw_page(self) -> None:
-        parts, going, html = self.browser.on_page, self._going(), ""
+        parts, going, html = self.browser.on_page, self.review.going, ""
         documents = self._corpus.documents(parts, most_tokens=0)
         for part, document in zip(parts.itertuples(), documents.itertuples(), strict=True):
-            goes = (part.file, document.start) in going
             where = f"Row {part.row:,}" + f" of batch {part.batch:,}" * (self._accumulation > 1)
-            place = describe_place(part.source, part.file, part.offset, document.origin, document.row)
-            choice = f'data-choice="{part.Index}" role="checkbox" aria-checked="{str(goes).lower()}"'
-            html += (
-                f'<div class="nbkit-document nbkit-part{" nbkit-kept" * goes}">'
-                f'<span class="nbkit-keep" {choice} tabindex="0">Take out</span><b>{where}</b> '
-                '<span class="nbkit-muted">'
-                f"{part.tokens:,} of a document's {document.tokens:,} tokens; {escape(place)}</span>"
-                f'<div class="nbkit-text">{self._marked_text(part)}</div></div>'
-            )
+            place = f"{part.tokens:,} of a document's {document.tokens:,} tokens; {place_of(document)}"
+            heading = f'<b>{where}</b> <span class="nbkit-muted">{escape(place)}</span>'
+            goes = (part.file, document.start) in going
+            html += document_html(heading, self._marked_text(part), "Take out", part.Index, goes)
         self.page.value = html
 
     def _marked_text(self, part: Any) -> str:

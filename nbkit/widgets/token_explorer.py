@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import ipywidgets as w
@@ -11,7 +12,7 @@ from matplotlib.figure import Figure
 from nbkit.analysis.tokens.check import Checker, summarise
 from nbkit.analysis.tokens.stats import SAMPLE_TOKENS, Distributions
 from nbkit.core.errors import check_choice, check_int, counted, warn
-from nbkit.core.files import StrPath
+from nbkit.core.files import StrPath, local_path
 from nbkit.core.quantities import format_count, format_percent, parse_count
 from nbkit.formats.fields import Field
 from nbkit.mixture.corpus import Corpus
@@ -37,7 +38,6 @@ _COLUMNS = {
     "cut_by_windows": ("Cut by windows", "{:.1%}".format),
     "cut_by_packing": ("Cut by packing", "{:.1%}".format),
 }
-_ONLY_A_SAMPLE = "Only a sample is checked. Press “Check all the data” first."
 _TABLES = '<div class="nbkit-token-tables">{}</div>'
 _CUTS_NOTE = (
     '<div class="nbkit-muted">The last two are shares of the documents that fit a row of T: those that plain '
@@ -60,6 +60,8 @@ class TokenExplorer(Panel):
         tokenizer: A hub name, a folder or a tokenizer object. None uses what `tok/meta.json` says.
         against: A benchmark whose items to look for, as `check` takes it.
         field: Where the benchmark's rows have their text.
+        out: A folder for `cleaned` to write in, in place of the button. What you keep and add is saved
+            there too, and so outlasts the kernel. The explorer then opens on its Checks tab.
         **data: `eos_id`, `dtype` and `delimiter`, as `Corpus` takes them.
 
     Attributes:
@@ -80,6 +82,7 @@ class TokenExplorer(Panel):
         tokenizer: Any = None,
         against: Any = None,
         field: Field = None,
+        out: StrPath | None = None,
         **data: Any,
     ) -> None:
         super().__init__()
@@ -98,11 +101,13 @@ class TokenExplorer(Panel):
             sample = parse_count(sample, "sample")
             self._measured = Distributions(self.corpus, sample, self._checker.vocab_size)
             self._colours = source_colours(self.corpus.sizes)
+            self.review = Review(self, self.corpus, self._tokenizer, local_path(out) if out else None)
             self._build(T)
             about = self.corpus.data_dir, split, [each.digest for each in self.corpus.sources.values()]
             chosen = {"kept_documents": (self.review, "kept"), "added_hits": (self.review, "added")}
-            self._keep(about, source=self.source, mix=self.mix, T=self.T, **chosen)
+            self._keep(about, source=self.source, mix=self.mix, T=self.T, **({} if out else chosen))
             self._show_found(self._checker.run(sample))
+            self.tabs.selected_index = _CHECKS_TAB if out else _TOKENS_TAB
             self._refresh()
 
     @property
@@ -143,6 +148,17 @@ class TokenExplorer(Panel):
             rest = blends[check_choice("the other source", other, blends)]
         return self._with_text(self._measured.distinctive(own, rest, _SHOWN_TOKENS))
 
+    def cleaned(self) -> Path:
+        """A data folder in `out`, without the documents that the Checks tab lists and you have not kept.
+
+        All the data is checked first, if only a sample was. Each set of choices gets a folder of its own,
+        written once, so a mixture file or a run that names an earlier one keeps its data.
+        """
+        if self.review.is_sample:
+            self._scan.end()
+            self._show_found(self._checker.run())
+        return self.review.copy()
+
     def figure(self) -> Figure:
         """The curves, or the heat map if its tab is open."""
         if self.tabs.selected_index == _DIVERGENCE_TAB:
@@ -176,7 +192,6 @@ class TokenExplorer(Panel):
         self._status, self._verdict = w.HTML(), w.HTML(layout={"flex": "1"})
         self._scan = Scan(sum(self.corpus.sizes.values()))
         self.check_all = button("Check all the data")
-        self.review = Review(self, self.corpus, self._tokenizer)
         self._search_page = page = SearchPage(self.corpus, self._tokenizer, self._colours)
         pages = {
             "Tokens": w.VBox([self._curves, self._tokens]),
@@ -237,7 +252,8 @@ class TokenExplorer(Panel):
     def _show_found(self, found: pd.DataFrame) -> None:
         self.found, self.findings = found, summarise(found, self.corpus)
         total, sampled = self._scan.total, sum(each.sampled for each in self._measured.stats.values())
-        is_sample = sum(found.attrs["read"].values()) < total
+        self.review.show(found)
+        is_sample = self.review.is_sample
         counts = ", ".join(f"{kind} ({count:,})" for kind, count in found["kind"].value_counts().items())
         verdict = f"Found {'in this sample' if is_sample else 'in all the data'}: {counts or 'nothing'}."
         status = f"Sampled: the statistics are of {format_count(sampled)} of {format_count(total)} tokens."
@@ -252,8 +268,6 @@ class TokenExplorer(Panel):
         self._verdict.value = note(f"Looked for {sought}. {verdict}", level)
         self._verdict.value += findings_html(summarise(found[found["offset"].isna()], self.corpus))
         self.check_all.layout.display = None if is_sample else "none"
-        self.review.refusal = _ONLY_A_SAMPLE if is_sample else ""
-        self.review.show(found)
 
     def _refresh(self) -> None:
         T = check_int("T", self.T.value)

@@ -10,7 +10,7 @@ def test_a_click_on_the_toy_runs_spike_leads_to_a_clean_copy(lab):
     apart = "import os, toy_run; os.mkdir('toy'); os.chdir('toy')"  # other tests write a clean copy too
     with lab.open(NOTEBOOKS / "09_read_a_run.ipynb", theme="dark", settings=apart, to_widget=True) as tab:
         panel = tab.panel
-        expect(panel.locator(".nbkit-part mark").first).to_contain_text("BUY NOW >>>")
+        expect(panel.locator(".nbkit-parts mark").first).to_contain_text("BUY NOW >>>")
         dot = panel.locator(".nbkit-chosen-marks circle").bounding_box()
         spike, chart = tab.ask("viewer.step.value"), panel.locator(".nbkit-chart").bounding_box()
         tab.page.mouse.click(chart["x"] + 0.97 * chart["width"], chart["y"] + chart["height"] / 2)

@@ -1,5 +1,7 @@
 import json
+import os
 import re
+from pathlib import Path
 
 import nbformat
 
@@ -20,22 +22,19 @@ def rows_of_the_copied():
     opened = nbkit.Corpus(tuner.mixture["loader"]["data_dir"])
     return sorted(opened.documents(opened.find("copied page", limit=None))["row"])
 
-assert set(scores) == {"val_loss", "val_pages_loss", "val_plays_loss"} and len(rows_of_the_copied()) == 30
-explorer.review.saver.path.value = "cleaned"
-explorer.review.saver.button.click()
-assert "set CLEAN_DIR=" in explorer.review.saver.done.value
+assert list(trainer.validate(mixture).index) == ["val_loss", "val_pages_loss", "val_plays_loss"]
+assert rows_of_the_copied() == [200]
 tuner.boxes["plays"].value, tuner.packing.value = "0", "documents"
 tuner.buttons["Save"].click()
-CLEAN_DIR = "cleaned"
+first = tuner.mixture
+explorer.review.keep_all.click()
 run_all()
-assert rows_of_the_copied() == [200] and set(viewer.rows["source"]) == {"pages"}
+assert len(rows_of_the_copied()) == 30 and set(viewer.rows["source"]) == {"pages"}
 assert list(curves) == ["pages", "plays"] and loader.packing == "documents"
 
-tuner.buttons["Save"].click()
-tuner.buttons["Replace"].click()
 saved = nbkit.MixtureLoader("train", MIXTURE_FILE)
-assert "cleaned" in saved.locate(0)["file"][0]
-assert saved.batch(STEPS - 1).inp.equal(nbkit.MixtureLoader("train", mixture).batch(STEPS - 1).inp)
+assert len(saved.corpus.find("copied page")) == 1
+assert saved.batch(STEPS - 1).inp.equal(nbkit.MixtureLoader("train", first).batch(STEPS - 1).inp)
 """
 
 
@@ -61,10 +60,10 @@ def test_chats_with_no_validation_beside_a_file_for_other_sources(tmp_path):
         "{format: 2, phases: [{weights: {web: 1}}], loader: {data_dir: lost}}"
     )
     options = {"vocab_size": 300, "val_fraction": 0, "loss_on": "assistant"}
-    check = "assert 0 < batch.loss_mask.float().mean() < 0.3 and tuner.weights == {'sums': 1}"
-    outputs = run_notebook(
-        "08", tmp_path, check, SOURCES={"sums": "sums.jsonl"}, TOKENIZE=options, DATA_DIR="data", STEPS=4
-    )
+    check = "mask = nbkit.MixtureLoader('train', mixture).batch(0).loss_mask\n"
+    check += "assert 0 < mask.float().mean() < 0.3 and tuner.weights == {'sums': 1}"
+    outputs = run_notebook("08", tmp_path, check, SOURCES={"sums": "sums.jsonl"}, TOKENIZE=options, STEPS=4)
+    assert list(Path(os.environ["NBKIT_CACHE"]).glob("data/*/tok/train/sums"))
     assert "no validation text" in text_of(outputs)
 
 

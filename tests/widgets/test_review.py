@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from nbkit import SAMPLES, Corpus, check, tokenize
+from nbkit import SAMPLES, Corpus, DataWarning, check, tokenize
 from nbkit.widgets import TokenExplorer
 from tests.analysis.tokens.test_contamination import prose
 
@@ -79,3 +79,23 @@ def test_the_original_is_never_written_over(data):
     explorer, before = TokenExplorer(data_dir=data), texts_in(data)
     write(explorer, data)
     assert explorer.error is not None and texts_in(data) == before
+
+
+def test_with_a_folder_the_choices_outlast_the_explorer_and_no_copy_is_replaced(tmp_path):
+    data, out = write_spoilt(tmp_path), tmp_path / "clean"
+    explorer = TokenExplorer(data_dir=data, out=out, sample=64)
+    first = explorer.cleaned()
+    explorer.review.browser.kind.value = "repetition"
+    explorer.review.keep_all.click()
+    explorer.review.add(explorer.corpus.find("casino"), "spam")
+    second = TokenExplorer(data_dir=data, out=out).cleaned()
+    assert second == explorer.cleaned() and texts_in(second) == [*GOOD, LOOP]
+    assert texts_in(first)[:-2] == GOOD
+
+    (tmp_path / "web.jsonl").write_text(
+        "\n".join(json.dumps({"text": each}) for each in [*GOOD, *GOOD[::-1]])
+    )
+    with pytest.warns(DataWarning, match="made again"):
+        tokenize({"web": tmp_path / "web.jsonl"}, data, val_fraction=0)
+    explorer = TokenExplorer(data_dir=data, out=out)
+    assert "3 documents that you chose" in explorer._standing.value and texts_in(explorer.cleaned()) == GOOD
