@@ -38,7 +38,7 @@ def users_files(tmp_path, monkeypatch):
     chat = [{"role": "user", "content": "What is 2 + 2?"}, {"role": "assistant", "content": "It is 4."}]
     write_text("chats.jsonl", json.dumps({"messages": chat}))
     shutil.copytree(ROOT / "docs", "books", ignore=shutil.ignore_patterns("images"))
-    shutil.copytree(ROOT / "nbkit/cli", "src/commands")
+    shutil.copytree(ROOT / "nbkit/core", "src/core")
     for split in ("training", "evaluation"):
         write_text(f"arc/{split}/{split}.json", min((SAMPLES / "puzzles" / split).iterdir()).read_text())
     shutil.copy(SAMPLES / "prompts/plain.jsonl", "train.jsonl")

@@ -172,7 +172,8 @@ def _by_name(words: list[str]) -> dict[str, list[str]]:
             name = next(part for part in reversed(whole.parts) if not re.search(r"[*?]", part)).lstrip(".")
             name = name.partition(".")[0] if whole.is_file() else name
             if sources.get(name, [path]) != [path]:
-                raise ValueError(f"{sources[name][0]} and {path} would both be {name!r}. Write NAME=PATH.")
+                both = f"{sources[name][0]} and {path}"
+                raise ValueError(f"{both} would both be the source {name!r}. Write NAME=PATH.")
         sources.setdefault(name, []).append(path)
     return sources
 
