@@ -18,6 +18,7 @@ def logged(folder, ranks):
     return rows, {step[0]["step"]: sum(entry["loss"] for entry in step) / ranks for step in steps}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_two_ranks_are_killed_and_one_resumes_the_same_global_batches(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:

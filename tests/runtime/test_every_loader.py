@@ -191,7 +191,13 @@ def test_a_pickled_loader_goes_on_as_the_original_would(make):
 
 
 @pytest.mark.parametrize(
-    ("workers", "method"), [(0, None), *(pytest.param(n, "fork", marks=forks) for n in (1, 2)), (2, "spawn")]
+    ("workers", "method"),
+    [
+        (0, None),
+        pytest.param(1, "fork", marks=forks),
+        pytest.param(2, "fork", marks=forks),
+        pytest.param(2, "spawn", marks=pytest.mark.slow),
+    ],
 )
 def test_a_dataloader_gives_the_same_stream_epoch_after_epoch(make, unbroken, workers, method):
     with make() as loader:
