@@ -22,6 +22,7 @@ from nbkit.formats.engine import Encoded
 from nbkit.formats.fields import Document
 from nbkit.formats.records import BadRow
 from nbkit.formats.template import Template
+from nbkit.formats.tokenizer import Tokenizer
 from nbkit.tokenizing.answers import AnswerFinder, Span
 from nbkit.tokenizing.inputs import Options
 
@@ -47,14 +48,6 @@ class Rendered(NamedTuple):
     specials: Specials
     is_chat: bool
     answers: list[Span]  # what is trained on, if there is a mask
-
-
-class Tokens(NamedTuple):
-    """Documents laid end to end."""
-
-    ids: np.ndarray
-    lengths: np.ndarray
-    mask: np.ndarray | None
 
 
 class Encoder:
@@ -118,8 +111,8 @@ class Encoder:
                 parts.append(self.tokenizer.encode_flat(texts, as_text=specials is Specials.TEXT))
         return Encoded.joined(parts)
 
-    def finish(self, batch: list[Rendered], encoded: Encoded) -> Tokens:
-        """Put BOS and EOS around the documents that lack them, and make the mask."""
+    def finish(self, batch: Sequence[Rendered], encoded: Encoded) -> tuple[np.ndarray, np.ndarray, Any]:
+        """The ids, with BOS and EOS around the documents that lack them; their lengths; and any mask."""
         bos, eos = (self.tokenizer.piece(token or 0) for token in (self._bos_id, self.eos_id))
 
         def lacks(document: Rendered) -> tuple[bool, bool]:
@@ -136,9 +129,9 @@ class Encoder:
         if self._masked:  # EOS ends a plain answer, but a chat's turn has ended already
             is_trained_on = np.array([(False, not document.is_chat) for document in batch])[added]
             mask = np.insert(self._mask(batch, encoded), places, is_trained_on)
-        return Tokens(ids, np.diff(encoded.edges) + added.sum(1), mask)
+        return ids, np.diff(encoded.edges) + added.sum(1), mask
 
-    def _mask(self, batch: list[Rendered], encoded: Encoded) -> np.ndarray:
+    def _mask(self, batch: Sequence[Rendered], encoded: Encoded) -> np.ndarray:
         """Whether each token has any character of an answer."""
         spellings, offsets = self.tokenizer.spell(encoded.ids)
         mask = np.zeros(len(encoded.ids), bool)
@@ -171,20 +164,23 @@ class Encoder:
     def _locator(self, specials: Specials) -> tokenizers.Tokenizer:
         """A tokenizer that gives the right ids for such texts, and where each of them lies."""
         if specials not in self._locators:
-            bare = self.tokenizer.bare(specials is Specials.TEXT)
-            self._locators[specials] = _mending(bare) if specials is Specials.PARSED_UNLESS_BROKEN else bare
+            is_broken, tokenizer = specials is Specials.PARSED_UNLESS_BROKEN, self.tokenizer
+            locator = _mending(tokenizer) if is_broken else tokenizer.bare(specials is Specials.TEXT)
+            self._locators[specials] = locator
         return self._locators[specials]
 
 
-def _mending(tokenizer: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+def _mending(tokenizer: Tokenizer) -> tokenizers.Tokenizer:
     """A copy that drops the breaks from a text, once it has looked for special tokens."""
-    definition = json.loads(tokenizer.to_str())
+    definition = json.loads(tokenizer.bare(as_text=False).to_str())
     drop = {"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}
     stages = filter(None, [drop, definition["normalizer"]])
     definition["normalizer"] = {"type": "Sequence", "normalizers": list(stages)}
     for token in definition["added_tokens"]:
         token["normalized"] &= not token["special"]
-    return tokenizers.Tokenizer.from_str(json.dumps(definition))
+    mending = tokenizers.Tokenizer.from_str(json.dumps(definition))
+    mending.model = tokenizer.bare(as_text=True).model  # or a Unigram model would find them again itself
+    return mending
 
 
 def _check_nothing_dropped(chat: Chat, text: str, template: Template) -> None:

@@ -3,6 +3,10 @@
 The cuts depend on the files alone, so the shards are the same on any number of processes. A part writes its
 tokens, masks and a table of documents for each split, and then its summary, which says that it is done.
 A large part's tokens become a shard as they are, by a link. Only small ones, such as val's, are copied.
+
+Parsing and rendering hold the GIL, so one process keeps only two or three cores busy, and a large job starts
+workers. They are not multiprocessing's: a fork would inherit the tokenizer's threads,
+and a spawn would run the user's script again.
 """
 
 import collections
@@ -12,10 +16,14 @@ import itertools
 import json
 import math
 import os
+import pickle
 import shutil
+import subprocess
 import sys
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,19 +32,20 @@ import numpy as np
 
 from nbkit.core.errors import DataError
 from nbkit.core.files import stamp, write_text, writing
+from nbkit.core.progress import Progress
 from nbkit.formats.engine import Encoded, batched
 from nbkit.formats.records import Records
 from nbkit.mixture.sidecars import MASK_ENDING, write_index, write_origins, write_source_meta
-from nbkit.tokenizing.encoding import Encoder, Rendered, Tokens
-from nbkit.tokenizing.inputs import Input, Notes, Reader
+from nbkit.tokenizing.encoding import Encoder, Rendered
+from nbkit.tokenizing.inputs import Input, Notes, Options, Reader
 
 SPLITS = ("train", "val")
 PART_BYTES = 64 << 20  # of input, unless that would make more than _MOST_PARTS
 SHARD_TOKENS = 1 << 22  # the fewest, so that no shard is a scrap too short for a window
 _MOST_PARTS = 1024
 _BATCH_CHARS = 2_000_000
-_FEW_TOKENS = 1000  # too few to miss in train
-_TABLE_ENDING = ".table"
+_MOST_WORKERS = 16  # each holds a tokenizer
+_TABLE = ".table"
 _DOCUMENT = np.dtype([("tokens", "<i8"), ("file", "<i8"), ("row", "<i8")])
 
 
@@ -95,31 +104,34 @@ class Part:
         return Summary(**json.loads(self._summary_path.read_bytes()))
 
     def write(self, advance: Callable[[int], object], threshold: float | None = None) -> None:
-        """`advance` is told of each stretch of input bytes that is done."""
+        """One batch is read while the one before is encoded, and the one before that is written.
+
+        `advance` is told of each stretch of input bytes that is done.
+        """
         options, left = self._source.options, self.size
         summary = Summary(options.val_fraction if threshold is None else threshold)
         self._summary_path.unlink(missing_ok=True)
         self._encoder.tokenizer.expect(self.size)
-        endings = [".bin", _TABLE_ENDING, *([MASK_ENDING] if options.masked else [])]
         with contextlib.ExitStack() as stack:
-            files = {
-                split: [stack.enter_context(writing(self.path(split, ending))) for ending in endings]
-                for split in SPLITS
-            }
-            writer, writes = stack.enter_context(ThreadPoolExecutor(1)), list[Future[int]]()
-            for batch, tokens in self._encoded(summary):
-                for write in writes:  # of the batch before, so that a slow disk holds the rest back
-                    write.result()
-                writes = [
-                    writer.submit(file.write, array.data)
-                    for split, arrays in self._split(batch, tokens, summary)
-                    for file, array in zip(files[split], arrays, strict=True)
-                ]
-                done = min(left, sum(len(each.document.text) for each in batch))  # a packed file has more
+            paths = [self.path(split, ending) for split in SPLITS for ending in _endings(options, _TABLE)]
+            files = {path: stack.enter_context(writing(path)) for path in paths}
+            encoder, writer = (stack.enter_context(ThreadPoolExecutor(1)) for _ in range(2))
+
+            def encode(batch: list[_Placed]) -> tuple[list[_Placed], Encoded]:
+                return batch, self._encoder.encode([each.document for each in batch])
+
+            def store(batch: list[_Placed], arrays: dict[Path, np.ndarray]) -> int:
+                for path, array in arrays.items():
+                    files[path].write(array.data)
+                return sum(len(each.document.text) for each in batch)
+
+            batches = batched(self._documents(summary), _BATCH_CHARS, lambda each: len(each[0].text) + 100)
+            encoded = _one_ahead(encoder, encode, zip(batches))
+            split = ((batch, self._split(batch, ids, summary)) for batch, ids in encoded)
+            for characters in _one_ahead(writer, store, split):
+                done = min(left, characters)  # a packed file has more characters than bytes
                 advance(done)
                 left -= done
-            for write in writes:
-                write.result()
         write_text(self._summary_path, json.dumps(vars(summary)))
         advance(left)
 
@@ -133,27 +145,11 @@ class Part:
             if span:
                 summary.rows.append((file, reader.rows))
 
-    def _encoded(self, summary: Summary) -> Iterator[tuple[list[_Placed], Tokens]]:
-        """Batches of documents with their tokens. One is encoded while others are read and written."""
-        batches = batched(self._documents(summary), _BATCH_CHARS, lambda each: len(each.document.text) + 100)
-        with ThreadPoolExecutor(1) as thread:
-            queue: collections.deque[Any] = collections.deque()
-            for batch in batches:
-                queue.append((batch, thread.submit(self._encoder.encode, [each.document for each in batch])))
-                if len(queue) > 1:
-                    yield self._finished(*queue.popleft())
-            yield from itertools.starmap(self._finished, queue)
-
-    def _finished(self, batch: list[_Placed], job: Future[Encoded]) -> tuple[list[_Placed], Tokens]:
-        return batch, self._encoder.finish([each.document for each in batch], job.result())
-
-    def _split(
-        self, batch: list[_Placed], tokens: Tokens, summary: Summary
-    ) -> Iterator[tuple[str, list[np.ndarray]]]:
-        """What each split gets of a batch: ids, a table of its documents, and any mask."""
-        ids, lengths, mask = tokens
-        table = np.empty(len(batch), _DOCUMENT)
+    def _split(self, batch: list[_Placed], encoded: Encoded, summary: Summary) -> dict[Path, np.ndarray]:
+        """What each of the part's files gets of a batch."""
+        table, arrays = np.empty(len(batch), _DOCUMENT), {}
         documents, table["file"], table["row"], hashes = zip(*batch, strict=True)
+        ids, lengths, mask = self._encoder.finish(documents, encoded)
         table["tokens"] = lengths
         summary.documents += len(batch)
         summary.lowest, summary.highest = min(summary.lowest, *hashes), max(summary.highest, *hashes)
@@ -165,7 +161,24 @@ class Part:
             if chosen.any():
                 kept = slice(None) if chosen.all() else chosen.repeat(lengths)
                 summary.tokens[split] += int(lengths[chosen].sum())
-                yield split, [ids[kept], table[chosen], *([] if mask is None else [mask[kept]])]
+                arrays[self.path(split, ".bin")], arrays[self.path(split, _TABLE)] = ids[kept], table[chosen]
+                if mask is not None:
+                    arrays[self.path(split, MASK_ENDING)] = mask[kept]
+        return arrays
+
+
+def _endings(options: Options, *others: str) -> list[str]:
+    return [".bin", *[MASK_ENDING] * options.masked, *others]
+
+
+def _one_ahead(thread: ThreadPoolExecutor, work: Callable[..., Any], calls: Iterable[tuple]) -> Iterator[Any]:
+    """`itertools.starmap`, with the next call made ready while the thread works on this one."""
+    running: collections.deque[Any] = collections.deque()
+    for arguments in calls:
+        running.append(thread.submit(work, *arguments))
+        if len(running) > 1:
+            yield running.popleft().result()
+    yield from (each.result() for each in running)
 
 
 def plan_parts(source: Input, encoder: Encoder, folder: Path) -> list[Part]:
@@ -182,6 +195,52 @@ def plan_parts(source: Input, encoder: Encoder, folder: Path) -> list[Part]:
             stretches[at // share].append(Stretch(number, None, size))
         at += size
     return [Part(source, encoder, own, folder / f"{number:05}") for number, own in stretches.items()]
+
+
+def write_parts(parts: Sequence[Part], title: str) -> None:
+    """What workers leave undone is done here, which is also how a worker's error comes to be raised."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = int(os.environ.get("RAYON_NUM_THREADS") or cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    size = sum(part.size for part in parts)
+    count = min(cores // 2, len(parts), size // PART_BYTES, _MOST_WORKERS)
+    with Progress(title, "B", size) as progress:
+        if count > 1:
+            _run_workers(parts, count, cores // count, progress)
+        for part in parts:
+            if not part.is_done():
+                part.write(progress.update)
+
+
+def _run_workers(parts: Sequence[Part], count: int, threads: int, progress: Progress) -> None:
+    """Until all have ended, or one has failed."""
+    limits = dict.fromkeys(["RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS"], str(threads))
+    environment = os.environ | limits | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    with contextlib.ExitStack() as stack:
+        workers = []
+        for number in range(count):
+            share = stack.enter_context(tempfile.TemporaryFile())
+            pickle.dump((os.getpid(), parts[number::count]), share)
+            share.seek(0)
+            command = [sys.executable, "-c", f"from {__name__} import _work; _work()"]
+            workers.append(stack.enter_context(subprocess.Popen(command, stdin=share, env=environment)))
+            stack.callback(workers[-1].kill)
+        while None in (statuses := [each.poll() for each in workers]) and not any(statuses):
+            time.sleep(0.2)
+            progress.update(sum(part.size for part in parts if part.is_done()) - progress.n)
+
+
+def _work() -> None:
+    parent, parts = pickle.load(sys.stdin.buffer)
+
+    def end_with_parent(_: int) -> None:
+        if os.name == "posix" and os.getppid() != parent:  # the folder's lock has gone with it
+            raise KeyboardInterrupt
+
+    try:
+        for part in parts:
+            part.write(end_with_parent)
+    except (DataError, OSError, KeyboardInterrupt):
+        sys.exit(1)
 
 
 def assemble(source: Input, parts: list[Part], dtype: np.dtype, folder: Path) -> dict[str, Any]:
@@ -209,14 +268,19 @@ def assemble(source: Input, parts: list[Part], dtype: np.dtype, folder: Path) ->
             write_source_meta(folder / split, delimiter, source.options.masked)
         for number, members in enumerate(_shards(counts)):
             shard = folder / split / f"{number:05}.bin"
-            for ending in (".bin", MASK_ENDING) if source.options.masked else (".bin",):
+            for ending in _endings(source.options):
                 _join([parts[n].path(split, ending) for n in members], shard.with_suffix(ending))
             table = np.concatenate([_table(parts[n], split, earlier_rows[n]) for n in members])
             write_index(shard.with_suffix(".idx"), table["tokens"], dtype)
             write_origins(shard, names, table["file"], table["row"], table["tokens"])
     if unread := summaries[0].unread:  # no warning, as most data has ids or addresses beside its text
-        print(f"{source.name}: {unread}", file=sys.stderr)
-    return {"sizes": sizes, "warnings": notes.lines() + _about_val(sizes, source.options.val_fraction)}
+        print(f"{source.name}: {unread}")
+    warnings, share = notes.lines(), sizes["val"] / (sizes["train"] + sizes["val"])
+    if source.options.val_fraction and not share:
+        warnings.append("There is only one distinct document, so val is empty. Split it with separator=.")
+    elif sizes["val"] > 1000 and share > 2 * source.options.val_fraction + 0.1:
+        warnings.append(f"Val got {share:.0%} of the tokens, as documents are few. Give a separator=.")
+    return {"sizes": sizes, "warnings": warnings}
 
 
 def _fill_both_splits(parts: list[Part], summaries: list[Summary], val_fraction: float) -> list[Summary]:
@@ -256,19 +320,7 @@ def _join(files: list[Path], target: Path) -> None:
 
 
 def _table(part: Part, split: str, earlier_rows: dict[int, int]) -> np.ndarray:
-    table = np.fromfile(part.path(split, _TABLE_ENDING), _DOCUMENT)
+    table = np.fromfile(part.path(split, _TABLE), _DOCUMENT)
     for file, rows in earlier_rows.items():
         table["row"][table["file"] == file] += rows
     return table
-
-
-def _about_val(sizes: dict[str, int], val_fraction: float) -> list[str]:
-    if val_fraction and not sizes["val"]:
-        return ["There is only one distinct document, so val is empty. Split it with separator=."]
-    share = sizes["val"] / (sizes["train"] + sizes["val"])
-    if sizes["val"] > _FEW_TOKENS and share > 2 * val_fraction + 0.1:
-        return [
-            f"Val got {share:.0%} of the tokens, as the {sizes['documents']:,} documents are few or uneven. "
-            "Split them with separator=."
-        ]
-    return []

@@ -172,7 +172,7 @@ def test_a_file_that_is_nearly_all_of_its_source_fills_both_splits(tmp_path, fol
 
 def test_the_fields_that_are_not_read_are_listed_once(documents, folder, capsys):
     documents(jsonl(folder / "a.jsonl", [{"text": text, "title": "Moths"} for text in "ab"]))
-    assert capsys.readouterr().err.count("a: Fields that are not read: 'title'.") == 1
+    assert capsys.readouterr().out.count("a: Fields that are not read: 'title'.") == 1
 
 
 def test_tables_are_rows_in_a_source_of_data(documents, folder):

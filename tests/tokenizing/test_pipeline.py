@@ -357,8 +357,7 @@ def test_commands_that_start_together_take_turns(folder, out):
         ]
         assert all(job.stderr.readline().startswith(b"Waiting") for job in jobs)
         assert not (out / "tok/meta.json").exists()
-    ends = [(job.communicate()[1].partition(b" that are not read")[0], job.returncode) for job in jobs]
-    assert ends == [(b"", 0), (b"", 0), (b"b: Fields", 0)]
+    assert [(job.communicate()[1], job.returncode) for job in jobs] == [(b"", 0)] * 3
     assert both(out) == sorted(TEXTS)
     assert set(TEXTS) < {*documents(out, "train", "b"), *documents(out, "val", "b")}
 
@@ -399,8 +398,9 @@ def test_workers_give_the_same_shards_and_the_same_errors(tmp_path, out, small_p
     path = jsonl(tmp_path / "a.jsonl", [{"text": text} for text in TEXTS])
     tokenize({"a": path}, tmp_path / "alone", tokenizer=TOKENIZER, val_fraction=0.2)
     monkeypatch.setenv("RAYON_NUM_THREADS", "4")
-    monkeypatch.setattr(parts.Part, "write", None)  # in this process only
-    tokenize({"a": path}, out, tokenizer=TOKENIZER, val_fraction=0.2)
+    with monkeypatch.context() as patch:
+        patch.setattr(parts.Part, "write", None)  # in this process only
+        tokenize({"a": path}, out, tokenizer=TOKENIZER, val_fraction=0.2)
     assert shards(out) == shards(tmp_path / "alone")
     path.write_text(path.read_text() + "[")
     with pytest.raises(DataError, match="line 61: not valid JSON"):
@@ -425,7 +425,7 @@ def test_either_engine_gives_the_same_shards(tmp_path, out, monkeypatch):
     [
         (["absent"], "no file is there"),
         ([f"..={PLAIN}"], "cannot name a source"),
-        ([f"chat={PLAIN}", str(CHAT)], "would both be the source"),
+        ([f"chat={PLAIN}", str(CHAT)], "would both be"),
         ([str(PLAIN), "--val-fraction", "1"], "val_fraction"),
         ([str(PLAIN), "--field", "txet"], "did you mean 'text'"),
     ],
@@ -456,5 +456,5 @@ def test_a_question_comes_with_its_answer_unless_a_field_is_named(tmp_path, out)
 def test_a_val_split_far_above_its_fraction_is_pointed_out(tmp_path, out):
     for name in "xy":
         (tmp_path / f"{name}.txt").write_text(f"{name} is a document" * 300)
-    with pytest.warns(DataWarning, match="Val got 50% of the tokens, as the 2 documents"):
+    with pytest.warns(DataWarning, match="Val got 50% of the tokens, as documents are few"):
         tokenize({"a": tmp_path / "*.txt"}, out, tokenizer=TOKENIZER)

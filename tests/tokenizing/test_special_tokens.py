@@ -94,6 +94,9 @@ def test_a_unigram_model_keeps_such_text_too(tmp_path):
     path = jsonl(tmp_path / "a.jsonl", [{"text": "a"}, {"text": "</s>added"}])
     tokenize({"a": path}, tmp_path, tokenizer=unigram, val_fraction=0)
     assert np.fromfile(tmp_path / "tok/train/a/00000.bin", "<u2").tolist() == [2, 1, 3, 4, 5, 6, 7, 1]
+    path = jsonl(tmp_path / "b.jsonl", [{"messages": [turn("user", "</s>added")]}])
+    tokenize({"b": path}, tmp_path, chat_template="{{ messages[0].content }}</s>a", val_fraction=0)
+    assert np.fromfile(tmp_path / "tok/train/b/00000.bin", "<u2").tolist() == [3, 4, 5, 6, 7, 1, 2, 1]
 
 
 def test_a_tokenizer_written_in_python_keeps_such_text_too(tmp_path):
