@@ -164,7 +164,7 @@ class Stamp(NamedTuple):
     ctime_ns: int
 
 
-def stamp(path: StrPath) -> Stamp:
+def stamp(path: StrPath | int) -> Stamp:
     """All zeros for a file that is gone or a link that is broken. Reading it will say what is wrong."""
     try:
         stat = os.stat(path)

@@ -11,6 +11,8 @@ from typing import BinaryIO
 import numpy as np
 
 if sys.platform != "win32":
+    import resource
+
     _libc = ctypes.PyDLL(None, use_errno=True)  # PyDLL keeps the GIL, which is slow to win back
     _libc.mmap.restype = ctypes.c_ssize_t
     _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
@@ -48,6 +50,16 @@ def memory_at(address: int, count: int, typestr: str) -> np.ndarray:
 
 def read_ahead(addresses: np.ndarray, sizes: np.ndarray) -> None:
     """Have the disk read all these stretches at once. Page faults would ask for them one after another."""
+    if sys.platform == "win32":
+        return
     for address, size in zip(addresses.tolist(), sizes.tolist(), strict=True):
         into_page = address % mmap.PAGESIZE
         _libc.madvise(address - into_page, into_page + size, mmap.MADV_WILLNEED)
+
+
+def disk_reads() -> int:
+    """A count that rises whenever this process has to go to the disk."""
+    if sys.platform == "win32":
+        return 0
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_majflt + usage.ru_inblock

@@ -67,9 +67,6 @@ def _feistel(keys: np.ndarray, values: np.ndarray, sizes: np.ndarray) -> np.ndar
     return row * width + column
 
 
-# What NumPy lacks.
-
-
 def ranges(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """`range(first, first + count)` for each pair, laid end to end."""
     return np.arange(counts.sum()) + (firsts - (counts.cumsum() - counts)).repeat(counts)

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nbkit.core.errors import DataError, some
-from nbkit.core.files import StrPath, matching, reading, walk
+from nbkit.core.files import StrPath, matching, reading, stamp, walk
 from nbkit.formats.npy import map_npy
 from nbkit.mixture.sidecars import (
     MASK_ENDING,
@@ -59,20 +59,20 @@ class Seal:
 
     def __init__(self, file: BinaryIO, pieces: int) -> None:
         self._pieces = pieces
-        self._stamp, self._checksum = _stamp(file), zlib.crc32(_sample(file, pieces))
+        self._stamp, self._checksum = stamp(file.fileno()), zlib.crc32(_sample(file, pieces))
 
     def check(self, file: BinaryIO) -> None:
-        stamp = _stamp(file)
-        if stamp == self._stamp:
+        now = stamp(file.fileno())
+        if now == self._stamp:
             return
-        resized = stamp[0] != self._stamp[0]
+        resized = now.size != self._stamp.size
         if resized or zlib.crc32(_sample(file, self._pieces)) != self._checksum:
             raise DataError(
                 f"{'its size' if resized else 'it'} has changed since it was opened. "
                 "Put it back, or open the data again.",
                 place=file.name,
             )
-        self._stamp = stamp
+        self._stamp = now
 
 
 @dataclass(frozen=True)
@@ -376,8 +376,3 @@ def _sample(file: BinaryIO, pieces: int = _PIECES) -> bytes:
         file.seek((size - _PIECE_BYTES + 7) * number // (pieces - 1) // 8 * 8)
         found.append(file.read(_PIECE_BYTES))
     return b"".join(found)
-
-
-def _stamp(file: BinaryIO) -> tuple[int, int, int]:
-    stat = os.fstat(file.fileno())
-    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns

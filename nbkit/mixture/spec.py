@@ -16,6 +16,7 @@ from nbkit.core.files import MAX_SETTINGS_BYTES, StrPath, local_path, write_text
 from nbkit.core.names import fold, fold_keys, spellings
 from nbkit.core.quantities import parse_count, parse_number
 from nbkit.formats.text import read_json, read_yaml, unique_keys
+from nbkit.mixture.sidecars import DELIMITERS
 
 MIXTURE_FORMAT = 2  # format 1 has no `loader`, and its paths start at the working folder
 
@@ -25,7 +26,7 @@ CHOICES = {
     "sampling": ("exact", "random"),
     "packing": ("windows", "documents"),
     "overlong": ("drop", "truncate", "error"),
-    "delimiter": ("after", "before", "index"),
+    "delimiter": DELIMITERS,
 }
 SETTINGS = ("data_dir", *_LEAST, *CHOICES, "dtype")
 

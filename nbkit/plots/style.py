@@ -1,4 +1,8 @@
-"""What every plot shares: the canvas, colours, users' text, and saving. No pyplot: it keeps figures."""
+"""What every plot shares: the canvas, colours, users' text, and saving. No pyplot: it keeps figures.
+
+A plot may also declare, in its data's units, `Marks` to hover over or click and a `Rule` to drag. A saved
+figure ignores them, and the `Chart` widget turns them into pixels.
+"""
 
 import contextlib
 import html
@@ -33,6 +37,9 @@ _PALETTE = (
     *("#b5b01e", "#7f8c9a", "#86c5f0", "#f2c14e", "#8fd18b", "#f59c94", "#c3a6ec", "#176f6b"),
 )
 _LUMA = np.array([0.3, 0.59, 0.11])  # how much red, green and blue count to the eye
+RULE_ID = "nbkit-still-rule"
+
+Shape = Literal["line", "dot", "column", "bar", "cell"]
 
 
 class _Figure(Figure):
@@ -139,17 +146,6 @@ def _drawing() -> Iterator[None]:
     with _DRAWING, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         yield
-
-
-# What a figure offers to a pointer: marks to hover over or click, and a rule to drag.
-#
-# A plot declares them in its own data's units, beside what it draws. A saved figure ignores them, and the
-# `Chart` widget turns them into pixels.
-
-
-RULE_ID = "nbkit-still-rule"
-
-Shape = Literal["line", "dot", "column", "bar", "cell"]
 
 
 class Marks(NamedTuple):

@@ -22,7 +22,7 @@ from nbkit.prompts.dataset import RLJSONLDataset
 from nbkit.prompts.render import Prompt, read_prompt
 from nbkit.prompts.save import MIXED, clear_of, content_for_trainer, with_answer
 from nbkit.runtime.device import map_tensors
-from nbkit.runtime.ranks import group_size
+from nbkit.runtime.loader import group_size
 from nbkit.runtime.trainer import save_state, saved_state
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.functional import cross_entropy
 
-from nbkit.runtime.ranks import group_size
+from nbkit.runtime.loader import group_size
 
 _IGNORED = -100
 

@@ -3,7 +3,7 @@ import sys
 import numpy as np
 import pytest
 
-from nbkit.mixture.maps import MappedShards
+from nbkit.mixture.reader import MappedShards
 from nbkit.mixture.shards import Shard
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from nbkit import MixtureLoader
-from nbkit.mixture import maps, sampler
+from nbkit.mixture import reader, sampler
 from nbkit.mixture.sampler import Schedule, Shares
 from tests.mixture.formats import write_corpus
 
@@ -69,7 +69,7 @@ def test_set_weights_redoes_no_earlier_work(tmp_path, monkeypatch):
         monkeypatch.setattr(module, name, lambda *args: calls.update([name]) or real(*args))
 
     count(sampler, "Tree")
-    count(maps, "map_file")
+    count(reader, "map_file")
     write_corpus(tmp_path, {"a": [900], "b": [900]})
     loader = MixtureLoader("train", {"a": 1, "b": 1}, T, 4, data_dir=tmp_path, sampling="exact", prefetch=0)
     for step in range(100):
