@@ -25,9 +25,9 @@ from .mixture.batch import TokenBatch as TokenBatch
 from .mixture.corpus import Corpus as Corpus
 from .mixture.loader import MixtureLoader as MixtureLoader
 from .mixture.spec import MIXTURES as MIXTURES
-from .plots.effects import plot_effects as plot_effects
 from .plots.training import plot_losses as plot_losses
 from .plots.weights import plot_agreement as plot_agreement
+from .plots.weights import plot_effects as plot_effects
 from .prompts.dataset import RLJSONLDataset as RLJSONLDataset
 from .prompts.loader import PromptBatch as PromptBatch
 from .prompts.loader import PromptLoader as PromptLoader

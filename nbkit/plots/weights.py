@@ -1,78 +1,60 @@
-"""Pictures of a plan, and of how well an estimate agrees with trained models."""
+"""Pictures of weights: a plan, which source helps which target, and estimates against real runs."""
 
+import re
 from collections.abc import Collection, Mapping
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from nbkit.analysis.weights.law_form import spreads
-from nbkit.analysis.weights.runs import as_list
+from nbkit.analysis.weights.law import overall
+from nbkit.analysis.weights.predictor import Predictor
 from nbkit.core.quantities import format_count
 from nbkit.mixture.spec import Mixture
-from nbkit.plots.style import BLUE, GREEN, GREY, RED, add_marks, label, literal, new_figure
+from nbkit.plots.style import BLUE, GREEN, GREY, RED, WIDTH, add_marks, label, literal, new_figure
 
 _MOST_BARS = 24
+_MOST_MAPPED = 40  # sources, and targets
+_MOST_WRITTEN = 18  # sources whose squares have room for a number
+_MOST_UPRIGHT = 8  # sources, and letters in a name
+_LONG_NAME = 20
 
 
 def plot_plan(
-    mixture: Mixture,
-    plan: pd.DataFrame,
-    colours: Mapping[str, str],
-    max_epochs: float,
-    changes: pd.DataFrame,
+    mixture: Mixture, plan: pd.DataFrame, colours: Mapping[str, str], max_epochs: float, changes: pd.DataFrame
 ) -> Figure:
-    """A timeline of the phases, over each source's share, its epochs, and each target's change.
-
-    `changes` has a row a target: a `change`, its `margin`, and a `sign` of -1 if higher is better.
-    """
-    largest = plan["weight"].nlargest(_MOST_BARS).index
-    shown = plan[plan.index.isin(largest)]
-    figure = new_figure(2.2 + 0.2 * len(shown))
-    grid = figure.add_gridspec(2, height_ratios=[1.3, 0.9 + 0.2 * len(shown)])
-    top, bottom = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
+    """A timeline of the phases, over each source's share, its epochs, and the change in its own loss."""
+    shown = plan[plan.index.isin(plan["weight"].nlargest(_MOST_BARS).index)].join(changes)
+    figure, rows = new_figure(2.2 + 0.2 * len(shown)), range(len(shown))
+    top, bottom = np.ravel(figure.subfigures(2, height_ratios=[1.3, 0.9 + 0.2 * len(shown)]))  # type: ignore[arg-type]
     _draw_timeline(top.subplots(), mixture, colours)
-
-    moved = changes.reindex(shown.index)
-    has_moved = moved["change"].any()
-    has_epochs = shown["epochs"].notna().any()
-    panels = list(bottom.subplots(1, 1 + sum([has_epochs, has_moved]), sharey=True, squeeze=False)[0])
-    paint = [colours[name] for name in shown.index]
-
-    share = panels[0]
-    _draw_bars(share, shown["weight"], paint, "{:.2%} of the run")
-    share.set_yticks(range(len(shown)), [literal(name) for name in shown.index])
-    share.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    share.set_ylim(len(shown) - 0.4, -0.6)
-    title = "Share of the run"
-    if len(shown) < len(plan):
-        title += f" (top {len(shown)} of {len(plan)})"
-    label(share, title)
-
-    if has_epochs:
-        epochs = panels[1]
-        _draw_bars(epochs, shown["epochs"], paint, "{:,.2f} epochs")
-        epochs.axvline(max_epochs, color=RED, linestyle="--", linewidth=1)
-        label(epochs, f"Epochs (cap {max_epochs:g})")
-
-    if has_moved:
-        losses = panels[-1]
-        change, margin = moved["change"], moved["margin"]
-        tones = np.select([change.abs() <= margin, change * moved["sign"] < 0], [GREY, GREEN], RED)
-        _draw_bars(losses, change, tones.tolist(), "{:+.3f} against pinned")
-        losses.hlines(range(len(moved)), change - margin, change + margin, color="black", linewidth=1)
-        losses.axvline(0, color=GREY, linewidth=1)
-        label(losses, "Estimate, less pinned")
+    among = f" (top {len(shown)} of {len(plan)})" if len(shown) < len(plan) else ""
+    titles = {"weight": f"Share of the run{among}", "epochs": f"Epochs (cap {max_epochs:g})"}
+    titles = {
+        key: title
+        for key, title in (titles | {"change": "Estimate, less pinned"}).items()
+        if shown[key].any()
+    }
+    panels = bottom.subplot_mosaic([list(titles)], sharey=True)
+    for key, axes in panels.items():
+        paint = _tones(shown) if key == "change" else [colours[name] for name in shown.index]
+        axes.barh(rows, shown[key], color=paint, xerr=shown["margin"] if key == "change" else None)
+        label(axes, titles[key])
+    if "epochs" in panels:
+        panels["epochs"].axvline(max_epochs, color=RED, linestyle="--", linewidth=1)
+    panels["weight"].set_yticks(rows, list(map(literal, shown.index)))
+    panels["weight"].set_ylim(len(shown) - 0.4, -0.6)
+    panels["weight"].xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     return figure
 
 
-def _draw_bars(axes: Axes, values: pd.Series, paint: list[str], reading: str) -> None:
-    rows = range(len(values))
-    axes.barh(rows, values, color=paint)
-    tips = [f"{name}: {reading.format(value)}" for name, value in values.items()]
-    add_marks(axes, values, rows, tips, shape="bar")
+def _tones(changes: pd.DataFrame) -> np.ndarray:
+    """Green for the better, red for the worse, and grey within the margin."""
+    is_unclear = changes["change"].abs() <= changes["margin"]
+    return np.select([is_unclear, changes["change"] * changes["sign"] < 0], [GREY, GREEN], RED)
 
 
 def _draw_timeline(axes: Axes, mixture: Mixture, colours: Mapping[str, str]) -> None:
@@ -95,6 +77,87 @@ def _draw_timeline(axes: Axes, mixture: Mixture, colours: Mapping[str, str]) -> 
     axes.xaxis.set_major_formatter(lambda tokens, _: format_count(tokens))
 
 
+def plot_effects(predictor: Predictor, weights: Mapping[str, float] | None = None) -> Figure:
+    """Which source helps which target: how each estimate changes when one source is given more weight.
+
+    `predictor` is a `MixingLaw` or a `CountProxy`. `weights` is the mixture to start from, as {source:
+    weight}. It is by default the mean of a law's runs, or for the count proxy in proportion to size.
+
+    Each source rises by a quarter of its range in the law's runs, or by 25 points for the count proxy, and
+    the others make room in proportion. A square is grey if a law's runs leave its sign in doubt.
+
+        plot_effects(law, law.best())
+    """
+    start = predictor._prior if weights is None else predictor._rows(weights).to_numpy()[0]
+    return draw_effects(predictor._effects(start))
+
+
+def draw_effects(effects: pd.DataFrame) -> Figure:
+    """`effects` has a row for each source and target."""
+    all_sources, all_targets = (effects.index.unique(level) for level in (0, 1))
+    size = effects["change"].abs()
+    # Each target has its own units, so a shade compares sources for one target only.
+    shade = (size / size.groupby(level=1).transform("max")).where(size > effects["margin"], 0)
+    strongest = shade.groupby(level=0).max().nlargest(_MOST_MAPPED).index
+    sources, targets = all_sources[all_sources.isin(strongest)], all_targets[:_MOST_MAPPED]
+    cells = effects.assign(shade=shade).swaplevel().loc[pd.MultiIndex.from_product([targets, sources])]
+    width, height, names = len(sources), len(targets), _short(sources)
+    is_written = width <= _MOST_WRITTEN
+    is_slanted = max(width, *map(len, names)) > _MOST_UPRIGHT
+
+    inches = (1.75 if is_slanted else 1.0) + height * (0.25 if height <= _MOST_WRITTEN else 0.15)
+    figure = new_figure(inches, min(WIDTH, 4.5 + 0.6 * width))
+    axes = figure.subplots()
+    paint = to_rgba_array(
+        _tones(cells).tolist(), 0.14 + 0.7 * cells["shade"].to_numpy()
+    )  # to suit either theme
+    axes.imshow(paint.reshape(height, width, 4), aspect="auto", interpolation="none")
+    title = "What more of a source does to each target"
+    if len(cells) < len(effects):
+        title += f" ({width} of {len(all_sources)} sources, {height} of {len(all_targets)} targets)"
+    doubt = ", and grey in doubt" if effects["margin"].any() else ""
+    label(axes, title, f"source: green is better, red worse{doubt}", "target")
+    slant = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} if is_slanted else {}
+    axes.set_xticks(range(width), names, minor=False, **slant)
+    axes.set_yticks(range(height), _short(targets))
+    axes.tick_params(length=0, labelsize=8 if is_written else 6.5)
+    axes.spines[:].set_visible(False)
+    axes.hlines(np.arange(1, height) - 0.5, -0.5, width - 0.5, color="white", linewidth=1)
+    axes.vlines(np.arange(1, width) - 0.5, -0.5, height - 0.5, color="white", linewidth=1)
+
+    (rows, columns), tips = np.indices((height, width)).reshape(2, -1), []
+    for row, column, cell in zip(rows, columns, cells.itertuples(), strict=True):
+        target, source = cell.Index
+        reading = f"{cell.change:+.3f}" + (f" ± {cell.margin:.3f}" if cell.margin else "")
+        verdict = "unclear" if not cell.shade else "worse" if cell.change * cell.sign > 0 else "better"
+        tips.append(f"{source} from {cell.before:.1%} to {cell.after:.1%}\n{target}: {reading}, {verdict}")
+        if is_written and cell.shade:
+            axes.text(
+                column, row, _brief(cell.change), ha="center", va="center", fontsize=7.5, in_layout=False
+            )
+    add_marks(axes, columns, rows, tips, shape="cell")
+    return figure
+
+
+def _brief(change: float) -> str:
+    if abs(change) >= 10:
+        return f"{change:+.0f}"
+    return f"{change:+.3f}".replace("0.", ".") if abs(change) < 0.01 else f"{change:+.2f}"
+
+
+def _short(names: pd.Index) -> list[str]:
+    """Without the whole words that long names all begin or end with, as in the tuner's table."""
+    texts = list(names)
+    if len(texts) > 1 and max(map(len, texts)) > _LONG_NAME:
+        for _ in ("start", "end"):
+            starts = [texts[0][: gap.end()] for gap in re.finditer(r"[_/. -]", texts[0])]
+            shared = max(
+                (each for each in starts if all(text[:-1].startswith(each) for text in texts)), default=""
+            )
+            texts = [text.removeprefix(shared)[::-1] for text in texts]
+    return [literal(text, 24) for text in texts]
+
+
 def plot_agreement(
     losses: pd.DataFrame, estimates: Mapping[str, pd.DataFrame], *, maximise: Collection[str] = ()
 ) -> Figure:
@@ -110,12 +173,10 @@ def plot_agreement(
     """
     figure = new_figure(3.2, min(9, 4.5 * len(estimates)))
     panels = figure.subplots(1, len(estimates), sharey=True, squeeze=False)[0]
-    signs = np.where(losses.columns.isin(as_list(maximise)), -1, 1)
-    rates = signs / spreads(losses.to_numpy(float)) if len(set(signs)) > 1 else 1
-    measured, what = (losses * rates).mean(axis=1), "mean loss" if (signs > 0).all() else "mean"
+    measured, what = overall(losses, losses, maximise), "mean" if len(maximise) else "mean loss"
     for axes, (name, estimate) in zip(panels, estimates.items(), strict=True):
         in_order = estimate if estimate.index.equals(losses.index) else estimate.loc[losses.index]
-        estimated = (in_order[losses.columns] * rates).mean(axis=1)
+        estimated = overall(in_order, losses, maximise)
         axes.scatter(estimated, measured, s=18, color=BLUE, alpha=0.8, linewidths=0)
         tips = [
             f"run {run}: estimated {guess:.3f}, measured {truth:.3f}"

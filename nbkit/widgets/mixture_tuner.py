@@ -14,28 +14,20 @@ import pandas as pd
 import traitlets
 from matplotlib.figure import Figure
 
-from nbkit.analysis.weights.budget import (
-    SizesLike,
-    check_budget,
-    check_positive,
-    effective_tokens,
-    read_sizes,
-    temperature,
-)
-from nbkit.analysis.weights.draft import Draft
-from nbkit.analysis.weights.estimates import Comparison, Estimates
+from nbkit.analysis.weights.budget import SizesLike, check_budget, read_sizes, temperature
+from nbkit.analysis.weights.draft import MEAN, NO_COMPARISON, Draft, Estimates
 from nbkit.analysis.weights.export import TRAINERS, export_mixture
 from nbkit.analysis.weights.law import MixingLaw
-from nbkit.analysis.weights.predictor import Targets, find_names, in_terms_of
+from nbkit.analysis.weights.predictor import Targets
 from nbkit.analysis.weights.proxy import CountProxy
+from nbkit.analysis.weights.runs import counterparts
 from nbkit.core.errors import check_choice, check_int, counted, gathered_warnings, some, warn
 from nbkit.core.files import SAMPLES, StrPath, local_path
 from nbkit.core.quantities import parse_count
 from nbkit.mixture.corpus import Corpus
 from nbkit.mixture.spec import CHOICES, MIXTURES, Mixture, MixtureLike, is_path, load_mixture, save_mixture
-from nbkit.plots.effects import draw_effects
 from nbkit.plots.style import escape, source_colours
-from nbkit.plots.weights import plot_plan
+from nbkit.plots.weights import draw_effects, plot_plan
 from nbkit.widgets.browser import Saver, button, dropdown, text_box
 from nbkit.widgets.chart import Chart
 from nbkit.widgets.panel import Default, Panel, Section, View, module, note, row, tabs
@@ -110,7 +102,7 @@ class MixtureTuner(Panel):
         **data: Any,
     ) -> None:
         super().__init__()
-        self._comparison: Comparison | None = None
+        self._comparison = NO_COMPARISON
         with self._opening():
             if sizes is not None and data_dir is not None:
                 raise ValueError("`sizes` stands in for the shards, so leave out `data_dir`.")
@@ -175,12 +167,12 @@ class MixtureTuner(Panel):
     @property
     def losses(self) -> pd.DataFrame:
         """By target: the `estimate`, the `pinned` estimate, and the `change`."""
-        return self._changes()[["estimate", "pinned", "change"]]
+        return self._comparison.drop(index=MEAN, columns=["margin", "sign"], errors="ignore")
 
     def figure(self) -> Figure:
         """The phases, and each source's share, epochs and change in loss, as a matplotlib figure."""
         draft = self._draft
-        return plot_plan(draft.mixture, self.plan, self._colours, draft.max_epochs, self._changes())
+        return plot_plan(draft.mixture, self.plan, self._colours, draft.max_epochs, self._comparison)
 
     @property
     def _packing(self) -> str | None:
@@ -196,20 +188,13 @@ class MixtureTuner(Panel):
     ) -> Mixture:
         names = self._draft.names
         if written:
-            written = (in_terms_of(written, names) if law else written).spelt_as(names)
+            written = written.renamed(counterparts(written.sources, names) if law else {}).spelt_as(names)
             if not is_resumed or all(set(names) & set(phase.weights) for phase in written.phases):
                 return written.over(names, strict=False if is_resumed else strict)
             warn(f"The file at `path` is for other sources ({some(written.sources)}), so this starts afresh.")
         if law and not self.sizes:
             return load_mixture(law.weights.mean().to_dict())
         return load_mixture("stable" if set(names) >= MIXTURES["stable"].keys() else self.sizes)
-
-    def _changes(self) -> pd.DataFrame:
-        table = pd.DataFrame(columns=["estimate", "pinned", "margin", "sign"], dtype=float)
-        if self._estimates and self._comparison:
-            by_target = np.transpose(self._comparison)[:-1]
-            table = pd.DataFrame(by_target, self._estimates.predictor.targets, table.columns)
-        return table.assign(change=table["estimate"] - table["pinned"])
 
     def _build(self, path: str) -> None:
         self.buttons = buttons = {name: button(name, tip) for name, tip in _BUTTONS.items()}
@@ -261,10 +246,10 @@ class MixtureTuner(Panel):
         buttons, draft = self.buttons, self._draft
         changes: dict[w.Widget, Callable[[], object]] = {
             self.budget: lambda: setattr(draft, "budget", check_budget(self.budget.value, "Budget")),
-            self.max_epochs: self._set_cap,
-            self.phase: lambda: draft.choose_phase(self.phase.index),
+            self.max_epochs: lambda: draft.set_cap(self.max_epochs.value),
+            self.phase: lambda: setattr(draft, "current", self.phase.index),
             self.phase_name: lambda: draft.rename_phase(self.phase_name.value.strip()),
-            self.phase_tokens: lambda: draft.set_length(check_budget(self.phase_tokens.value, "Length")),
+            self.phase_tokens: lambda: draft.edit(tokens=check_budget(self.phase_tokens.value, "Length")),
             self.phase_ramp: lambda: draft.set_ramp(parse_count(self.phase_ramp.value.strip() or 0, "Ramp")),
             buttons["Add phase"]: draft.add_phase,
             buttons["Remove phase"]: draft.remove_phase,
@@ -296,9 +281,6 @@ class MixtureTuner(Panel):
             self._draft.end_step()
             self._refresh()
 
-    def _set_cap(self) -> None:
-        self._draft.max_epochs = check_positive("Epoch cap", self.max_epochs.value)
-
     def _set_packing(self) -> None:
         """The default is not saved by name, since "windows" would cut chats that are added later."""
         self._packing = self.packing.value if self.packing.index else None
@@ -311,12 +293,11 @@ class MixtureTuner(Panel):
         self._draft.set_shares(temperature(self.sizes, self.temperature.value))
 
     def _edit_in_table(self) -> None:
-        edit = self._table.edit
-        if edit.is_final:
-            self._apply(edit.change)
+        if not self._table.is_dragging:
+            self._apply(self._table.edit)
             return
         try:
-            edit.change()
+            self._table.edit()
         finally:  # the tabs and the other controls wait for the end of the drag
             self._show_numbers()
 
@@ -341,7 +322,7 @@ class MixtureTuner(Panel):
 
     def _show_numbers(self) -> None:
         with gathered_warnings() as remarks:  # they are about the weights, and stand for as long as those do
-            self._comparison = self._estimates.compare() if self._estimates else None
+            self._comparison = self._estimates.compare() if self._estimates else NO_COMPARISON
         self._table.follow(self._comparison)
         if self._draft.over_cap.any():
             remarks.insert(0, _past_the_cap(self._draft))
@@ -354,8 +335,8 @@ class MixtureTuner(Panel):
             if title == "Batch" and self._batch:
                 self._batch.draw(self._draft.mixture)
             elif title == "Map" and self._estimates:
-                self._map.layout.display = None if self._comparison else "none"  # the remarks say why
-                if self._comparison:
+                self._map.layout.display = None if len(self._comparison) else "none"  # the remarks say why
+                if len(self._comparison):
                     self._map.show(draw_effects(self._estimates.effects()))
             elif title == "Export":
                 self._export.text = ""  # should this export be refused, the last one must not stand
@@ -428,9 +409,9 @@ def _find_sources(
 
 def _is_of_other_data(law: MixingLaw, corpus: Corpus, mixture: Mixture | None) -> bool:
     """Whether the corpus lacks some of the law's sources, and the mixture needs none but the law's."""
-    if mixture and (mixture.paths or None in find_names(mixture.sources, law.sources)):
+    if mixture and (mixture.paths or set(mixture.sources) - set(counterparts(mixture.sources, law.sources))):
         return False
-    return None in find_names(law.sources, list(corpus.sizes))
+    return len(counterparts(law.sources, corpus.sizes)) < len(law.sources)
 
 
 def _exactly(tokens: int | None) -> str:
@@ -442,9 +423,9 @@ def _exactly(tokens: int | None) -> str:
 
 
 def _past_the_cap(draft: Draft) -> str:
-    epochs, worth = draft.drawn / draft.sizes, effective_tokens(draft.drawn, draft.sizes) / draft.sizes
+    epochs = draft.drawn / draft.sizes
     over = sorted(np.flatnonzero(draft.over_cap), key=lambda at: -epochs[at])
-    listed = some((f"{draft.names[at]} at {epochs[at]:,.1f} (worth {worth[at]:.1f})" for at in over), 3)
+    listed = some((f"{draft.names[at]} at {epochs[at]:,.1f}" for at in over), 3)
     return f"Past the cap of {draft.max_epochs:g} epochs: {listed}."
 
 
@@ -452,7 +433,7 @@ def _basis(estimates: Estimates | None) -> str:
     """Where the estimates come from, and how to read them."""
     if estimates is None:
         return "From sizes alone there is no loss to estimate or batch to show. A mixing law gives estimates."
-    if not isinstance(law := estimates.predictor, MixingLaw):
+    if not (law := estimates.law):
         return "Losses are estimates from bigram counts: a guide to direction, not your model's loss."
     texts = [f"Estimates are from a law, at the scale of its {len(law.weights)} runs."]
     texts.append(f"Higher is better for {some(law.maximise, 3)} (↑)." if law.maximise else "Lower is better.")

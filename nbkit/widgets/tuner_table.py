@@ -7,17 +7,16 @@ Once the hand is off, the browser asks for the curves of the rows in sight.
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import ipywidgets as w
 import numpy as np
+import pandas as pd
 import traitlets
 
 from nbkit.analysis.weights.budget import effective_tokens
-from nbkit.analysis.weights.draft import Draft
-from nbkit.analysis.weights.estimates import Comparison, Estimates
+from nbkit.analysis.weights.draft import MEAN, Draft, Estimates
 from nbkit.analysis.weights.predictor import LEVEL
 from nbkit.core.quantities import format_count, format_percent, parse_number
 from nbkit.mixture.spec import Phase
@@ -41,12 +40,6 @@ _HINTS = {
 }
 # The work for one answer. A new drag has to wait for it, but each further answer costs a round trip.
 _CURVE_SECONDS = 0.06
-
-
-@dataclass(eq=False)
-class Edit:
-    change: Callable[[], object]
-    is_final: bool = True  # or else the hand is still moving
 
 
 class _OffPage(w.Widget):
@@ -76,7 +69,8 @@ class SourceTable(View):
     _esm = module("tuner")
     _sources = traitlets.Dict().tag(sync=True)
     _shown = traitlets.Dict().tag(sync=True)
-    edit = traitlets.Instance(Edit, args=(lambda: None,))
+    edit = traitlets.Callable()
+    is_dragging = False
 
     def __init__(self, draft: Draft, colours: Mapping[str, str], estimates: Estimates | None) -> None:
         sources = {
@@ -92,11 +86,11 @@ class SourceTable(View):
         self.locks = {name: _Lock() for name in draft.names}
         for source, name in enumerate(draft.names):
             self.sliders[name].observe(partial(self._on_control, self._set_per_cent, source), "value")
-            self.boxes[name].observe(partial(self._on_control, self._type_fraction, source), "value")
+            self.boxes[name].observe(partial(self._on_control, self._set_fraction, source), "value")
             self.locks[name].observe(partial(self._on_control, draft.lock, source), "value")
         self.on_msg(self._on_request)
 
-    def follow(self, comparison: Comparison | None) -> None:
+    def follow(self, comparison: pd.DataFrame) -> None:
         """Targets that are sources have their losses in the sources' rows, and the others beside them."""
         draft, estimates = self._draft, self._estimates
         columns, others, other_columns, mean = _plan_columns(draft), [], [], None
@@ -141,7 +135,7 @@ class SourceTable(View):
             self.boxes[name].value = format_percent(weight)
 
     def _on_control(self, action: Callable[[int, Any], None], source: int, change: Any) -> None:
-        self.edit = Edit(partial(action, source, change.new))
+        self.is_dragging, self.edit = False, partial(action, source, change.new)
 
     def _on_request(self, _: object, request: dict[str, Any], buffers: object) -> None:
         if not request:  # the browser's nudge to the socket
@@ -152,37 +146,33 @@ class SourceTable(View):
         actions: dict[str, Callable[..., object]] = {
             "move": self._draft.set_weight,
             "release": self._draft.set_weight,
-            "type": self._type_per_cent,
+            "type": self._set_per_cent,
             "lock": self._draft.lock,
-            "phase": self._draft.choose_phase,
+            "phase": partial(setattr, self._draft, "current"),
             "undo": self._draft.undo,
             "redo": self._draft.redo,
         }
-        self._request = request["id"]
-        self.edit = Edit(partial(actions[request["action"]], *request["values"]), request["action"] != "move")
+        self._request, self.is_dragging = request["id"], request["action"] == "move"
+        self.edit = partial(actions[request["action"]], *request["values"])
 
     def _send_curves(self, sources: list[int]) -> None:
         """As many as there is time for. The browser asks again for the rest."""
         curves, deadline = [], time.monotonic() + _CURVE_SECONDS
         for source in sources:
-            curve = self._estimates.curve(source) if self._estimates else None
-            curves.append([source, curve and {key: each.tolist() for key, each in curve._asdict().items()}])
+            curves.append([source, self._estimates and self._estimates.curve(source)])
             if time.monotonic() > deadline:
                 break
         self.send({"version": self._shown["version"], "curves": curves})
 
-    def _set_per_cent(self, source: int, per_cent: float) -> None:
-        self._draft.set_weight(source, per_cent / 100)
-
-    def _type_per_cent(self, source: int, typed: str) -> None:
+    def _set_per_cent(self, source: int, typed: str | float) -> None:
         """On the page, the unit stands beside the box."""
         where = f"Weight of {self._draft.names[source]}"
-        per_cent = parse_number(typed.strip().removesuffix("%"), where)
+        per_cent = parse_number(str(typed).strip().removesuffix("%"), where)
         if not 0 <= per_cent <= 100:
             raise ValueError(f"{where}: {typed!r} is not between 0 and 100 per cent.")
-        self._set_per_cent(source, per_cent)
+        self._draft.set_weight(source, per_cent / 100)
 
-    def _type_fraction(self, source: int, typed: str) -> None:
+    def _set_fraction(self, source: int, typed: str) -> None:
         where = f"Weight of {self._draft.names[source]}"
         weight = parse_number(typed, where)
         if not 0 <= weight <= 1:
@@ -222,24 +212,20 @@ def _plan_columns(draft: Draft) -> list[Column]:
     return columns
 
 
-def _loss_columns(names: Sequence[str], estimates: Estimates, comparison: Comparison | None) -> list[Column]:
+def _loss_columns(names: Sequence[str], estimates: Estimates, comparison: pd.DataFrame) -> list[Column]:
     """A name with no estimate has empty cells."""
-    places = {name: place for place, name in enumerate(estimates.predictor.targets)}
-    # A column for each target, one for their mean, and one for the names that are no target.
-    numbers = np.full((len(Comparison._fields), len(places) + 2), np.nan)
-    if comparison:
-        numbers[:, :-1] = comparison
-    now, pinned, margin, signs = numbers[:, [*(places.get(name, -1) for name in names), -2]]
-    change = now - pinned
+    now, _, change, margin, signs = comparison.reindex([*names, MEAN]).to_numpy(copy=True).T
     if estimates.in_unlike_units:  # their mean has a direction, but no level that means anything
         now[-1] = np.nan
     is_noise, harm = (np.abs(change) <= margin) & (margin > 0), (change * signs).round(3)
     tones = np.select([is_noise, harm > 0, harm < 0], ["noise", "bad", "good"], "").tolist()
-    estimate = _column("est. loss" if (estimates.model.signs > 0).all() else "estimate", now, "{:.3f}".format)
+    estimate = _column(
+        "estimate" if estimates.law and estimates.law.maximise else "est. loss", now, "{:.3f}".format
+    )
     for at in np.flatnonzero(signs < 0):
         estimate["texts"][at] = f"↑ {estimate['texts'][at]}"
     columns = [estimate, _column("vs pinned", change.round(3), _change, tones)]
-    if estimates.model.has_intervals:
+    if estimates.law:
         margin = np.where(margin > 0, margin, np.nan)
         interval = _column(_INTERVAL, margin, "±{:.3f}".format, tones)
         columns.append(interval | {"spans": _spans(change, margin, estimates.in_unlike_units)})

@@ -97,6 +97,7 @@ tuner
 """
 
 
+@pytest.mark.slow
 def test_a_law_shows_curves_intervals_and_a_map(lab):
     with lab.open(WITH_A_LAW) as tab:
         panel, mouse = tab.panel, tab.page.mouse
@@ -134,6 +135,7 @@ def test_a_law_shows_curves_intervals_and_a_map(lab):
         expect(panel.locator(".nbkit-chart")).to_contain_text("source_29")
 
 
+@pytest.mark.slow
 def test_a_ramp_is_typed_and_drawn_and_the_batch_follows_on_a_busy_machine(lab):
     with lab.open("notebooks/01_mixture_tuning.ipynb", settings=SETTINGS, to_widget=True) as tab:
         panel = tab.panel

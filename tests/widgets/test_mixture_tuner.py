@@ -285,12 +285,14 @@ def test_optimise_keeps_to_locks_and_caps_across_phases(on_samples):
 
 def test_a_law_gives_estimates_for_a_corpus_that_is_elsewhere():
     runs = nbkit.sample_mixtures(["math", "web", "code"], 20)
-    law = nbkit.fit_law(runs, pd.DataFrame({"exam": 3 - np.log(0.1 + runs["math"] + 0.3 * runs["code"])}))
+    law = nbkit.fit_law(
+        runs, pd.DataFrame({"exam_loss": 3 - np.log(0.1 + runs["math"] + 0.3 * runs["code"])})
+    )
     tuner = MixtureTuner({"web": 1, "code": 1, "math": 1}, sizes=SIZES, tokens="100B", law=law)
     tuner.buttons["Optimise"].click()
     assert tuner.weights == pytest.approx({"web": 0, "code": 0.64, "math": 0.36, "<b>$x$": 0}, abs=0.01)
     assert tuner.weights["web"] == pytest.approx(runs["web"].min())  # no run says what less would do
-    assert f"{law.predict(tuner.weights).loc[0, 'exam']:.3f}" in shown(tuner)
+    assert f"{law.predict(tuner.weights).loc[0, 'exam_loss']:.3f}" in shown(tuner)
     tuner.sliders["<b>$x$"].value = 10
     assert tuner.losses.empty
     assert "runs had no &lt;b&gt;" in shown(tuner)
@@ -359,7 +361,9 @@ def test_lengths_are_round_names_are_unique_and_load_reports(tuner, tmp_path):
 
 def test_a_law_of_other_data_opens_on_its_own_sources():
     runs = nbkit.sample_mixtures(["math", "web", "code"], 20)
-    law = nbkit.fit_law(runs, pd.DataFrame({"exam": 3 - np.log(0.1 + runs["math"] + 0.3 * runs["code"])}))
+    law = nbkit.fit_law(
+        runs, pd.DataFrame({"exam_loss": 3 - np.log(0.1 + runs["math"] + 0.3 * runs["code"])})
+    )
     assert MixtureTuner(law=law).weights == pytest.approx(runs.mean().to_dict())
     tuner = MixtureTuner({"web": 1, "math": 1}, law=law, tokens="300B")
     tuner.buttons["Optimise"].click()

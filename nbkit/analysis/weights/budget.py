@@ -9,18 +9,18 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from nbkit.core.errors import DataError, some, warn
-from nbkit.core.names import fold
+from nbkit.core.names import fold, spellings
 from nbkit.core.quantities import format_count, parse_count, parse_number
 from nbkit.formats.tables import SUMMARY, UNNAMED, Table, TableLike, read_table
 from nbkit.formats.text import unique_keys
 from nbkit.mixture.corpus import Corpus
-from nbkit.mixture.spec import Mixture, MixtureLike, load_mixture
+from nbkit.mixture.spec import MixtureLike, load_mixture
 
 SizesLike: TypeAlias = Mapping[str, Any] | pd.Series | Corpus | TableLike
 
 _NAME_WORDS = ("source", "dataset", "domain", "name", "corpus", "subset")
 _SIZE_WORDS = ("token", "size", "count")
-_NOT_TOKENS = re.compile(r"\b[kmgt]i?b\b|byte|doc|row|word|%")
+_NOT_TOKENS = re.compile(r"\b[kmgt]i?b\b|byte|doc|row|word|%|tokenizer")
 _UNIT = re.compile(r"[kmbgt]|bn|thousands?|(m|b|tr)illions?")
 # R* of Muennighoff et al. 2023, "Scaling Data-Constrained Language Models": the most that repeats can add.
 _REPEATS_WORTH = 15.387756
@@ -41,15 +41,15 @@ def plan(mixture: MixtureLike, sizes: SizesLike, tokens: int | str | None = None
     held = {name: size for name, size in read_sizes(sizes).items() if size}
     written = load_mixture(mixture).spelt_as(held)
     phases = written.over(held, "the sizes").phases
-    mentioned = dict.fromkeys(name for phase in written.phases for name in phase.weights)
-    names = [name for name in mentioned if name in held]
-    left = _default_budget(written, held) if tokens is None else check_budget(tokens)
-    lengths = []
-    for phase in phases:
-        lengths.append(left if phase is phases[-1] else min(phase.tokens or 0, left))
-        left -= lengths[-1]
+    names = list(dict.fromkeys(name for phase in written.phases for name in phase.weights if name in held))
+    stated = sum(phase.tokens or 0 for phase in phases)
+    if tokens is None and stated and not phases[-1].tokens:
+        warn(f"The last phase has no length, so the plan ends at {format_count(stated)}. Pass tokens.")
+    one_pass = sum(held.get(name, 0) for name in written.sources)
+    budget = (stated or one_pass) if tokens is None else check_budget(tokens)
+    starts = np.cumsum([0.0, *(phase.tokens or 0 for phase in phases[:-1]), budget]).clip(max=budget)
     weights = np.array([[phase.weights.get(name, 0.0) for name in names] for phase in phases])
-    drawn = tokens_at_weights(lengths, [phase.ramp or 0 for phase in phases]) @ weights
+    drawn = tokens_at_weights(np.diff(starts).tolist(), [phase.ramp or 0 for phase in phases]) @ weights
     return plan_table(names, drawn, np.array([held[name] for name in names], float))
 
 
@@ -107,8 +107,7 @@ def unimax(sizes: SizesLike, tokens: int | str, max_epochs: float) -> dict[str, 
     """
     held = read_sizes(sizes)
     caps = epoch_caps(list(held.values()), check_budget(tokens), max_epochs)
-    weights = fill(np.ones(len(held)), caps)
-    return dict(zip(held, weights.tolist(), strict=True))
+    return dict(zip(held, fill(np.ones(len(held)), caps).tolist(), strict=True))
 
 
 def epoch_caps(sizes: ArrayLike, tokens: int, max_epochs: float) -> np.ndarray:
@@ -118,7 +117,7 @@ def epoch_caps(sizes: ArrayLike, tokens: int, max_epochs: float) -> np.ndarray:
 
 def fill(shares: np.ndarray, caps: np.ndarray, total: float = 1.0) -> np.ndarray:
     """Split `total` in proportion to positive `shares`. What a cap cuts off goes to the others."""
-    if caps.sum() < total * (1 - 1e-9):
+    if caps.sum() < total - 1e-9:
         raise ValueError(
             f"Within the epoch cap, the sources can fill only {caps.sum() / total:.1%} of the tokens asked "
             "of them. Raise the cap, lower the budget, or bring in more sources."
@@ -192,17 +191,11 @@ def _size_columns(table: Table) -> tuple[str, str]:
     columns = list(table.cells)
     if len(columns) == 2 and all(map(UNNAMED.fullmatch, columns)):
         return columns[0], columns[1]
-
-    def holding(words: Sequence[str], among: list[str]) -> list[str]:
-        """The columns that hold the first of the words that any holds."""
-        matches = ([name for name in among if word in fold(name)] for word in words)
-        return next(filter(None, matches), [])
-
     texts = [name for name in columns if name not in table.numeric]
-    names = holding(_NAME_WORDS, texts) or texts or holding(_NAME_WORDS, columns)
+    names = [name for word in _NAME_WORDS for name in texts or columns if word in fold(name)] or texts
     others = [name for name in columns if name not in names[:1] and not _NOT_TOKENS.search(fold(name))]
-    tokens = [name for name in others if fold(name) == "tokens"]
-    tokens = tokens or holding(_SIZE_WORDS, [name for name in others if "tokenizer" not in fold(name)])
+    by_word = ([name for name in others if word in fold(name)] for word in _SIZE_WORDS)
+    tokens = spellings("tokens", others) or next(filter(None, by_word), [])
     if not names or len(tokens) != 1:
         raise DataError(
             "expected one column named `source` and one named `tokens`, "
@@ -226,11 +219,3 @@ def _unit_of(header: str, where: str) -> float:
                 )
             return parse_number(f"1{word.removesuffix('s')}", where)
     return 1
-
-
-def _default_budget(mixture: Mixture, sizes: dict[str, int]) -> int:
-    stated = sum(phase.tokens or 0 for phase in mixture.phases)
-    last = mixture.phases[-1]
-    if stated and not last.tokens:
-        warn(f"Phase {last.name!r} has no length, so the plan ends at {format_count(stated)}. Pass tokens.")
-    return stated or sum(sizes.get(name, 0) for name in mixture.sources)

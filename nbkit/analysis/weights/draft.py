@@ -1,16 +1,20 @@
-"""A mixture while it is being tuned: what each of the tuner's controls does to it."""
+"""A mixture while it is being tuned: what the tuner's controls do to it, and to its estimated losses."""
 
 import functools
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from nbkit.analysis.weights.budget import check_budget, check_positive, fill, plan_table, tokens_at_weights
-from nbkit.core.errors import warn
+from nbkit.analysis.weights.law import MixingLaw
+from nbkit.analysis.weights.predictor import LEVEL, Predictor, Targets
+from nbkit.analysis.weights.proxy import CountProxy
+from nbkit.analysis.weights.runs import counterparts
+from nbkit.core.errors import gathered_warnings, some, warn
 from nbkit.core.quantities import format_count
 from nbkit.mixture.corpus import Corpus
 from nbkit.mixture.packing import epoch_of
@@ -19,6 +23,11 @@ from nbkit.mixture.spec import Mixture, MixtureLike, Phase, load_mixture, normal
 _TO_SCALE = "To keep each phase's share, open the mixture with no budget, and type it in the Budget box."
 # What an edit can change. Each is replaced, never altered, so a step to undo is just their values.
 _EDITED = ("phases", "settings", "locks", "max_epochs")
+_CURVE_WEIGHTS = np.linspace(0, 1, 21) ** 3  # even steps along a slider, whose scale is a cube root
+_LARGE_NATS = 0.1
+MEAN = ""  # stands among the targets for the mean of the chosen ones
+# `margin` is half the change's interval, or 0, and `sign` is -1 where higher is better.
+NO_COMPARISON = pd.DataFrame(columns=["estimate", "pinned", "change", "margin", "sign"], dtype=float)
 
 
 class Draft:
@@ -96,7 +105,7 @@ class Draft:
     @weights.setter
     def weights(self, weights: np.ndarray) -> None:
         drawn = {name: weight for name, weight in zip(self.names, weights.tolist(), strict=True) if weight}
-        self._edit(weights=normalise(drawn))
+        self.edit(weights=normalise(drawn))
 
     def weights_of(self, phase: Phase) -> np.ndarray:
         return np.array([phase.weights.get(name, 0.0) for name in self.names])
@@ -142,9 +151,23 @@ class Draft:
         return self.budget > 0 and not np.isnan(self.sizes).any()
 
     @property
+    def own_share(self) -> float:
+        """How much of the run the current phase's weights decide, in it and in the ramp that follows it."""
+        return float(self._shares_of_phases()[self.current])
+
+    def whole_run(self, weights: np.ndarray | float) -> np.ndarray:
+        """Each source's share of the run, if the current phase had these weights."""
+        shares = self._shares_of_phases()
+        own, shares[self.current] = shares[self.current], 0
+        return shares @ np.array(list(map(self.weights_of, self.phases))) + own * weights
+
+    def for_whole_run(self, shares: np.ndarray) -> np.ndarray:
+        """The current phase's weights that would give the sources these shares of the run, or the nearest."""
+        return np.maximum(shares - self.whole_run(0), 0) / self.own_share
+
+    @property
     def shares(self) -> np.ndarray:
-        """Each source's share of the whole run."""
-        return self._shares_of_phases() @ np.array([self.weights_of(phase) for phase in self.phases])
+        return self.whole_run(self.weights)
 
     @property
     def drawn(self) -> np.ndarray:
@@ -163,20 +186,11 @@ class Draft:
         table = plan_table(self.names, self.drawn, self.sizes).assign(weight=self.shares)
         return table.assign(trained_tokens=self.trained) if self.masked else table
 
-    def own_share(self) -> float:
-        """How much of the run the current phase's weights decide, in it and in the ramp that follows it."""
-        return float(self._shares_of_phases()[self.current])
-
-    def elsewhere(self) -> np.ndarray:
-        """Each source's share of the run that the other phases' weights decide."""
-        return np.maximum(self.shares - self.own_share() * self.weights, 0)
-
     def caps(self) -> np.ndarray:
         """The most weight that the current phase can give each source, within the epoch cap."""
         if not self.has_epochs:
             return np.ones(len(self.names))
-        allowed = self.sizes * self.max_epochs / float(self.budget)
-        return np.maximum(allowed - self.elsewhere(), 0) / self.own_share()
+        return self.for_whole_run(self.sizes * self.max_epochs / float(self.budget))
 
     def rebalanced(self, source: int, wanted: np.ndarray) -> np.ndarray:
         """A mixture for each `wanted` weight, as far as the locks allow. The others keep their proportions.
@@ -213,21 +227,18 @@ class Draft:
     def lock(self, source: int, is_locked: bool) -> None:
         self.locks = self.locks | {source} if is_locked else self.locks - {source}
 
-    def set_length(self, tokens: int) -> None:
-        self._edit(tokens=tokens)
+    def set_cap(self, epochs: str) -> None:
+        self.max_epochs = check_positive("Epoch cap", epochs)
 
     def set_ramp(self, tokens: int) -> None:
         if tokens and self.current == 0:
             raise ValueError("The first phase has no weights to ramp from. Choose a later one.")
-        self._edit(ramp=tokens or None)
-
-    def choose_phase(self, index: int) -> None:
-        self.current = index
+        self.edit(ramp=tokens or None)
 
     def rename_phase(self, name: str) -> None:
         if name != self.phase.name and any(phase.name == name for phase in self.phases):
             raise ValueError(f"Another phase is named {name!r}. Choose a different name.")
-        self._edit(name=name or self.phase.name)
+        self.edit(name=name or self.phase.name)
 
     def add_phase(self) -> None:
         """The last fifth of the current phase becomes a phase of its own."""
@@ -247,9 +258,10 @@ class Draft:
         freed = self.phase.tokens or 0
         self.phases = self.phases[: self.current] + self.phases[self.current + 1 :]
         self.current = max(self.current - 1, 0)
-        self._edit(tokens=(self.phase.tokens or 0) + freed)
+        self.edit(tokens=(self.phase.tokens or 0) + freed)
 
-    def _edit(self, **fields: Any) -> None:
+    def edit(self, **fields: Any) -> None:
+        """Set these fields of the current phase."""
         phases = list(self.phases)
         phases[self.current] = self.phase._replace(**fields)
         self._arrange(phases)
@@ -287,6 +299,119 @@ class Draft:
             drawn = max(epoch.rows, 1) * T
             epochs[name] = drawn, epoch.trained / drawn
         return np.array(list(epochs.values()), float).T
+
+
+class Estimates:
+    """What a predictor says of a draft. It is of the whole run's mix, since none knows the order of phases.
+
+    `targets` are those that matter at first. Any importances among them hold for as long as it lives.
+    """
+
+    def __init__(self, draft: Draft, predictor: Predictor, targets: Targets = None) -> None:
+        self.predictor, self._draft = predictor, draft
+        self.law = predictor if isinstance(predictor, MixingLaw) else None
+        same = counterparts(draft.names, predictor.sources)
+        # [the draft's sources, the predictor's]: true where the two are the same source.
+        self._shared = np.array(
+            [[same.get(ours) == each for each in predictor.sources] for ours in draft.names]
+        )
+        self._unknown = ~self._shared.any(axis=1)
+        self._pinned: tuple[np.ndarray, np.ndarray] | None = None  # the weights, and their losses
+        self._weigh(targets)
+        rates = {
+            name: abs(rate) for name, rate in zip(predictor.targets, self._importance, strict=True) if rate
+        }
+        self.picked = [] if targets is None else list(rates)
+        self._rates = rates if isinstance(targets, Mapping) else {}
+        self.choose(self.picked)
+
+    def choose(self, targets: Sequence[str]) -> None:
+        """The targets that the mean, the curves and the search are about. An empty choice means all."""
+        self.chosen = list(targets or self.predictor.targets)
+        self.by_importance = self._rates.keys() >= set(self.chosen)
+        self._weigh({name: self._rates[name] for name in self.chosen} if self.by_importance else self.chosen)
+
+    def scale(self) -> float:
+        """A change in the chosen targets' mean that is large, for what the current phase can do."""
+        spread = float((self.law.losses.to_numpy() @ self._importance).std()) if self.law else 0
+        return (spread / 2 or _LARGE_NATS) * self._draft.own_share
+
+    def pin(self) -> None:
+        """The next comparison becomes the baseline."""
+        self._pinned = None
+
+    def compare(self) -> pd.DataFrame:
+        """By target, and last for the MEAN. It warns where the estimates are doubtful, or there are none."""
+        if strangers := self._strangers(self._draft.shares):
+            warn(f"The law's runs had no {strangers}. Set them to 0 to see an estimate.")
+            return NO_COMPARISON
+        predictor, now = self.predictor, self._present()
+        predictor._check_range(now[None])
+        [losses] = predictor._losses(now[None])
+        self._pinned = start, pinned = self._pinned or (now, losses)
+        margin = np.zeros(len(losses) + 1)
+        if self.law and not np.allclose(now, start, atol=1e-12):
+            _, [margin] = predictor._change(now[None], start, self._importance)
+        after, before = (np.append(each, each @ self._importance * self.sign) for each in (losses, pinned))
+        columns = [after, before, after - before, margin, np.append(predictor._signs, self.sign)]
+        return pd.DataFrame(np.transpose(columns), [*predictor.targets, MEAN], NO_COMPARISON.columns)
+
+    def curve(self, source: int) -> dict[str, list[float]] | None:
+        """The `change` in the mean at rising `weights` of one source, as far as the locks let it go."""
+        draft = self._draft
+        if self._strangers(draft.shares) or self._unknown[source] or np.delete(draft.locked, source).all():
+            return None
+        mixtures = draft.rebalanced(source, np.append(_CURVE_WEIGHTS, draft.weights[source]))
+        mixtures = mixtures[np.unique(mixtures[:, source], return_index=True)[1]]
+        mixtures = mixtures[(mixtures[:, self._unknown] < 1e-12).all(axis=1)]
+        rows, (low, high) = draft.whole_run(mixtures) @ self._shared, self.predictor._support
+        change, margin = self.predictor._change(rows, self._present(), self._importance)
+        return {
+            "weights": mixtures[:, source].tolist(),
+            "change": (self.sign * change[:, -1]).tolist(),
+            "margin": margin[:, -1].tolist(),
+            "outside": ((rows < low - 1e-6) | (rows > high + 1e-6)).any(axis=1).tolist(),
+        }
+
+    def effects(self) -> pd.DataFrame:
+        return self.predictor._effects(self._present())
+
+    def optimise(self) -> None:
+        """Give the current phase the best weights that the locks, the cap and the other phases allow."""
+        draft, predictor, start = self._draft, self.predictor, self._present()
+        if self._unknown.all():
+            raise ValueError(f"The law's runs had none of these sources, only {some(predictor.sources)}.")
+        least, most = (
+            draft.whole_run(np.where(draft.locked, draft.weights, each)) for each in (0, draft.caps())
+        )
+        if strangers := self._strangers(least):
+            raise ValueError(f"The law's runs had no {strangers}. Set them to 0 in every phase to optimise.")
+        is_rival = self.law and not self._strangers(draft.shares) and not draft.over_cap.any()
+        best = predictor._search(
+            self._importance, least @ self._shared, most @ self._shared, predictor._prior
+        )
+        draft.weights = draft.for_whole_run(self._shared @ best)
+        [[*_, change]], [[*_, margin]] = predictor._change(best[None], start, self._importance)
+        if is_rival and -change <= margin:
+            warn(
+                "No mixture is clearly better than the starting one. The best found gains "
+                f"{round(-change, 6):z.2g} ± {margin:.2g} ({LEVEL:.0%} interval)."
+            )
+
+    def _weigh(self, targets: Targets) -> None:
+        with gathered_warnings() as doubts:  # the advice in them is for callers of `best`
+            self._importance, self.in_unlike_units = self.predictor.importance(targets), bool(doubts)
+        # A mean of accuracies alone is an accuracy. Beside losses, they count against the mean.
+        self.sign = 1.0 if (self._importance > 0).any() else -1.0
+
+    def _strangers(self, shares: np.ndarray) -> str:
+        """The sources that have a share, and that the predictor does not know."""
+        return some(itertools.compress(self._draft.names, self._unknown & (shares > 0)))
+
+    def _present(self) -> np.ndarray:
+        if isinstance(self.predictor, CountProxy):
+            self.predictor.tokens = self._draft.budget
+        return self._draft.shares @ self._shared
 
 
 def _tidy(tokens: int) -> int:

@@ -4,8 +4,7 @@ import itertools
 import math
 import os
 import shlex
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 
 import numpy as np
 import yaml
@@ -50,8 +49,7 @@ def export_mixture(
     """
     check_choice("trainer", trainer, TRAINERS)
     mixture = load_mixture(mixture)
-    ramped = [repr(phase.name) for phase in mixture.phases if phase.ramp]
-    if ramped:
+    if ramped := [repr(phase.name) for phase in mixture.phases if phase.ramp]:
         raise ValueError(
             f"The export for {TRAINERS[trainer]} cannot carry the ramp of {some(ramped)}. Remove the ramp. "
             "To keep each source's tokens, start its phase half the ramp later."
@@ -64,20 +62,17 @@ def export_mixture(
     mixture = mixture.over(corpus.sizes if corpus else mixture.sources, strict=None)
     if trainer == "levanter":
         return _levanter(mixture, T, B)
-    write: dict[str, Callable[[Phase], Iterator[str]]] = {
-        "megatron": partial(_megatron, corpus=corpus),
-        "mosaic": _mosaic,
-        "huggingface": partial(_huggingface, corpus=corpus, T=T, seed=seed),
-    }
-    blocks = ["\n".join([*_heading(phase, mixture), *write[trainer](phase)]) for phase in mixture.phases]
-    return "\n\n".join(blocks) + "\n"
-
-
-def _heading(phase: Phase, mixture: Mixture) -> list[str]:
-    if len(mixture.phases) == 1:
-        return []
-    length = f"{format_count(phase.tokens)} tokens" if phase.tokens else "to the end"
-    return [f"# Phase {phase.name!r}, {length}: run it as a job of its own."]
+    lines: list[str] = []
+    for phase in mixture.phases:
+        if len(mixture.phases) > 1:
+            length = f"{format_count(phase.tokens)} tokens" if phase.tokens else "to the end"
+            lines.append(f"# Phase {phase.name!r}, {length}: run it as a job of its own.")
+        if trainer == "huggingface":
+            lines += _huggingface(phase, corpus, T, seed)
+        else:
+            lines += _megatron(phase, corpus) if trainer == "megatron" else _mosaic(phase)
+        lines.append("")
+    return "\n".join(lines)
 
 
 def _megatron(phase: Phase, corpus: Corpus | None) -> Iterator[str]:
@@ -168,8 +163,7 @@ def _levanter(mixture: Mixture, T: int | None, B: int | None) -> str:
     smallest = min(min(phase.weights.values()) for phase in mixture.phases)
     block = next((size for size in _LEVANTER_BLOCKS if smallest * size >= 10), _LEVANTER_BLOCKS[-1])
     shares = [_in_whole_rows(phase.weights, block) for phase in mixture.phases]
-    lost = {name for each in shares for name, share in each.items() if not share}
-    if lost:
+    if lost := {name for each in shares for name, share in each.items() if not share}:
         raise ValueError(
             f"Levanter never draws a weight that rounds to 0 rows in {block:,}: {some(sorted(lost))}. "
             f"Give that {1 / block:.4%} or more, or 0."

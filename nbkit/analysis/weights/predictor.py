@@ -1,23 +1,19 @@
-"""What the count proxy and the mixing law share: predicting for any weights, and finding the best.
-
-A `LossModel` is the arithmetic, on arrays. A `Predictor` gives it the names of sources and targets.
-"""
+"""What the count proxy and the mixing law share: predicting for any weights, and finding the best."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Collection, Iterable, Mapping
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
 from scipy.optimize import minimize
 
 from nbkit.analysis.weights.budget import SizesLike, check_budget, epoch_caps, fill, read_sizes
-from nbkit.analysis.weights.runs import matching, normalised, read_weights
+from nbkit.analysis.weights.runs import counterparts, matching, normalised, read_weights
 from nbkit.core.errors import DataError, near_match, some, warn
-from nbkit.core.names import fold, spellings
 from nbkit.core.quantities import parse_number
 from nbkit.formats.tables import TableLike
-from nbkit.mixture.spec import MIXTURES, Mixture
+from nbkit.mixture.spec import MIXTURES
 
 Mixtures: TypeAlias = TableLike | Mapping[str, float] | pd.Series
 Targets = str | Iterable[str] | Mapping[str, float] | None
@@ -29,205 +25,40 @@ _VANISHED = 1e-4  # of the weight that a source started with
 _EFFECT_STEP = 0.25  # of the range of weights that there is evidence for
 
 
-class Change(NamedTuple):
-    """[n, targets + 1]: each target in its own units and sign, and last their sum by importance."""
+class Predictor(ABC):
+    """Estimates a loss for each of `targets` from the weights of `sources`.
 
-    estimate: np.ndarray
-    margin: np.ndarray  # half the interval's width. It is 0 from a model that has no error bars
-
-
-class LossModel(ABC):
-    """It takes arrays, in the order of the predictor's sources and targets.
-
-    An `importance` has a number a target, which is negative where higher is better. So the sum of the
-    losses by importance is always to be lowered.
+    The methods with an underscore take arrays in those orders, and serve the tuner too. An `importance` has
+    a number a target, which is negative where higher is better, so the sum by importance is to be lowered.
     """
 
-    prior: np.ndarray  # the weights that a search starts from, and is pulled towards
-    signs: np.ndarray  # by target: 1 if lower is better, and -1 if higher is
-    has_intervals = False
+    sources: list[str]
+    targets: list[str]
+    _signs: np.ndarray  # by target: 1 if lower is better, and -1 if higher is
+    _prior: np.ndarray  # the weights that a search starts from, and is pulled towards
+    _support: tuple[np.ndarray, np.ndarray]  # each source's least and most weight that there is evidence for
 
     @abstractmethod
-    def losses(self, rows: np.ndarray) -> np.ndarray:
+    def _losses(self, rows: np.ndarray) -> np.ndarray:
         """Weights [n, sources] to losses [n, targets]."""
 
     @abstractmethod
-    def gradient(self, weights: np.ndarray, importance: np.ndarray) -> np.ndarray:
-        """Of `objective`, by each weight."""
+    def _objective(self, weights: np.ndarray, importance: np.ndarray) -> tuple[float, np.ndarray]:
+        """What a search lowers, with its gradient: the sum by importance, plus any allowance for doubt."""
 
-    def objective(self, weights: np.ndarray, importance: np.ndarray) -> float:
-        """What a search lowers: one mixture's losses summed by importance, plus any allowance for doubt."""
-        return self.losses(weights[None])[0] @ importance
+    def _change(
+        self, rows: np.ndarray, start: np.ndarray, importance: np.ndarray, noisy: bool = True
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """How a run of each row would differ from a run of `start`, and half the interval for that.
 
-    def change(self, rows: np.ndarray, start: np.ndarray, importance: np.ndarray) -> Change:
-        """How a run of each row would differ from a run of the weights `start`."""
-        changes = self.losses(rows) - self.losses(start[None])
-        estimate = np.column_stack([changes, changes @ importance])
-        return Change(estimate, np.zeros_like(estimate))
+        Both are [n, targets + 1], with the sum by importance last. `noisy` counts the noise of the two runs.
+        """
+        changes = self._losses(rows) - self._losses(start[None])
+        return np.column_stack([changes, changes @ importance]), np.zeros((len(rows), len(importance) + 1))
 
-    def support(self) -> tuple[np.ndarray, np.ndarray]:
-        """The least and the most weight of each source that there is evidence for."""
-        return np.zeros(len(self.prior)), np.ones(len(self.prior))
-
-    def unlike_units(self, chosen: np.ndarray) -> np.ndarray | None:
+    def _unlike_units(self, chosen: np.ndarray) -> np.ndarray | None:
         """Each target's spread, if the `chosen` ones cannot be averaged as they are."""
         return None
-
-    def check_range(self, rows: np.ndarray, sources: Sequence[str]) -> None:
-        """Warn of rows of weights that the estimate should not be trusted for."""
-        return
-
-    def sizes_and_budget(self) -> tuple[np.ndarray, int] | None:
-        """Those of the run that is modelled, if the model knows them."""
-        return None
-
-
-class Optimum(NamedTuple):
-    weights: np.ndarray
-    gain: float  # how much lower the sum by importance is estimated to be than at the start
-    margin: float  # half the width of the gain's interval
-
-    @property
-    def clearly_better(self) -> bool:
-        return self.gain > self.margin
-
-    def verdict(self) -> str:
-        """What to say of one that is not clearly better."""
-        return (
-            "No mixture is clearly better than the starting one. The best found gains "
-            f"{round(self.gain, 6):z.2g} ± {self.margin:.2g} ({LEVEL:.0%} interval)."
-        )
-
-
-def find_optimum(
-    model: LossModel,
-    importance: np.ndarray,
-    caps: np.ndarray,
-    fixed: np.ndarray,
-    *,
-    start: np.ndarray | None = None,
-    prior: np.ndarray | None = None,
-    pull: float = PULL,
-    shared: np.ndarray | None = None,
-    share: float = 1.0,
-    elsewhere: np.ndarray | float = 0.0,
-) -> Optimum:
-    """The weights with the lowest cautious estimate, among those that the model has evidence for.
-
-    The arrays are over the caller's sources. `fixed` is NaN where a weight is free. `shared` is [the
-    caller's sources, the model's], true where two are the same. The weights decide `share` of the run, and
-    `elsewhere` is each source's share of the run that other phases decide.
-
-    The gain is over `start`, which is by default the nearest to `prior` that the caps and locks allow.
-    """
-    to_model = np.eye(len(caps)) if shared is None else shared
-    if prior is None:
-        prior = to_model @ model.prior
-
-    def whole_run(weights: np.ndarray) -> np.ndarray:
-        return (elsewhere + share * weights) @ to_model
-
-    low, high = (np.maximum(to_model @ bound - elsewhere, 0) / share for bound in model.support())
-    weights = minimise(
-        lambda point: model.objective(whole_run(point), importance) / share,
-        lambda point: to_model @ model.gradient(whole_run(point), importance),
-        prior,
-        caps,
-        fixed,
-        pull,
-        (low, high),
-    )
-    if start is None:
-        start = allowed(prior, caps, fixed)
-    change = model.change(whole_run(weights)[None], whole_run(start), importance)
-    return Optimum(weights, -float(change.estimate[0, -1]), float(change.margin[0, -1]))
-
-
-def allowed(shares: np.ndarray, caps: np.ndarray, fixed: np.ndarray) -> np.ndarray:
-    """The fixed weights, and the rest in proportion to `shares` within the caps."""
-    weights, free = np.nan_to_num(fixed), np.isnan(fixed) & (shares > 0)
-    room = 1 - weights.sum()
-    if room > 1e-9:
-        weights[free] = fill(shares[free], caps[free], room)
-    return weights
-
-
-def minimise(
-    loss: Callable[[np.ndarray], float],
-    gradient: Callable[[np.ndarray], np.ndarray],
-    prior: np.ndarray,
-    caps: np.ndarray,
-    fixed: np.ndarray,
-    pull: float = PULL,
-    support: tuple[np.ndarray, np.ndarray] | None = None,
-) -> np.ndarray:
-    """The weights with the least `loss` plus `pull` times their divergence from `prior`.
-
-    They are free where `fixed` is NaN, and stay within `support` as far as the caps and the locks allow.
-    The search is over their square roots, since a loss is steep near a weight of 0.
-    """
-    if pull < 0:
-        raise ValueError(f"pull must be 0 or more, not {pull!r}")
-    movable, room = np.isnan(fixed) & (prior > 0), 1 - np.nansum(fixed)
-    if abs(room) < 1e-9:
-        return np.nan_to_num(fixed)
-    if room < 0 or not movable.any():
-        raise ValueError(f"The locked weights sum to {1 - room:.4g}, and no others can make that 1.")
-    start, free = allowed(prior, caps, fixed), movable & (caps > 0)
-    anchor, least = prior[free] / prior.sum(), _VANISHED * start[free]
-    low, high = (np.zeros(len(caps)), caps) if support is None else support
-    floors, ceilings = _bounds(low[free], high[free], caps[free], room)
-
-    def whole(parts: np.ndarray) -> np.ndarray:
-        weights = start.copy()
-        weights[free] = parts
-        return weights
-
-    def within_bounds(shares: np.ndarray, tops: np.ndarray) -> np.ndarray:
-        spare = fill(np.maximum(shares - floors, 1e-15), tops - floors, max(room - floors.sum(), 0))
-        return np.minimum(floors + spare, tops)
-
-    def cost(roots: np.ndarray) -> float:
-        return loss(whole(roots**2)) + pull * roots**2 @ np.log(roots**2 / anchor)
-
-    def slope(roots: np.ndarray) -> np.ndarray:
-        return 2 * roots * (gradient(whole(roots**2))[free] + pull * (1 + np.log(roots**2 / anchor)))
-
-    bounds = np.sqrt(np.maximum([floors, ceilings], least / 100))
-    first = np.sqrt(within_bounds(anchor, ceilings)).clip(*bounds)
-    unit = np.linalg.norm(slope(first)) or 1.0  # so that the tolerance suits a loss in any units
-    found = minimize(
-        lambda roots: cost(roots) / unit,
-        first,
-        jac=lambda roots: slope(roots) / unit,
-        method="SLSQP",
-        bounds=bounds.T,
-        constraints={"type": "eq", "fun": lambda roots: roots @ roots - room, "jac": lambda roots: 2 * roots},
-        options={"ftol": 1e-9, "maxiter": 100},
-    )
-    parts = found.x**2
-    # A weight of 1e-11 is only clutter in a file or an export.
-    tops = np.where((parts < least) & (floors == 0), 0, ceilings)
-    return whole(within_bounds(parts, tops if tops.sum() >= room else ceilings))
-
-
-def _bounds(
-    low: np.ndarray, high: np.ndarray, caps: np.ndarray, room: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """Floors and ceilings that can sum to `room`. The caps are the user's, so the support gives way."""
-    floors, ceilings = np.minimum(low, caps), np.minimum(high, caps)
-    if floors.sum() > room:
-        floors *= room / floors.sum()
-    if ceilings.sum() < room:
-        return ceilings, caps
-    return floors, ceilings
-
-
-class Predictor:
-    """Estimates a loss for each of `targets` from the weights of `sources`: a `LossModel`, by name."""
-
-    def __init__(self, sources: list[str], targets: list[str], model: LossModel) -> None:
-        self.sources, self.targets, self.model = sources, targets, model
 
     def predict(self, weights: Mixtures) -> pd.DataFrame:
         """The estimated losses, with a row for each mixture and a column for each target.
@@ -238,7 +69,8 @@ class Predictor:
             law.predict({"web": 0.8, "math": 0.2})
         """
         rows = self._rows(weights)
-        return pd.DataFrame(self.model.losses(rows.to_numpy()), rows.index, self.targets)
+        self._check_range(rows.to_numpy())
+        return pd.DataFrame(self._losses(rows.to_numpy()), rows.index, self.targets)
 
     def best(
         self,
@@ -272,29 +104,29 @@ class Predictor:
 
             law.best("eval/*", sizes={"web": "1.4T", "math": "12B"}, tokens="300B")
         """
-        caps, fixed = self._caps(sizes, tokens, max_epochs), self._fixed(locked)
-        found = self._optimum(self.importance(targets), caps, fixed, prior, pull)
-        self.model.check_range(found.weights[None], self.sources)
-        return dict(zip(self.sources, found.weights.tolist(), strict=True))
+        limits = self._limits(sizes, tokens, max_epochs, locked, prior)
+        weights = self._search(self.importance(targets), *limits, pull)
+        self._check_range(weights[None])
+        return dict(zip(self.sources, weights.tolist(), strict=True))
 
     def importance(self, targets: Targets) -> np.ndarray:
         """How much each target counts, for `targets` as in `best`. It is negative for one to be raised."""
         rates = self.targets if targets is None else targets
         if not isinstance(rates, Mapping):
             rates = dict.fromkeys(matching(rates, self.targets, "target"), 1)
-        shares = _vector(rates, self.targets, "target", 0)
+        shares = _vector(rates, self.targets, "target")
         if not shares.any():
             raise ValueError(f"targets must name at least one of {some(self.targets)}.")
-        spreads = None if isinstance(targets, Mapping) else self.model.unlike_units(shares > 0)
+        spreads = None if isinstance(targets, Mapping) else self._unlike_units(shares > 0)
         if spreads is not None:
             warn(
                 "The targets are in unlike units, so each counts in units of its spread over the runs. "
                 "To set the rates yourself, give the targets as {name: importance}."
             )
             shares = shares / spreads
-        return self.model.signs * shares / shares.sum()
+        return self._signs * shares / shares.sum()
 
-    def mixtures(self, weights: Mixtures) -> pd.DataFrame:
+    def _rows(self, weights: Mixtures) -> pd.DataFrame:
         """`weights`, as `predict` takes them, with a row a mixture and a column for each of `sources`."""
         if isinstance(weights, str):
             weights = MIXTURES.get(weights, weights)
@@ -303,142 +135,135 @@ class Predictor:
             return self._over_sources(normalised(pd.DataFrame([shares])))
         return self._over_sources(read_weights(weights, self.sources))
 
-    def _rows(self, weights: Mixtures) -> pd.DataFrame:
-        rows = self.mixtures(weights)
-        self.model.check_range(rows.to_numpy(), self.sources)
-        return rows
+    def _over_sources(self, rows: pd.DataFrame) -> pd.DataFrame:
+        used = rows.loc[:, rows.any()]
+        names = _spelt_as(list(used), self.sources, "source")
+        return used.set_axis(names, axis=1).reindex(columns=self.sources, fill_value=0.0)
 
-    def _over_sources(self, mixtures: pd.DataFrame) -> pd.DataFrame:
-        used = mixtures.loc[:, mixtures.any()]
-        rows = np.zeros((len(used), len(self.sources)))
-        rows[:, _places(used.columns, self.sources, "source")] = used.to_numpy()
-        return pd.DataFrame(rows, used.index, self.sources)
-
-    def _fixed(self, locked: Mapping[str, float] | None) -> np.ndarray:
-        return _vector(locked or {}, self.sources, "source", np.nan)
-
-    def _optimum(
-        self,
-        importance: np.ndarray,
-        caps: np.ndarray,
-        fixed: np.ndarray,
-        prior: Mapping[str, float] | None,
-        pull: float,
-    ) -> Optimum:
-        anchor = None if prior is None else _vector(prior, self.sources, "source", 0)
-        return find_optimum(self.model, importance, caps, fixed, prior=anchor, pull=pull)
+    def _check_range(self, rows: np.ndarray) -> None:
+        low, high = self._support
+        margin = 0.1 * (high - low) + 0.005
+        outside = (rows < low - margin) | (rows > high + margin)
+        if details := [
+            f"{self.sources[i]} at {rows[outside[:, i], i][0]:.1%} (runs: {low[i]:.1%} to {high[i]:.1%})"
+            for i in np.flatnonzero(outside.any(axis=0))
+        ]:
+            count = outside.any(axis=1).sum()
+            which = "This mixture lies" if len(rows) == 1 else f"Of these mixtures, {count} would lie"
+            warn(f"{which} outside the runs that the law saw: {some(details, 3)}. Add runs near there.")
 
     def _caps(
         self, sizes: SizesLike | None, tokens: int | str | None, max_epochs: float | None
     ) -> np.ndarray:
-        known = self.model.sizes_and_budget()
-        if known is not None:
-            own_sizes, own_budget = known
-            tokens = tokens or own_budget
-            if sizes is None:
-                sizes = dict(zip(self.sources, own_sizes, strict=True))
         if sizes is None and tokens is None and max_epochs is None:
             return np.ones(len(self.sources))
         if sizes is None or tokens is None:
             raise ValueError("An epoch cap needs both sizes and tokens.")
-        if max_epochs is None:
-            max_epochs = _DEFAULT_MAX_EPOCHS
         held = read_sizes(sizes)
-        places = _places(self.sources, list(held), "size for")
-        in_order = np.array(list(held.values()))[places]
-        return epoch_caps(in_order, check_budget(tokens), max_epochs)
+        in_order = [held[name] for name in _spelt_as(self.sources, held, "size for")]
+        return epoch_caps(
+            in_order, check_budget(tokens), _DEFAULT_MAX_EPOCHS if max_epochs is None else max_epochs
+        )
+
+    def _limits(
+        self,
+        sizes: SizesLike | None,
+        tokens: int | str | None,
+        max_epochs: float | None,
+        locked: Mapping[str, float] | None,
+        prior: Mapping[str, float] | None,
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """From the arguments of `best`: each source's least and most weight, and the prior."""
+        fixed = _vector(locked or {}, self.sources, "source", np.nan)
+        anchor = self._prior if prior is None else _vector(prior, self.sources, "source")
+        least, is_free = np.nan_to_num(fixed), np.isnan(fixed) & (anchor > 0)
+        if least.sum() > 1 + 1e-9 or (least.sum() < 1 - 1e-9 and not is_free.any()):
+            raise ValueError(f"The locked weights sum to {least.sum():.4g}, and no others can make that 1.")
+        return least, np.where(is_free, self._caps(sizes, tokens, max_epochs), least), anchor
+
+    def _search(
+        self,
+        importance: np.ndarray,
+        least: np.ndarray,
+        most: np.ndarray,
+        prior: np.ndarray,
+        pull: float = PULL,
+    ) -> np.ndarray:
+        """The weights with the lowest `_objective` plus `pull` times their divergence from `prior`.
+
+        They lie between `least` and `most`, and within the support as far as that allows. The search is over
+        their square roots, since a loss is steep near a weight of 0.
+        """
+        if pull < 0:
+            raise ValueError(f"pull must be 0 or more, not {pull!r}")
+        floors, ceilings = (np.clip(bound, least, most) for bound in self._support)
+        if floors.sum() > 1:
+            floors, ceilings = least, floors
+        elif ceilings.sum() < 1:
+            floors, ceilings = ceilings, most
+        start, free = within(prior, floors, ceilings), floors < ceilings
+        if free.sum() < 2 or floors.sum() > 1 - 1e-9:
+            return start
+        weights, anchor, room = start.copy(), prior[free] / prior.sum() + 1e-15, start[free].sum()
+
+        def cost(roots: np.ndarray, unit: float = 1.0) -> tuple[float, np.ndarray]:
+            weights[free], strays = roots**2, np.log(roots**2 / anchor)
+            value, slope = self._objective(weights, importance)
+            return (value + pull * roots**2 @ strays) / unit, 2 * roots * (
+                slope[free] + pull * (1 + strays)
+            ) / unit
+
+        bounds = np.sqrt(np.maximum([floors[free], ceilings[free]], _VANISHED / 100 * start[free]))
+        first = np.sqrt(start[free]).clip(*bounds)
+        unit = np.linalg.norm(cost(first)[1]) or 1.0  # so that the tolerance suits a loss in any units
+        whole = {"type": "eq", "fun": lambda roots: roots @ roots - room, "jac": lambda roots: 2 * roots}
+        options = {"ftol": 1e-9, "maxiter": 100}
+        found = minimize(
+            cost, first, (unit,), "SLSQP", True, bounds=bounds.T, constraints=whole, options=options
+        )
+        weights[free] = found.x**2
+        # A weight of 1e-11 is only clutter in a file or an export.
+        tops = np.where(weights - floors < _VANISHED * start, floors, ceilings)
+        return within(weights, floors, tops if tops.sum() >= 1 else ceilings)
+
+    def _effects(self, weights: np.ndarray) -> pd.DataFrame:
+        """By source and target: the `change` as that source rises from `before` to `after`, and its `margin`.
+
+        The others make room in proportion. A step that would pass the evidence starts lower down.
+        """
+        low, high = self._support
+        step, tables = _EFFECT_STEP * (high - low), {}
+        for source, own in enumerate(np.eye(len(weights))):
+            before = np.clip(weights, low, high - step)[source]
+            after = before + step[source]
+            others = next((each * (1 - own) for each in (weights, self._prior) if each @ (1 - own)), own)
+            start, end = (share * own + (1 - share) * others / others.sum() for share in (before, after))
+            [change], [margin] = self._change(end[None], start, self._signs, noisy=False)
+            columns = {"before": before, "after": after, "change": change[:-1], "margin": margin[:-1]}
+            tables[self.sources[source]] = pd.DataFrame(columns | {"sign": self._signs}, self.targets)
+        return pd.concat(tables)
 
 
-class Effects(NamedTuple):
-    """Each table has a column a source."""
-
-    steps: pd.DataFrame  # its weight "before" and "after"
-    change: pd.DataFrame  # a row a target, in that target's own units
-    margin: pd.DataFrame  # half the width of the interval for the change on average, without a run's noise
-    signs: np.ndarray  # by target: 1 if lower is better, and -1 if higher is
+def within(shares: np.ndarray, least: np.ndarray, most: np.ndarray) -> np.ndarray:
+    """Weights between `least` and `most`: the least, and the rest split by how far `shares` lie above it."""
+    spare = fill(np.maximum(shares - least, 1e-15), most - least, max(1 - least.sum(), 0))
+    return np.minimum(least + spare, most)
 
 
-def source_effects(predictor: Predictor, weights: np.ndarray) -> Effects:
-    """Raise each source in turn from `weights`, which are in the order of the predictor's sources.
-
-    A step that would pass the evidence starts lower down. The others make room in proportion.
-    """
-    model = predictor.model
-    low, high = model.support()
-    step = _EFFECT_STEP * (high - low)
-    before = np.clip(weights, low, high - step)
-    changes, margins = [], []
-    for source in range(len(weights)):
-        start, end = _with_weight(weights, model.prior, source, before[source] + [0, step[source]])
-        change = model.change(np.array([end, start]), start, model.signs)
-        whole, noise = change.margin[:, :-1]  # two runs of one mixture differ by noise alone
-        changes.append(change.estimate[0, :-1])
-        margins.append(np.sqrt(np.maximum(whole**2 - noise**2, 0)))
-    return Effects(
-        pd.DataFrame([before, before + step], ["before", "after"], predictor.sources),
-        pd.DataFrame(changes, predictor.sources, predictor.targets).T,
-        pd.DataFrame(margins, predictor.sources, predictor.targets).T,
-        model.signs,
-    )
-
-
-def _with_weight(weights: np.ndarray, prior: np.ndarray, source: int, wanted: np.ndarray) -> np.ndarray:
-    """A mixture for each `wanted` weight. If the source had everything, the others share by `prior`."""
-    own = np.arange(len(weights)) == source
-    others = np.where(own, 0, weights if weights[~own].any() else prior)
-    if not others.any():
-        return np.tile(weights, (len(wanted), 1))
-    return np.outer(wanted, own) + np.outer(1 - wanted, others / others.sum())
-
-
-def find_names(names: Iterable[str], known: Sequence[str]) -> list[int | None]:
-    """Where each name is among `known`. Case matters only where it tells two apart.
-
-    A run table's columns often have a prefix, so `web` and `weights.web` are one name, if no other could be.
-    """
-    wanted = [str(name) for name in names]
-    places = {name: place for place, name in enumerate(known)}
-
-    def find(name: str) -> int | None:
-        matches = spellings(name if name in places else name.lower(), places)
-        return places[matches[-1]] if matches else None
-
-    found = [find(name) for name in wanted]
-    for index, name in enumerate(wanted):
-        if found[index] is not None:
-            continue
-        alike = [other for other in known if _differ_by_prefix(name, other)]
-        if len(alike) == 1 and sum(_differ_by_prefix(other, alike[0]) for other in wanted) == 1:
-            found[index] = places[alike[0]]
-    return found
-
-
-def in_terms_of(mixture: Mixture, known: Sequence[str]) -> Mixture:
-    """With `weights.web` as `web`, or the reverse, where that is the known name."""
-    names = [name for name in mixture.sources if not spellings(name, known)]
-    free = [name for name in known if not spellings(name, mixture.sources)]
-    places = zip(names, find_names(names, free), strict=True)
-    return mixture.renamed({name: free[place] for name, place in places if place is not None})
-
-
-def _differ_by_prefix(first: str, second: str) -> bool:
-    """Whether the names are the same, but for any prefix that ends in a dot or a slash."""
-    short, long = sorted([fold(first), fold(second)], key=len)
-    return long == short or long.endswith((f".{short}", f"/{short}"))
-
-
-def _places(names: Collection[str], known: Sequence[str], kind: str) -> list[int]:
-    found = find_names(names, known)
-    for name, place in zip(names, found, strict=True):
-        if place is None:
+def _spelt_as(names: Collection[str], known: Collection[str], kind: str) -> list[str]:
+    found = counterparts(names, known)
+    for name in names:
+        if name not in found:
             raise DataError(f"There is no {kind} {name!r}{near_match(name, known)}, only {some(known, 20)}.")
-    return [place for place in found if place is not None]
+    return [found[name] for name in names]
 
 
-def _vector(values: Mapping[str, float], known: Sequence[str], kind: str, default: float) -> np.ndarray:
-    vector = np.full(len(known), default, float)
-    for place, (name, value) in zip(_places(values.keys(), known, kind), values.items(), strict=True):
-        vector[place] = parse_number(value, f"{kind} {name!r}")
-        if vector[place] < 0:
+def _vector(values: Mapping[str, float], known: list[str], kind: str, default: float = 0.0) -> np.ndarray:
+    vector = np.full(len(known), default)
+    for name, value in zip(
+        _spelt_as(list(map(str, values.keys())), known, kind), dict(values).values(), strict=True
+    ):
+        vector[known.index(name)] = number = parse_number(value, f"{kind} {name!r}")
+        if number < 0:
             raise ValueError(f"{kind} {name!r}: {value!r} is negative. Use 0 or more.")
     return vector

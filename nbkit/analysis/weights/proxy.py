@@ -10,9 +10,9 @@ import numpy as np
 from scipy import sparse
 
 from nbkit.analysis.tokens.stats import sample_runs
-from nbkit.analysis.weights.budget import check_budget, effective_tokens, marginal_worth
-from nbkit.analysis.weights.predictor import LossModel, Predictor
-from nbkit.core.errors import DataError, counted, some, warn
+from nbkit.analysis.weights.budget import SizesLike, check_budget, effective_tokens, marginal_worth
+from nbkit.analysis.weights.predictor import Predictor
+from nbkit.core.errors import DataError, some, warn
 from nbkit.core.files import StrPath
 from nbkit.mixture.corpus import Corpus
 
@@ -37,33 +37,13 @@ class CountProxy(Predictor):
 
     def __init__(self, data: StrPath | Corpus | None, tokens: int | str, **settings: Any) -> None:
         corpus = data if isinstance(data, Corpus) else Corpus(data, **settings)
-        self._bigrams = BigramModel(corpus, check_budget(tokens))
-        super().__init__(list(corpus.sizes), self._bigrams.targets, self._bigrams)
-
-    @property
-    def tokens(self) -> int:
-        """The length of the run that the estimates are for. It can be set."""
-        return self._bigrams.tokens
-
-    @tokens.setter
-    def tokens(self, tokens: int) -> None:
-        self._bigrams.tokens = tokens
-
-    def __repr__(self) -> str:
-        return f"CountProxy({len(self.sources)} sources, {len(self.targets)} targets, {self.tokens:,} tokens)"
-
-
-class BigramModel(LossModel):
-    """The counts of a corpus, pooled as a run of `tokens` would meet them."""
-
-    def __init__(self, corpus: Corpus, tokens: int) -> None:
-        self.tokens = tokens
+        self.sources, self.tokens = list(corpus.sizes), check_budget(tokens)
         self._sizes = np.array(list(corpus.sizes.values()), float)
-        self.prior = self._sizes / self._sizes.sum()
-        self._sample = min(_COUNTED[0], _COUNTED[1] // len(self._sizes))
+        self._prior = self._sizes / self._sizes.sum()
+        self._support = np.zeros_like(self._prior), np.ones_like(self._prior)
+        self._sample = min(_COUNTED[0], _COUNTED[1] // len(self.sources))
         train, held_out = _samples(corpus, self._sample)
-        self.targets = list(held_out)
-        self.signs = np.ones(len(self.targets))
+        self.targets, self._signs = list(held_out), np.ones(len(held_out))
         pairs = np.unique(np.concatenate(list(held_out.values())))
         ids, places = np.unique([pairs >> 32, pairs & 0xFFFFFFFF], return_inverse=True)
         self._first, self._second = places.reshape(2, -1)
@@ -72,24 +52,38 @@ class BigramModel(LossModel):
         self._token_rates = _rates(ids, [sample >> 32 for sample in train])
         self._held_out = _rates(pairs, list(held_out.values()))
 
-    def losses(self, rows: np.ndarray) -> np.ndarray:
-        losses = np.empty((len(rows), len(self.targets)))
-        for number, weights in enumerate(rows):  # all at once would hold a probability for every row and pair
-            _, _, above, below = self._pool(weights)
-            losses[number] = self._held_out @ np.log(below / above)
-        return losses
+    @property
+    def tokens(self) -> int:
+        """The length of the run that the estimates are for. It can be set."""
+        return self._tokens
 
-    def gradient(self, weights: np.ndarray, importance: np.ndarray) -> np.ndarray:
+    @tokens.setter
+    def tokens(self, tokens: int) -> None:
+        self._tokens = tokens
+
+    def __repr__(self) -> str:
+        return f"CountProxy({len(self.sources)} sources, {len(self.targets)} targets, {self.tokens:,} tokens)"
+
+    def _losses(self, rows: np.ndarray) -> np.ndarray:
+        pools = map(self._pool, rows)  # all at once would hold a probability for every row and pair
+        losses = [self._held_out @ np.log(below / above) for _, _, above, below in pools]
+        return np.reshape(losses, (len(rows), len(self.targets)))
+
+    def _objective(self, weights: np.ndarray, importance: np.ndarray) -> tuple[float, np.ndarray]:
         total, unigram, above, below = self._pool(weights)
         matters, ids = importance @ self._held_out, len(unigram)
         by_unigram = np.bincount(self._second, -_BACKOFF * matters / above, ids)
         by_token = np.bincount(self._first, matters / below, ids) + by_unigram / total
         by_source = self._token_rates @ by_token - self._pair_rates @ (matters / above)
         by_source -= by_unigram @ unigram / total
-        return by_source * marginal_worth(weights * self.tokens, self._sizes) * self.tokens * self._scale()
+        worth = marginal_worth(weights * self.tokens, self._sizes) * self.tokens * self._scale()
+        return matters @ np.log(below / above), by_source * worth
 
-    def sizes_and_budget(self) -> tuple[np.ndarray, int]:
-        return self._sizes, self.tokens
+    def _caps(
+        self, sizes: SizesLike | None, tokens: int | str | None, max_epochs: float | None
+    ) -> np.ndarray:
+        own = dict(zip(self.sources, self._sizes, strict=True))
+        return super()._caps(own if sizes is None else sizes, tokens or self.tokens, max_epochs)
 
     def _pool(self, weights: np.ndarray) -> tuple[float, np.ndarray, np.ndarray, np.ndarray]:
         """The pooled total, the unigram probabilities, and each held-out pair's probability as a fraction."""
@@ -101,21 +95,17 @@ class BigramModel(LossModel):
 
     def _scale(self) -> float:
         """Counts scaled far past the sample would claim that a pair it lacks never occurs."""
-        return min(1, self._sample / effective_tokens(self.prior * self.tokens, self._sizes).sum())
+        return min(1, self._sample / effective_tokens(self._prior * self.tokens, self._sizes).sum())
 
 
 def _samples(corpus: Corpus, tokens: int) -> tuple[list[np.ndarray], dict[str, np.ndarray]]:
     """Pairs to count for each source, and pairs to score for each target."""
     each = min(_HELD_OUT[0], _HELD_OUT[1] // len(corpus.sizes))
     val = corpus.validation()
-    held_out = {}
-    if val:
-        held_out = {name: _pairs(val, name, each) for name in val.sizes.keys() & corpus.sizes}
+    held_out = {name: _pairs(val, name, each) for name in val.sizes.keys() & corpus.sizes} if val else {}
     train = {name: _pairs(corpus, name, tokens) for name in corpus.sizes}
-    carved = [name for name in train if name not in held_out]
-    if carved:
-        sources = counted(len(carved), "source")
-        warn(f"Part of train is held out for {sources} with no val split: {some(carved)}")
+    if carved := [name for name in train if name not in held_out]:
+        warn(f"Part of train is held out for the sources with no val split: {some(carved)}")
     for name in carved:
         cut = len(train[name]) - min(each, len(train[name]) // 10)
         train[name], held_out[name] = train[name][:cut], train[name][cut:]

@@ -1,6 +1,6 @@
 """Tiny transformers trained on sampled mixtures: the runs that a mixing law is fitted to."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from statistics import fmean
 from typing import Any
 
@@ -110,45 +110,41 @@ def run_trials(
     mixtures, device = read_weights(weights), resolve_device(device)
     names = list(mixtures.columns)
     steps = max(1, check_budget(tokens) // (T * B))
-    classes = _token_classes(Corpus(data_dir, **data, sources=names), names)
+    classes = _token_classes(Corpus(data_dir, **data, sources=names), names).to(device)
     with MixtureLoader("val", dict.fromkeys(names, 1), T, 32, data_dir=data_dir, stream=False, **data) as val:
         held_out = val.fixed_batches(max(1, 256 // T))
-    missing = [name for name in names if name not in held_out]
-    if missing:
+    if missing := [name for name in names if name not in held_out]:
         raise DataError(f"There is no validation data for {some(missing)}. Add some, or leave them out.")
     settings = {"seed": seed, "data_dir": data_dir, "stream": False, "sampling": "exact", **data}
     rows = []
     for mixture in Progress("training", "run", iterable=mixtures.to_dict("records")):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            trial = _Trial(TinyTransformer(int(classes.max()) + 1, T, width, layers), classes, device)
+            model = TinyTransformer(int(classes.max()) + 1, T, width, layers).to(device)
         with MixtureLoader("train", mixture, T, B, rank=0, world_size=1, device=device, **settings) as loader:
-            trial.train(loader, steps)
-        rows.append(trial.evaluate(held_out))
+            _train(model, classes, loader, steps)
+        with torch.no_grad():
+            rows.append(
+                [fmean(_loss(model, classes, each).item() for each in held_out[name]) for name in names]
+            )
     return pd.DataFrame(rows, mixtures.index, names)
 
 
-class _Trial:
-    def __init__(self, model: nn.Module, classes: torch.Tensor, device: torch.device) -> None:
-        self.model, self.classes, self.device = model.to(device), classes.to(device), device
+def _loss(model: nn.Module, classes: torch.Tensor, batch: TokenBatch) -> torch.Tensor:
+    inp, tgt = (classes[ids.to(classes.device) % len(classes)] for ids in batch[:2])
+    tgt = tgt.masked_fill(~batch.loss_mask.to(tgt.device), -100)
+    return functional.cross_entropy(model(inp).flatten(0, 1), tgt.flatten())
 
-    def loss(self, batch: TokenBatch) -> torch.Tensor:
-        inp, tgt = (self.classes[ids.to(self.device) % len(self.classes)] for ids in batch[:2])
-        return functional.cross_entropy(self.model(inp).flatten(0, 1), tgt.flatten())
 
-    def train(self, loader: MixtureLoader, steps: int) -> None:
-        optimiser = torch.optim.AdamW(self.model.parameters(), betas=(0.9, 0.95))
-        for step in range(steps):
-            done = (step + 0.5) / steps
-            optimiser.param_groups[0]["lr"] = _LEARNING_RATE * min(10 * done, 1, 2 * (1 - done))
-            optimiser.zero_grad()
-            self.loss(loader.next()).backward()
-            nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)  # or one spike outweighs the mixture
-            optimiser.step()
-
-    @torch.no_grad()
-    def evaluate(self, held_out: Mapping[str, list[TokenBatch]]) -> dict[str, float]:
-        return {name: fmean(self.loss(batch).item() for batch in held_out[name]) for name in held_out}
+def _train(model: nn.Module, classes: torch.Tensor, loader: MixtureLoader, steps: int) -> None:
+    optimiser = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95))
+    for step in range(steps):
+        done = (step + 0.5) / steps
+        optimiser.param_groups[0]["lr"] = _LEARNING_RATE * min(10 * done, 1, 2 * (1 - done))
+        optimiser.zero_grad()
+        _loss(model, classes, loader.next()).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)  # or one spike outweighs the mixture
+        optimiser.step()
 
 
 def _token_classes(corpus: Corpus, names: list[str]) -> torch.Tensor:

@@ -1,7 +1,6 @@
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.optimize import approx_fprime
 
 from nbkit import DataError, DataWarning, fit_law, plot_agreement
 from tests.analysis.weights.made_up_runs import SOURCES, mixtures, share_held, truth
@@ -29,20 +28,14 @@ def test_one_run_that_went_astray_does_little_harm():
 
 def test_scores_come_from_runs_that_the_fit_did_not_see(law):
     assert (law.scores["spearman"] > 0.95).all()
-    noise = pd.DataFrame({"noise": np.random.default_rng(0).normal(size=15)})
+    noise = pd.DataFrame({"noise_loss": np.random.default_rng(0).normal(size=15)})
     with pytest.warns(DataWarning, match="ranks unseen runs poorly.*noise"):
         fit_law(pd.concat([mixtures(15)] * 3), pd.concat([noise] * 3))  # repeats must not leak across folds
 
 
-def test_the_gradient_is_that_of_the_prediction(law):
-    point, importance = np.array([0.7, 0.01, 0.29]), np.array([0.2, 0.3, 0.5])
-    expected = approx_fprime(point, lambda weights: law.model.objective(weights, importance))
-    np.testing.assert_allclose(law.model.gradient(point, importance), expected, rtol=1e-4)
-
-
 def test_many_rows_give_what_each_gives_alone(law):
-    model, rows = law.model, mixtures(5, seed=2).to_numpy()
-    np.testing.assert_allclose(model.losses(rows), [model.losses(row[None])[0] for row in rows])
+    rows = mixtures(5, seed=2, alpha=(5, 5, 5))
+    np.testing.assert_allclose(law.predict(rows), pd.concat(law.predict(row) for _, row in rows.iterrows()))
 
 
 def test_best_is_near_the_true_optimum(law):
@@ -92,7 +85,7 @@ def test_targets_in_unlike_units_count_by_their_spread():
 
 
 def test_a_loss_that_never_changes_is_predicted_as_it_is():
-    law = fit_law(mixtures(20), truth(mixtures(20)).assign(flat=1.1))
+    law = fit_law(mixtures(20), truth(mixtures(20)).assign(flat=1.1), maximise=[])
     np.testing.assert_allclose([side["flat"] for side in law.interval(mixtures(3))], 1.1, atol=0.01)
 
 

@@ -52,13 +52,14 @@ def test_a_level_is_a_probability(level):
         law_of(mixtures(12)).interval(UNIFORM, level)
 
 
+@ignore_advice
 def test_the_interval_of_a_change_holds_the_difference_of_two_runs():
-    model, importance = law_of(mixtures(100)).model, np.full(3, 1 / 3)
-    new, starts = mixtures(500, seed=1), UNIFORM.loc[[0] * 500]
-    real = noisy(truth(new), seed=1).to_numpy() - noisy(truth(starts), seed=2).to_numpy()
-    change = model.change(new.to_numpy(), UNIFORM.to_numpy()[0], importance)
-    held = np.abs(np.column_stack([real, real @ importance]) - change.estimate) <= change.margin
-    np.testing.assert_allclose(held.mean(axis=0), 0.9, atol=0.07)
+    law, new = law_of(mixtures(100)), mixtures(200, seed=1, alpha=(2, 2, 2))
+    starts = law.weights.mean().to_frame().T.loc[[0] * len(new)]
+    real = pd.DataFrame(noisy(truth(starts), seed=2).to_numpy() - noisy(truth(new), seed=1))
+    for targets in (["web"], SOURCES):
+        gains, margins = np.transpose([law.gain(row, targets) for row in new.to_dict("records")])
+        assert (abs(real[targets].mean(axis=1) - gains) <= margins).mean() == pytest.approx(0.9, abs=0.07)
 
 
 @ignore_advice

@@ -5,7 +5,6 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from scipy.optimize import approx_fprime
 
 from nbkit import Corpus, CountProxy, DataWarning, plan, temperature
 
@@ -41,7 +40,7 @@ def test_it_equals_a_plain_bigram_model(tmp_path):
 
 def test_without_a_val_split_part_of_train_is_held_out(tmp_path):
     write(tmp_path, {"train": 2000})
-    with pytest.warns(DataWarning, match="3 source.* no val split"):
+    with pytest.warns(DataWarning, match="no val split: a, b, c$"):
         proxy = CountProxy(tmp_path, 5000)
     assert [proxy.predict({name: 1}).iloc[0].idxmin() for name in "abc"] == list("abc")
 
@@ -49,16 +48,8 @@ def test_without_a_val_split_part_of_train_is_held_out(tmp_path):
 def test_a_source_at_a_path_is_never_scored_on_its_training_files(tmp_path):
     write(tmp_path, {"train": 2000, "val": 400})
     paths = {"split": tmp_path / "tok/{split}/a", "whole": tmp_path / "tok/train/b"}
-    with pytest.warns(DataWarning, match="1 source.* no val split.*: whole"):
+    with pytest.warns(DataWarning, match="no val split: whole$"):
         assert CountProxy(Corpus(paths=paths, sources=paths), 5000).targets == ["split", "whole"]
-
-
-@pytest.mark.parametrize("tokens", ["500K", "30M"])
-def test_the_gradient_is_that_of_the_prediction(tokens):
-    proxy, rng = CountProxy(None, tokens), np.random.default_rng(0)
-    point, importance = rng.dirichlet(np.ones(len(proxy.sources)), 2)
-    expected = approx_fprime(point, lambda weights: proxy.model.objective(weights, importance))
-    np.testing.assert_allclose(proxy.model.gradient(point, importance), expected, rtol=1e-3, atol=1e-5)
 
 
 def test_a_budget_far_past_the_data_does_not_wreck_the_estimate():

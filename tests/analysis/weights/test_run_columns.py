@@ -7,7 +7,6 @@ import pandas as pd
 import pytest
 
 from nbkit import DataError, DataWarning, fit_law
-from nbkit.analysis.weights.runs import matching
 from tests.analysis.weights.made_up_runs import read_runs
 
 RNG = np.random.default_rng(0)
@@ -46,11 +45,17 @@ def export(request, tmp_path):
 
 
 def test_a_name_is_matched_before_a_pattern_and_in_any_case():
-    names = ["Loss [nats]", "eval/a", "eval/A", "Eval/b"]
-    assert matching("loss [nats]", names, "target") == ["Loss [nats]"]
-    assert matching(iter(["eval/A", "eval/*"]), names, "target") == ["eval/A", "eval/a", "Eval/b"]
-    with pytest.raises(DataError, match=r"no target 'evl/b' \(did you mean 'Eval/b'"):
-        matching("evl/b", names, "target")
+    losses = LOSSES.assign(more=LOSSES.mean(axis=1)).set_axis(
+        ["Loss [nats]", "eval/a", "eval/c", "Eval/b"], axis=1
+    )
+
+    def chosen(targets):
+        return fit_law(WEIGHTS, losses, targets=targets, maximise=[]).targets
+
+    assert chosen("loss [nats]") == ["Loss [nats]"]
+    assert chosen(iter(["eval/C", "eval/*"])) == ["eval/c", "eval/a", "Eval/b"]
+    with pytest.raises(DataError, match=r"'evl/b' \(did you mean 'Eval/b'"):
+        chosen("evl/b")
 
 
 def test_chosen_columns_are_read_without_a_warning(export):
@@ -173,10 +178,23 @@ def test_a_law_finds_its_own_columns_among_the_larger_runs(export):
         )
 
 
-@pytest.mark.parametrize("scale", [1, 100, -1], ids=["share", "percentage", "log-probability"])
-def test_a_benchmarks_result_needs_a_direction(scale):
-    with pytest.raises(DataError, match="hellaswag may be better higher"):
-        fit_law(WEIGHTS, scale * ACCURACY.set_axis(["hellaswag"], axis=1))
+@pytest.mark.parametrize("scale", [1, 10, 100, -1], ids=["share", "grade", "percentage", "log-probability"])
+@pytest.mark.parametrize("name", ["hellaswag", "weights.math"])
+def test_a_benchmarks_result_needs_a_direction(scale, name):
+    with pytest.raises(DataError, match=f"{name} may be better higher"):
+        fit_law(WEIGHTS, scale * ACCURACY.set_axis([name], axis=1))
+
+
+@pytest.mark.parametrize(("runs", "sources"), [(14, 3), (30, 8)])
+def test_the_sources_are_found_among_forty_columns_of_scores(runs, sources):
+    rng = np.random.default_rng(runs)
+    weights = pd.DataFrame(rng.dirichlet(np.ones(sources), runs).round(3)).add_prefix("s")
+    scores = (0.3 + 0.2 * weights @ rng.random((sources, 40)) + rng.normal(0, 0.01, (runs, 40))).add_prefix(
+        "task"
+    )
+    with pytest.warns(DataWarning, match="Left out 40 columns"):
+        read, _ = read_runs(scores.join(weights).assign(loss=3 - weights["s0"]))
+    assert list(read) == list(weights)
 
 
 def test_a_pattern_leaves_out_the_trainers_timings():

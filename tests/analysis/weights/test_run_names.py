@@ -1,13 +1,16 @@
 """Pairing the rows of a table of weights with those of a table of losses."""
 
 import io
+from functools import partial
 
 import numpy as np
 import pandas as pd
 import pytest
 
 from nbkit import DataError, DataWarning, fit_law, plot_agreement
-from tests.analysis.weights.made_up_runs import read_runs
+from tests.analysis.weights import made_up_runs
+
+read_runs = partial(made_up_runs.read_runs, maximise=[])
 
 IDS = ["k3x9a1bz", "0q7m2c4d", "81234567", "zz41k0pe", "5e3aa901", "m1b2n3v4"]
 RATIOS = pd.DataFrame(

@@ -2,8 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from nbkit import DataError, DataWarning
-from nbkit.analysis.weights.budget import read_sizes
+from nbkit import DataError, DataWarning, temperature
 from tests.analysis.weights.made_up_runs import read_runs
 
 WEIGHTS = pd.DataFrame({"web": [0.2, 0.5, 0.9, 0.6, 0.0], "code": [0.8, 0.5, 0.1, 0.4, 1.0]})
@@ -63,7 +62,7 @@ def test_counts_of_tokens_are_weights_if_the_budget_is_one():
             *read_runs((WEIGHTS * 2e9).assign(seed=[1, 7, 1, 7, 1], Runtime=[60, 75, 91, 60, 80]), LOSSES)
         )
     counts = WEIGHTS.mul([1e9, 2e9, 4e9, 1e9, 3e9], axis=0)
-    with pytest.raises(DataError, match=r"web, code, sum to 1e\+09 to 4e\+09.*`sources`"):
+    with pytest.raises(DataError, match=r"web, code, no columns sum to.*`sources`"):
         read_runs(counts, LOSSES)
     assert_clean(*read_runs(counts, LOSSES, sources=["web", "code"]))
 
@@ -108,7 +107,7 @@ def test_one_bad_cell_is_named_by_its_line(tmp_path, line, cell):
     path = tmp_path / "table.csv"
     path.write_text("source,tokens\nweb,{}\ncode,{}\nmath,{}\n".format(*cells))
     with pytest.raises(DataError, match=f"row {line}, column 'tokens'"):
-        read_sizes(path)
+        temperature(path)
     path.write_text("run,loss\na,{}\nb,{}\nc,{}\n".format(*cells))
     with pytest.raises(DataError, match=f"row {line}, column 'loss'"):
         read_runs(WEIGHTS[:3], path)

@@ -2,7 +2,11 @@ import pandas as pd
 import pytest
 
 from nbkit import DataError, plan
-from nbkit.analysis.weights.budget import read_sizes
+
+
+def read_sizes(sizes):
+    table = plan({"web": 1, "code": 1}, sizes, 2)
+    return (1 / table["epochs"]).round().to_dict()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,9 @@
+from unittest.mock import patch
+
 import numpy as np
 import pandas as pd
 import torch
+from torch.nn import functional
 
 from nbkit import TinyTransformer, run_trials, sample_mixtures
 
@@ -35,3 +38,17 @@ def test_a_large_vocabulary(tmp_path):
         ids.astype("<u4").tofile(tmp_path / "tok" / split / "wide/0.bin")
     losses = run_trials(pd.DataFrame({"wide": [1]}), "1K", tmp_path, eos_id=0, dtype="uint32", device="cpu")
     assert 4 < losses.loc[0, "wide"] < 8  # over some 1,300 classes; 200,000 would give 12
+
+
+def test_only_what_a_loss_mask_keeps_is_scored(tmp_path):
+    for split in ("train", "val"):
+        (folder := tmp_path / "tok" / split / "chat").mkdir(parents=True)
+        rng = np.random.default_rng(0)
+        ids = np.column_stack([rng.integers(1, 50, (400, 4)), np.tile([7, 7, 7, 0], (400, 1))])
+        ids.astype("<u2").tofile(folder / "0.bin")
+        np.tile(np.arange(8) >= 4, 400).tofile(folder / "0.loss_mask")
+    settings = {"eos_id": 0, "dtype": "uint16", "delimiter": "after", "device": "cpu"}
+    with patch.object(functional, "cross_entropy", wraps=functional.cross_entropy) as scored:
+        run_trials(pd.DataFrame({"chat": [1]}), "1K", tmp_path, T=16, width=16, **settings)
+    targets = torch.cat([call.args[1] for call in scored.call_args_list])
+    assert len(targets[targets >= 0].unique()) == 2
