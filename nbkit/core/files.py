@@ -149,7 +149,8 @@ def without_held_out(files: Sequence[P]) -> list[P]:
 
 
 def _words(name: StrPath) -> set[str]:
-    return set(re.findall(r"[a-z]+", os.fspath(name).lower()))
+    words = re.findall(r"h[eo]ld[-_ ]out|[a-z]+", os.fspath(name).lower())
+    return {re.sub(r"[-_ ]|set$", "", word) for word in words}  # held_out is heldout, and testset is test
 
 
 def _are_held_out(words: set[str]) -> bool:

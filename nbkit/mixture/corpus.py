@@ -306,11 +306,15 @@ class Corpus:
             if not source.is_divided:
                 endless.append(name)
         self.sources = dict(sorted(self.sources.items()))
-        if endless:
-            warn(
-                f"The EOS id {self.eos_id} occurs nowhere in a sample of {some(endless)}, so each of its "
-                "shards is taken as one document."
+        if not endless:
+            return
+        absent = f"The EOS id {self.eos_id} occurs nowhere in a sample of {some(endless)}"
+        if self.meta.get("eos_id", self.eos_id) != self.eos_id and not self._delimiter:
+            raise DataError(
+                f"{absent}, and tok/meta.json says that it is {self.meta['eos_id']}. Leave eos_id out, or "
+                'pass delimiter="after" to take each shard as one document.'
             )
+        warn(f"{absent}, so each of its shards is taken as one document.")
 
     def _patterns(self, name: str) -> list[str]:
         return self.paths.get(name, [name])
@@ -446,7 +450,9 @@ def _no_sources(data_dir: Path, split: str) -> DataError:
         return DataError(f"{data_dir} does not exist. Check data_dir, or make it with `nbkit tokenize`.")
     if data_dir.name == "tok" and (data_dir / split).is_dir():
         return DataError(f"data_dir is the folder that holds tok. Give {data_dir.parent}.", place=data_dir)
-    splits = some(folders_in(data_dir / "tok")) or "none"
+    splits = (
+        some(name for name in folders_in(data_dir / "tok") if folders_in(data_dir / "tok" / name)) or "none"
+    )
     return DataError(
         f"no source folders (splits found: {splits}). Shards go in <data_dir>/tok/<split>/<source>/: "
         "`nbkit tokenize` writes them, or give sources as paths.",

@@ -461,7 +461,10 @@ class MixtureStream(Stream):
                     place=f"source {layout.source.name!r}",
                 )
         if short := [shard.path for layout in layouts for shard in layout.short]:
-            warn(f"{self._skipped(len(short))}, which only eval_batches reads: {some(short)}")
+            warn(
+                f"Skipped {counted(len(short), 'shard')} with fewer than T + 1 = {self.T + 1} tokens, which "
+                f"only eval_batches reads: {some(short)}"
+            )
 
     def _over_usable(self, mixture: Mixture, layouts: list[Layout]) -> Mixture:
         corpus, strict = self.corpus, self.settings["strict"]
@@ -471,15 +474,18 @@ class MixtureStream(Stream):
         where = corpus.data_dir / "tok" / corpus.split if corpus.data_dir else "the paths given"
         try:
             return mixture.over(usable, where, corpus.folders, strict)
-        except DataError as error:
-            short = [shard for each in layouts if each.source.name not in usable for shard in each.shards]
+        except DataError:
+            short = [layout for layout in layouts if layout.source.name not in usable]
             if not short:
                 raise
-            remedy = f"A T below {max(shard.tokens for shard in short):,} would bring in the longest."
-            raise DataError(f"{error.problem} {self._skipped(len(short))}. {remedy}") from None
-
-    def _skipped(self, shards: int) -> str:
-        return f"Skipped {counted(shards, 'shard')} with fewer than T + 1 = {self.T + 1} tokens"
+        least = min(max(shard.tokens for shard in layout.shards) for layout in short)
+        or_rest = (
+            ", or pass strict=False to go on with the other sources" if usable and strict is not False else ""
+        )
+        raise DataError(
+            f"No shard of {some(repr(layout.source.name) for layout in short)} has the T + 1 = {self.T + 1} "
+            f"tokens of a row. Use a T below {least:,}, or join the shards{or_rest}."
+        )
 
     def _reopen(self, then: Saved) -> Saved:
         """Open a state's sources as they were opened then. Returns what it would record of them now."""

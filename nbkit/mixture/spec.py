@@ -139,8 +139,13 @@ class Mixture(NamedTuple):
         missing = [name for name in mixture.sources if name not in available]
         required = [name for name in missing if strict or (strict is None and name not in self.optional)]
 
+        def hinted(name: str) -> str:
+            if os.path.exists(name) and not is_path(name):
+                return f"{name!r} (as a path, write {f'./{name}'!r})"
+            return repr(name) + near_match(name, {*available, *hints}.difference(missing))
+
         def listed(names: list[str]) -> str:
-            return some((repr(name) + near_match(name, {*available, *hints} - {name}) for name in names), 20)
+            return some(map(hinted, names), 20)
 
         phases = []
         for phase in mixture.phases:

@@ -145,6 +145,7 @@ def test_a_glob_matches_what_the_standard_library_does(tmp_path, pattern):
 @pytest.mark.parametrize(
     ("training", "held_out"),
     [
+        (["trainset.bin", "dataset.bin"], ["testset.bin", "held_out.bin", "hold-out/0.bin"]),
         (["train.jsonl"], ["test.jsonl"]),
         (["web_train_000001.bin", "web_train_000002.bin"], ["web_val_000000.bin"]),
         (["en/train-0.parquet", "de/train-0.parquet"], ["en/Validation-0.parquet"]),

@@ -55,6 +55,21 @@ def test_documents_cannot_be_packed_by_an_eos_id_that_never_occurs(tmp_path):
         assert MixtureLoader("train", {tmp_path: 1}, 8, 2, **options, delimiter="after").next().step == 0
 
 
+def test_an_eos_id_that_neither_the_tokens_nor_their_metadata_bear_out_is_refused():
+    with pytest.raises(DataError, match=r"50256 occurs nowhere.*meta.json says that it is 0.*delimiter="):
+        MixtureLoader("train", "stable", 8, 2, eos_id=50256)
+    with pytest.warns(DataWarning, match="taken as one document"):
+        loader = MixtureLoader("train", "stable", 8, 2, eos_id=50256, delimiter="after", device="cpu")
+    assert not loader.next().doc.any()
+
+
+def test_a_folder_that_is_given_by_its_bare_name_is_answered_with_its_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "web").mkdir()
+    with pytest.raises(DataError, match=r"as a path, write './web'"):
+        MixtureLoader("train", {"web": 1}, 8, 2)
+
+
 def test_a_source_that_is_mostly_shards_under_a_row_long_is_refused(tmp_path):
     for number, length in enumerate([149, *[9] * 15]):
         np.save(tmp_path / f"{number}.npy", np.array([100 + number] * length + [EOS], "<u2"))

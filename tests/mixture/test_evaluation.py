@@ -111,14 +111,14 @@ def test_a_source_with_no_shard_as_long_as_a_row_is_in_the_pass(tmp_path):
 
 def test_with_no_row_at_all_the_error_names_a_t_that_would_do(tmp_path):
     write_corpus(tmp_path, {"tiny": [5, 8]})
-    with pytest.raises(DataError, match="A T below 8 "):
+    with pytest.raises(DataError, match="a T below 8,"):
         MixtureLoader("train", {"tiny": 1}, 8, 4, data_dir=tmp_path)
     assert list(MixtureLoader("train", {"tiny": 1}, 7, 4, data_dir=tmp_path).eval_batches())
 
 
 def test_a_source_shorter_than_a_row_is_refused_in_training_and_evaluated_in_val(tmp_path):
     write_corpus(tmp_path, {"tiny": [5, 8], "big": [100]})
-    with pytest.raises(DataError, match=r"'tiny'.*strict=False.*A T below 8 "):
+    with pytest.raises(DataError, match=r"'tiny'.*a T below 8,.*strict=False"):
         MixtureLoader("train", {"tiny": 1, "big": 1}, 8, 4, data_dir=tmp_path)
     (tmp_path / "tok/train").rename(tmp_path / "tok/val")
     loader = MixtureLoader("val", {"tiny": 1, "big": 1}, 128, 4, data_dir=tmp_path, device="cpu")

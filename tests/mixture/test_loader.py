@@ -217,7 +217,7 @@ def test_a_shard_of_one_window_is_used_and_a_shorter_one_is_reported(tmp_path, s
     with pytest.warns(DataWarning, match=r"Skipped 1 shard.*1\.bin"):
         loader = MixtureLoader("train", {"a": 1}, T, 2, data_dir=tmp_path, sampling=sampling)
     assert loader.batch(0).tgt[1].tolist() == np.fromfile(tmp_path / "tok/train/a/0.bin", "<u2")[1:].tolist()
-    with pytest.raises(DataError, match=r"2 shard.* fewer than T \+ 1"):
+    with pytest.raises(DataError, match=r"No shard of 'a' has the T \+ 1 = 18"):
         MixtureLoader("train", {"a": 1}, T + 1, 2, data_dir=tmp_path)
 
 
