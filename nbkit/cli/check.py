@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from nbkit.analysis.prompts.audit import check_prompts
+from nbkit.analysis.prompts import check_prompts
 from nbkit.analysis.puzzles.audit import check_puzzles, check_submission, puzzle_kind
 from nbkit.analysis.tokens.check import Checker, name_of, summarise
 from nbkit.analysis.tokens.contamination import contamination, describe_matches, likely_field, read_items

@@ -6,8 +6,9 @@ question: `prompt_of` and `document_of` see to that, by the names that public da
 """
 
 import functools
+import json
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from nbkit.core.errors import near_match, some
@@ -36,9 +37,16 @@ _CONTINUATIONS = ("completion", "canonical_solution")  # these follow their prom
 _WORKED_ANSWERS = ("response", "output", "chosen", "solution", "generated_solution", "response_j")
 _SHORT_ANSWERS = ("answer", "answers", "answerkey", "correct_answer", "best_answer", "target")
 ANSWER_FIELDS = (*_CONTINUATIONS, *_WORKED_ANSWERS, *_SHORT_ANSWERS, "code")
+TRUTH_FIELDS = ("ground_truth", "reward_model", "final_answer", "answer", "solution", "label", "target")
+# All that an RL prompt may be graded against.
+_GRADED = {*TRUTH_FIELDS, *ANSWER_FIELDS, "expected_answer", "reference_answer", "ground_truth_answer"}
+_GRADED |= {"gold", "gold_answer", "golden_answers", "gold_standard_solution", "reference", "solutions"}
+_GRADED |= {"test", "tests", "test_list", "test_cases", "input_output", "verification_info"}
+_LETTERS = ("a", "b", "c", "d")  # a column for each choice, as in MMLU's tables
 _BEFORE_QUESTION = (*SYSTEM_FIELDS, "history", "instruction", "context", "passage", "body")
 _AFTER_QUESTION = ("input", "choices", "options", "starter_code")
-_LETTERED_CHOICES = ("a", "b", "c", "d")  # a column each, as in MMLU's tables
+_PARTS = (*_BEFORE_QUESTION, *_AFTER_QUESTION, *_LETTERS)
+_PARTS_AND_TOOLS = (*_PARTS, "tools")
 _ALWAYS_TEXT = ("text", "content")  # a corpus of code has files that are lists of messages
 _INDEX = re.compile(r"-?\d+")
 
@@ -83,9 +91,9 @@ def prompt_of(record: Record, field: Field, unit: str, used: list[Location] | No
     content = content_of(record, field, unit, used)
     if field is not None or len(record) == 1:  # nothing lies beside a lone key
         return content
-    key = str(used[0][0])
+    key = used[0][0]
     if fold(key) in _QUESTIONS:
-        _check_whole(record, content, used)
+        _check_whole(record, content, used, _PARTS_AND_TOOLS)
     elif fold(key) == "text":
         for question in _filled(record, _QUESTIONS):
             if str(record[question]).strip() != str(content).strip():
@@ -95,6 +103,38 @@ def prompt_of(record: Record, field: Field, unit: str, used: list[Location] | No
                     f"with field={parts if len(parts) > 1 else question!r}."
                 )
     return content
+
+
+def plain_prompt(record: Record, field: Field) -> str | None:
+    """What `prompt_of` gives for the usual row, a text with no other part beside it, in a few steps."""
+    key = field or _lone_field(tuple(record))
+    text = record.get(key) if isinstance(key, str) else None
+    if isinstance(text, str) and text[:1].isalnum():
+        return text if text.isascii() else check_unicode(text)
+    return None
+
+
+@functools.lru_cache(1024)
+def _lone_field(keys: tuple[str, ...]) -> str | None:
+    known = [key for key in keys if fold(key) in (*FIELDS, *_PARTS_AND_TOOLS)]
+    return known[0] if len(known) == 1 and fold(known[0]) in FIELDS else None
+
+
+def holds_answer(record: Record, used: Collection[Location], path: Location = ()) -> bool:
+    """Whether what was not read of a row has something to grade against, at any depth."""
+    return any(
+        fold(key) in _GRADED or (isinstance(value, dict) and holds_answer(value, used, (*path, key)))
+        for key, value in record.items()
+        if (*path, key) not in used and value not in (None, "", [], {})
+    )
+
+
+def truth_of(record: Record) -> Any:
+    """What a reward function would compare with, or None if the row has no usual field for it."""
+    value = next(
+        (record[key] for key in _spelt(TRUTH_FIELDS, tuple(record)) if record[key] is not None), None
+    )
+    return value.get("ground_truth", value) if isinstance(value, dict) else value  # as in verl's layout
 
 
 def document_of(record: Record, field: Field, unit: str) -> Document:
@@ -113,7 +153,7 @@ def document_of(record: Record, field: Field, unit: str) -> Document:
         if turns_in(record[key]):
             return document_of(record, key, unit)
     answers = _filled(record, ANSWER_FIELDS)[:1]
-    _check_whole(record, content, used, answers)
+    _check_whole(record, content, used, _PARTS, answers)
     return _answered(content, record, answers[0], unit, used) if answers else Document(content, used)
 
 
@@ -149,7 +189,7 @@ def content_of(record: Record, field: Field, unit: str, used: list[Location] | N
         return _with_setup(chat, record, location, columnar, used)
     if isinstance(value, str) and value.strip():
         return check_unicode(value)
-    name = name_of(location)
+    name = ".".join(map(str, location))
     if value is None or value == [] or isinstance(value, str):
         raise EmptyField(f"{name!r} is {'null' if value is None else 'empty'}. Fill it in.")
     if isinstance(value, list) and all(isinstance(item, str) for item in value) and value[0].strip():
@@ -180,18 +220,14 @@ def follow(record: Record, field: str) -> tuple[Location, Any]:
     return location, value
 
 
-def name_of(location: Location) -> str:
-    """As `field` would name it."""
-    return ".".join(map(str, location))
-
-
 def _whole(content: Content) -> str | Chat:
     return "\n".join(content) if isinstance(content, list) else content
 
 
 def _filled(record: Record, names: tuple[str, ...]) -> list[str]:
     """The row's keys that spell one of the names and hold something, in the order of the names."""
-    return [key for key in _spelt(names, tuple(record)) if record[key] not in (None, "", "null", [], {})]
+    keys = _spelt(names, tuple(record))
+    return keys and [key for key in keys if record[key] not in (None, "", "null", [], {})]
 
 
 @functools.lru_cache(1024)
@@ -200,20 +236,22 @@ def _spelt(names: tuple[str, ...], keys: tuple[str, ...]) -> list[str]:
     return [key for name in names for key in keys if fold(key) == name]
 
 
-def _check_whole(record: Record, content: Content, used: list[Location], answers: Sequence[str] = ()) -> None:
-    """Refuse a question that lacks a part which lies beside it."""
-    others = [key for key in _filled(record, _BEFORE_QUESTION + _AFTER_QUESTION) if (key,) not in used]
-    if len(lettered := _filled(record, _LETTERED_CHOICES)) == len(_LETTERED_CHOICES):
-        others += lettered
+def _check_whole(
+    record: Record, content: Content, used: list[Location], parts: tuple[str, ...], answer: Sequence[str] = ()
+) -> None:
+    """Refuse a question that lacks one of the `parts` which lie beside it."""
+    others = _filled(record, parts)
     if not others:
         return
-    whole = _whole(content)
+    if len(_filled(record, _LETTERS)) < len(_LETTERS):  # a lone `a` is no choice
+        others = [key for key in others if fold(key) not in _LETTERS]
+    whole, question = _whole(content), used[0][0]
     shown = "\n".join(map(text_of, whole.messages)) if isinstance(whole, Chat) else whole
-    lost = [key for key in others if any(text.strip() not in shown for text in _texts(decoded(record[key])))]
+    unread = [key for key in others if (key,) not in used]
+    lost = [key for key in unread if any(text.strip() not in shown for text in _texts(decoded(record[key])))]
     if lost:
-        question = used[0][0]
         before = [key for key in lost if fold(key) in _BEFORE_QUESTION]
-        fields = [*before, question, *lost[len(before) :], *answers]
+        fields = [*before, question, *lost[len(before) :], *answer]
         join = "" if isinstance(whole, Chat) else f"field={fields!r} joins them, and "
         raise NeedsField(
             f"{question!r} lies beside {some(map(repr, lost))}, which the model would not see. "
@@ -230,6 +268,17 @@ def _texts(value: Any) -> Iterator[str]:
             yield from _texts(item)
     elif value is not None and str(value).strip():
         yield str(value)
+
+
+def _lines(key: str | int, value: Any) -> Iterable[str]:
+    """What a field adds to a joined text. Choices keep any letters, since an answer names one."""
+    if fold(key) == "tools" and isinstance(value, list) and any(isinstance(each, dict) for each in value):
+        return [json.dumps(value, ensure_ascii=False, default=str)]
+    if fold(key) not in ("choices", "options") or not isinstance(value, dict):
+        return _texts(value)
+    if all(isinstance(value.get(name), list) for name in ("label", "text")):  # as ARC has them
+        value = dict(zip(value["label"], value["text"], strict=False))
+    return [f"{letter}. {text}" for letter, choice in value.items() for text in _texts(choice)]
 
 
 def _answered(prompt: str | Chat, record: Record, key: str, unit: str, used: list[Location]) -> Document:
@@ -267,7 +316,7 @@ def _joined(record: Record, fields: Sequence[str], unit: str, used: list[Locatio
         if turns_in(value) and isinstance(chat := content_of(record, name, unit, used), Chat):
             chats[name] = chat
         else:
-            texts += map(check_unicode, _texts(value))
+            texts += map(check_unicode, _lines(location[-1], value))
             used.append(location)
     if not texts and not chats:
         raise EmptyField(f"{some(map(repr, fields))} are all empty. Fill one in.")
@@ -293,7 +342,7 @@ def _first_known(record: Record, columnar: bool) -> tuple[Location, Any]:
         )
     if columnar:  # a table has every column in every row
         present = _filled(record, FIELDS) or present
-    key = key_of(record, fold(present[0])) or present[0]
+    key = present[0] if len(present) == 1 else key_of(record, fold(present[0])) or present[0]
     return (key,), record[key]
 
 
@@ -320,14 +369,14 @@ def _with_setup(chat: Chat, record: Record, location: Location, columnar: bool, 
 
     where, tools = nearest(("tools",))
     if tools:
-        chat = chat._replace(tools=read_tools(tools, name_of(where), columnar) or None)
+        chat = chat._replace(tools=read_tools(tools, "tools", columnar) or None)
         used.append(where)
 
     where, stored = nearest(OPTION_FIELDS)
     if stored:
         options = decoded(without_filler(stored, columnar))
         if not isinstance(options, dict):
-            raise BadRow(f'{name_of(where)!r} is not an object. Write it as {{"enable_thinking": false}}.')
+            raise BadRow(f'{where[-1]!r} is not an object. Write it as {{"enable_thinking": false}}.')
         prefill = options.pop("continue_final_message", chat.prefill)
         chat = chat._replace(options=options, prefill=prefill)
         used.append(where)

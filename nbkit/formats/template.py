@@ -49,9 +49,8 @@ class Template:
 
     def ignored(self, chat: Chat) -> list[str]:
         """The chat's tools, calls and options that the template never reads, and that we do not overrule."""
-        given = [name for name, value in chat.options.items() if value not in ("", [])]
-        given += ["tools"] if chat.tools else []
-        given = [name for name in given if name not in self.options]
+        row = {"tools": chat.tools, **chat.options}
+        given = [name for name in row if row[name] not in (None, "", []) and name not in self.options]
         unread = [name for name in given if name in _NOT_FOR_ROWS or name not in self._names]
         if any(each.get("tool_calls") for each in chat.messages) and "tool_calls" not in str(self.source):
             unread.append("tool_calls")

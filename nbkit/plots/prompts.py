@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator, PercentFormatter, StrMethodFormatter
 
-from nbkit.analysis.prompts.cuts import limit_costs
+from nbkit.analysis.prompts import limit_costs
 from nbkit.core.errors import counted
 from nbkit.plots.style import BLUE, GREEN, ORANGE, RED, add_marks, add_rule, label, new_figure
 

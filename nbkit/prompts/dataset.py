@@ -1,12 +1,16 @@
-"""Prompts by number, each with the record that it came from."""
+"""Prompts by number, each with the record that it came from.
 
+Every row is checked on opening, so that none stops a run hours in and no later step has to skip one. That
+is what lets every rank agree on the batches without a word.
+"""
+
+import contextlib
 import copy
 import hashlib
+import json
 import operator
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,21 +19,22 @@ import torch
 from torch.utils.data import Dataset
 
 from nbkit.core.errors import DataError, check_choice, check_int, some, warn
-from nbkit.core.files import StrPath
+from nbkit.core.files import StrPath, cache_path, write_text
 from nbkit.core.names import fold
-from nbkit.formats.fields import FIELDS, Field
-from nbkit.formats.records import Record
+from nbkit.formats.chat import Chat
+from nbkit.formats.fields import FIELDS, Field, plain_prompt
+from nbkit.formats.records import BadRow, Record
 from nbkit.prompts.index import Paths, Rows
-from nbkit.prompts.render import Prompt, Renderer
+from nbkit.prompts.render import SIDES, Prompt, Renderer
 from nbkit.prompts.save import save
-from nbkit.prompts.screen import screen
-from nbkit.prompts.truncate import SIDES, truncate
-from nbkit.runtime.loader import check_fingerprint
+from nbkit.runtime.loader import check_fingerprint, differences
 
 OVERLONG = ("truncate", "drop", "error")
-_WARNINGS = {  # by the kind of a prompt's note
+_MOST_DROPPED = 0.1  # of the rows, unless `overlong` was chosen
+_CACHED_BYTES = 4 << 20  # less is quicker to check again than a tokenizer is to identify
+_WARNINGS = {  # by the attribute of a prompt that calls for one
     "truncated": "were truncated to max_seq_length={limit}",
-    "special_text": "spell out a special token such as {note}, which becomes the real one",
+    "special_text": "spell out a special token such as {value}, which becomes the real one",
     "first_turn": 'are lists of turns, and only the first turn is used (end field= with ".0" to say so)',
 }
 
@@ -97,8 +102,7 @@ class RLJSONLDataset(Dataset[dict[str, torch.Tensor]]):
         self._padding_side = check_choice("padding_side", padding_side, ("left", "right"))
         self._overlong = choose_overlong(overlong, truncation_side)
         self._side = truncation_side or "right"
-        check_choice("on_bad_line", on_bad_line, ("error", "skip", "keep"))
-        check_int("chunk_size", chunk_size)
+        self._on_bad_line = check_choice("on_bad_line", on_bad_line, ("error", "skip", "keep"))
         self._renderer = Renderer(
             tokenizer,
             field=field,
@@ -108,14 +112,13 @@ class RLJSONLDataset(Dataset[dict[str, torch.Tensor]]):
             template_options=template_options,
             on_bad_line=on_bad_line,
         )
-        rows = paths if isinstance(paths, Rows) else Rows(paths)
-        self._chunk_size = rows.chunk_size(chunk_size)
-        out = screen(rows, self._renderer, self._limit, self._overlong, skips=on_bad_line != "error")
-        self._left_out = {"dropped": len(out.long), "bad_lines": len(out.bad)}
-        if out.long or out.bad:
-            rows = rows.select(np.delete(np.arange(len(rows)), out.long + out.bad))
+        self._rows = paths if isinstance(paths, Rows) else Rows(paths)
+        self._chunk_size = self._rows.chunk_size(check_int("chunk_size", chunk_size))
         self._selection: np.ndarray | None = None  # what `select` chose among the rows that were kept
-        self._begin(rows)
+        bad, long = self._left_out()
+        self._counts = {"dropped": len(long), "bad_lines": len(bad)}
+        kept = np.delete(np.arange(len(self)), bad + long) if bad or long else None
+        self._begin(self._rows if kept is None else self._rows.select(kept))
 
     @property
     def max_seq_length(self) -> int:
@@ -136,7 +139,8 @@ class RLJSONLDataset(Dataset[dict[str, torch.Tensor]]):
     @property
     def counts(self) -> dict[str, int]:
         """`dropped` and `bad_lines`; and of the prompts `read` so far, `truncated` and `special_text`."""
-        return {kind: self._count(kind) for kind in ("read", "truncated", "special_text")} | self._left_out
+        so_far = {kind: int(self._flags[kind].sum()) for kind in ("read", "truncated", "special_text")}
+        return so_far | self._counts
 
     def record(self, index: int) -> Record:
         """The row of prompt number `index` as it was written, ground truth included."""
@@ -197,7 +201,9 @@ class RLJSONLDataset(Dataset[dict[str, torch.Tensor]]):
             self._at_hand = self._prompts(range(start, min(start + self._chunk_size, len(self))))
         self._next_index = wanted[-1] + 1
         others = self._prompts([index for index in wanted if index not in self._at_hand])
-        return [self._padded((others.get(index) or self._at_hand[index]).ids) for index in wanted]
+        rows = [(others.get(index) or self._at_hand[index]).ids for index in wanted]
+        padded = zip(*self._padded(rows, self._limit), strict=True)
+        return [{"input_ids": ids, "attention_mask": mask} for ids, mask in padded]
 
     def close(self) -> None:
         """Let go of the chunk at hand. A dataset holds no file or thread open."""
@@ -209,14 +215,84 @@ class RLJSONLDataset(Dataset[dict[str, torch.Tensor]]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _left_out(self) -> tuple[list[int], list[int]]:
+        """The rows that are bad and those that are too long, which a warning counts or an error refuses."""
+        rows, renderer, path = self._rows, self._renderer, None
+        if rows.size >= _CACHED_BYTES and rows.selection is None:
+            data = [(file.name, file.stamp, file.digest) for file in rows.files]
+            policy = self._limit, self._overlong, self._on_bad_line
+            path = cache_path("screens", [], data, renderer.settings(), renderer.tokenizer.checksum, policy)
+        if path and path.exists():
+            bad, long = json.loads(path.read_bytes())
+        else:
+            bad, long = self._screen()
+            with contextlib.suppress(OSError):  # it is only a cache
+                if path:
+                    write_text(path, json.dumps([bad, long]))
+        if long:
+            share = f"{len(long):,} of {len(rows):,} prompts"
+            why = f"longer than max_seq_length={self._limit}. The first is {self._fault(long[0])}"
+            if remedy := refusal(len(long), len(rows) - len(bad), self._overlong):
+                raise DataError(f"{share} are {why} {remedy}")
+            warn(f"Dropped {share} as {why}")
+        if bad:
+            warn(f"Skipped {len(bad):,} of {len(rows):,} rows as bad. The first is {self._fault(bad[0])}")
+        return bad, long
+
+    def _screen(self) -> tuple[list[int], list[int]]:
+        """Read every row, and tokenise only those whose length could leave them out."""
+        rows, renderer, has_chats = self._rows, self._renderer, self._renderer.as_chat
+        room, bad, long = self._limit - renderer.frame_size, list[int](), list[int]()
+        for indices in rows.chunks("Checking prompts"):
+            doubtful = {}
+            for index, row in zip(indices.tolist(), rows.read(indices), strict=True):
+                try:
+                    text = not has_chats and plain_prompt(row.record(), renderer.field)
+                    if text and _most_tokens(text) <= room:
+                        continue
+                    prompt = renderer.read(row)
+                except BadRow as fault:
+                    if self._on_bad_line == "error" or not fault.can_skip:
+                        raise fault.at(row.place) from None
+                    bad.append(index)
+                    continue
+                has_chats = has_chats or isinstance(prompt.content, Chat)
+                if _most_tokens(prompt.text) <= room:
+                    continue
+                if not is_cut(prompt.has_answer, self._overlong):
+                    doubtful[index] = prompt
+                elif isinstance(prompt.content, Chat) and prompt.content.tools:  # these cannot be cut
+                    self._encode(Chunk(np.array([index]), [prompt]))
+            renderer.encode(list(doubtful.values()), len(doubtful) * len(rows) // len(indices))
+            long += [index for index, prompt in doubtful.items() if len(prompt.ids) > self._limit]
+        if len(bad) == len(rows):
+            raise DataError(f"No row is usable. {self._fault(0)}")
+        if renderer.chat_arguments and not has_chats:
+            raise ValueError(
+                f"{renderer.chat_arguments} would have no effect, as no prompt is a chat. "
+                "Set as_chat=True to render plain text as a user's turn."
+            )
+        return bad, long
+
+    def _fault(self, index: int) -> str:
+        """Where a row that is left out lies, and why it is."""
+        row = self._rows[index]
+        try:
+            prompt = self._renderer.read(row)
+        except BadRow as fault:
+            return f"{row.place}: {fault}"
+        self._renderer.encode([prompt])
+        return f"{row.place}: it has {len(prompt.ids):,} tokens."
+
     def _begin(self, rows: Rows) -> None:
         self._rows, self._next_index, self._at_hand = rows, 0, {}
-        # A flag for each prompt and kind of note, so that a prompt counts once however often it is read.
-        self._flags: dict[str, np.ndarray] = defaultdict(partial(np.zeros, len(rows), bool))
+        # A flag for each prompt, so that it counts once however often it is read.
+        self._flags = {kind: np.zeros(len(rows), bool) for kind in ("read", *_WARNINGS)}
+        self._warned: set[str] = set()
 
     def _has_every_row(self) -> bool:
         """Whether it is as it was opened, though perhaps through a selection."""
-        kept = sum(file.count for file in self._rows.files) - sum(self._left_out.values())
+        kept = sum(file.count for file in self._rows.files) - sum(self._counts.values())
         return self._selection is None or np.array_equal(self._selection, np.arange(kept))
 
     def _prompts(self, indices: Sequence[int]) -> dict[int, Prompt]:
@@ -227,53 +303,52 @@ class RLJSONLDataset(Dataset[dict[str, torch.Tensor]]):
         return dict(zip(indices, chunk.prompts, strict=True))
 
     def _render(self, indices: np.ndarray) -> Chunk:
-        return Chunk(indices, [self._renderer.read(row) for row in self._rows.read(indices)])
+        return Chunk(indices, list(map(self._renderer.read, self._rows.read(indices))))
 
     def _encode(self, chunk: Chunk) -> Chunk:
         self._renderer.encode(chunk.prompts, len(self))
         for at, prompt in enumerate(chunk.prompts):
             if not 0 < len(prompt.ids) <= self._limit:
-                chunk.prompts[at] = self._fitted(prompt, chunk.indices[at])
+                cut = self._renderer.truncate(prompt, self._limit, self._side) if len(prompt.ids) else None
+                if cut is None:
+                    raise DataError(
+                        "it has no tokens, or its special tokens, headers and tools alone take more than "
+                        f'max_seq_length={self._limit}. Raise that, or set overlong="drop".',
+                        place=self._rows[chunk.indices[at]].place,
+                    )
+                chunk.prompts[at] = cut
         return chunk
 
-    def _fitted(self, prompt: Prompt, index: int) -> Prompt:
-        cut = truncate(prompt, self._limit, self._side, self._renderer) if len(prompt.ids) else None
-        if cut is None:
-            raise DataError(
-                "it has no tokens, or its special tokens, headers and tools alone take more than "
-                f'max_seq_length={self._limit}. Raise that, or set overlong="drop".',
-                place=self._rows[index].place,
-            )
-        cut.notes["truncated"] = ""
-        return cut
-
-    def _padded(self, ids: np.ndarray) -> dict[str, torch.Tensor]:
-        padded, mask = np.full(self._limit, self.pad_token_id, np.int64), np.zeros(self._limit, np.int64)
-        span = slice(-len(ids), None) if self._padding_side == "left" else slice(len(ids))
-        padded[span], mask[span] = ids, 1
-        return {"input_ids": torch.from_numpy(padded), "attention_mask": torch.from_numpy(mask)}
+    def _padded(self, rows: Sequence[np.ndarray], width: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The ids and the mask. That comes from the lengths, as the pad token may also end a turn."""
+        ids, mask = np.empty((2, len(rows), width), np.int64)
+        ids.fill(self.pad_token_id)
+        mask.fill(0)
+        for number, row in enumerate(rows):
+            span = slice(-len(row), None) if self._padding_side == "left" else slice(len(row))
+            ids[number, span], mask[number, span] = row, 1
+        return torch.from_numpy(ids), torch.from_numpy(mask)
 
     def _tally(self, chunk: Chunk) -> None:
-        """Count the chunk as read, and warn of each kind of note the first time that one is met."""
+        """Count the chunk as read, and give each warning the first time that it is called for."""
         self._flags["read"][chunk.indices] = True
-        firsts: dict[str, tuple[int, str]] = {}
-        for index, prompt in zip(chunk.indices.tolist(), chunk.prompts, strict=True):
-            for kind, note in prompt.notes.items():
-                if kind not in self._flags:
-                    firsts[kind] = index, note
-                self._flags[kind][index] = True
-        for kind, (index, note) in firsts.items():
-            read, what = self._count("read"), _WARNINGS[kind].format(limit=self._limit, note=note)
-            among = f"{read:,} prompts" if read == len(self) else f"the {read:,} prompts read so far"
-            warn(f"{self._count(kind):,} of {among} {what}. One is at {self._rows[index].place}.")
-
-    def _count(self, kind: str) -> int:
-        return int(np.count_nonzero(self._flags.get(kind, False)))
+        for kind, warning in _WARNINGS.items():
+            values = list(map(operator.attrgetter(kind), chunk.prompts))
+            if not any(values):
+                continue
+            marked = chunk.indices[list(map(bool, values))]
+            self._flags[kind][marked] = True
+            if kind not in self._warned:
+                self._warned.add(kind)
+                count, read = self._flags[kind].sum(), self._flags["read"].sum()
+                among = f"{read:,} prompts" if read == len(self) else f"the {read:,} prompts read so far"
+                what = warning.format(limit=self._limit, value=next(filter(None, values)))
+                warn(f"{count:,} of {among} {what}. One is at {self._rows[marked[0]].place}.")
 
     def _fingerprint(self) -> dict[str, Any]:
         """All that decides the prompts. Saved states hold these keys and recipes, so they must not change."""
         # Where the default drops nothing, it gives what truncation gives.
-        overlong = self._overlong or (None if self._left_out["dropped"] else "truncate")
+        overlong = self._overlong or (None if self._counts["dropped"] else "truncate")
         selection = self._selection
         return self._renderer.settings() | {
             "the data": _digest("".join(file.digest for file in self._rows.files).encode()),
@@ -293,23 +368,23 @@ class RLJSONLDataset(Dataset[dict[str, torch.Tensor]]):
         keys = set(map(fold, self.record(0)))
         if saved["field"] is None and [fold(now["field"])] == [name for name in FIELDS if name in keys][:1]:
             saved["field"] = now["field"]  # it is the one that was read, named to settle that it is enough
-        if saved["the data"] != now["the data"] and self._rows.held_out:
+        changes = differences(saved, now)
+        if "the data" in changes and self._rows.held_out:
             raise DataError(
                 f"This state is of other data. If its run drew on {some(self._rows.held_out)} too, then it "
                 "trained on held-out data. To go on all the same, give paths= as a sorted list of every file."
             )
-        if self._overlong is None and saved["overlong"] in OVERLONG and saved["overlong"] != now["overlong"]:
+        if "overlong" in changes and self._overlong is None and saved["overlong"]:
             side = saved["truncation_side"]
             and_side = "" if side == self._side else f' and truncation_side="{side}"'
             raise DataError(
                 "This state's run treated overlong prompts in another way than this dataset does. To go on "
                 f'with it, give the dataset overlong="{saved["overlong"]}"{and_side}.'
             )
-        same_data = saved["the data"] == now["the data"]
-        if same_data and self._left_out["bad_lines"] and (saved["the number of prompts"] or 0) > len(self):
+        if self._on_bad_line == "skip" and changes.keys() - {"the selection"} == {"the number of prompts"}:
             raise DataError(
-                "This state's run had more prompts. If it kept chats that are now skipped as bad, give the "
-                'dataset on_bad_line="keep" to go on with it.'
+                "This state's run had another number of prompts. If it kept chats that are now skipped as "
+                'bad, give the dataset on_bad_line="keep" to go on with it.'
             )
         check_fingerprint(saved, now)
 
@@ -327,6 +402,22 @@ def choose_overlong(overlong: str | None, truncation_side: str | None) -> str | 
     if overlong is not None:
         return check_choice("overlong", overlong, OVERLONG)
     return None if truncation_side is None else "truncate"
+
+
+def is_cut(has_answer: bool, overlong: str | None) -> bool:
+    """Whether a prompt that is too long is truncated. A cut question no longer leads to its answer."""
+    return overlong == "truncate" or (overlong is None and not has_answer)
+
+
+def refusal(long: int, total: int, overlong: str | None) -> str:
+    """If `long` of `total` prompts cannot be left out, what to do about it."""
+    if overlong is None and long > _MOST_DROPPED * total:
+        return (
+            "They have answers, which a cut prompt would no longer lead to. Raise the limit, or set "
+            'overlong="drop" to leave them out, or overlong="truncate" to cut them.'
+        )
+    is_refused = long and (overlong == "error" or long == total)
+    return "Raise the limit, or choose another overlong=." if is_refused else ""
 
 
 def prompt_numbers(indices: Any, total: int, *, selecting: bool = False) -> np.ndarray:
@@ -357,6 +448,14 @@ def prompt_numbers(indices: Any, total: int, *, selecting: bool = False) -> np.n
     if outside.size:
         raise IndexError(f"there is no prompt {outside[0]}: the dataset has {total:,}")
     return values.astype(np.int64) % total
+
+
+def _most_tokens(text: str) -> int:
+    """A token takes a byte or more, but for one that some tokenizers put first.
+
+    A tokenizer may first normalise a character beyond ASCII. At worst, NFKC makes 33 bytes of 3.
+    """
+    return 1 + len(text) + (0 if text.isascii() else 16 * (len(text.encode()) - len(text)))
 
 
 def _digest(data: bytes) -> str:

@@ -20,7 +20,7 @@ from nbkit.core.files import writing
 from nbkit.formats.records import Record
 from nbkit.prompts.dataset import RLJSONLDataset
 from nbkit.prompts.render import Prompt, read_prompt
-from nbkit.prompts.save import MIXED, clear_of, content_for_trainer, with_answer
+from nbkit.prompts.save import MIXED, clear_of, with_answer
 from nbkit.runtime.device import map_tensors
 from nbkit.runtime.loader import group_size
 from nbkit.runtime.trainer import save_state, saved_state
@@ -66,10 +66,11 @@ class _Examples:
 
     def __init__(self, trainer: Any, dataset: RLJSONLDataset) -> None:
         self._dataset, self._blank, are_chats = dataset, dict[str, None](), set()
+        renderer = dataset._renderer
         for row in dataset._rows.each("Listing the prompts' fields"):
-            prompt = read_prompt(row.record(), dataset._renderer.field, row.file.unit, lenient=True)
+            prompt = read_prompt(row, renderer.field, renderer.lenient, renderer.prefill)
             self._blank |= dict.fromkeys(_fields(prompt))
-            are_chats.add(dataset._renderer.as_chat or not isinstance(prompt.content, str))
+            are_chats.add(renderer.as_chat or not isinstance(prompt.content, str))
             if len(are_chats) > 1:
                 raise DataError(MIXED, place=row.place)
         _check_tokens_agree(trainer, dataset)
@@ -81,7 +82,7 @@ class _Examples:
 
     def __getitem__(self, index: int) -> Record:
         prompt = self._dataset._prompts([index])[index]
-        content = content_for_trainer(self._dataset, prompt, index)
+        content = self._dataset._renderer.for_trainer(prompt, self._dataset._side)
         ours = {"prompt": getattr(content, "messages", content), "index": index, _IDS: prompt.ids.tolist()}
         return self._blank | _fields(prompt) | ours
 

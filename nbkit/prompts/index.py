@@ -13,9 +13,10 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -29,16 +30,10 @@ Paths = files.StrPath | Iterable[files.StrPath] | Iterable[Mapping[str, Any]]
 
 _ENTRY = np.dtype([("start", "<u8"), ("size", "<u4"), ("number", "<u4")])
 _CHUNK_BYTES = 8 << 20
-# Iterating these gives names or tensors, which would pass for paths or rows, or may never end.
-_NOT_ROWS = {
-    "datasets.DatasetDict": "give one of its splits, as in data['train']",
-    "datasets.IterableDataset": "a stream has no row numbers, so give list(stream.take(n))",
-    "pandas.DataFrame": "give frame.to_dict('records')",
-    "torch.utils.data.Dataset": "give the files or the rows that it reads",
-}
 
 
-class Row(NamedTuple):
+@dataclass(slots=True)
+class Row:
     file: "IndexedFile"
     ordinal: int  # how many rows come before it in its file
     number: int  # what a message calls it, as in "line 3"
@@ -108,9 +103,8 @@ class Rows:
 
     def sizes(self) -> list[int]:
         """How many of the rows each file has."""
-        if self.selection is None:
-            return [file.count for file in self.files]
-        return np.bincount(self.owners(np.arange(len(self))), minlength=len(self.files)).tolist()
+        in_order = None if self.selection is None else np.sort(self.selection)
+        return np.diff(self._starts if in_order is None else in_order.searchsorted(self._starts)).tolist()
 
     def _in_files(self, indices: Any) -> Any:
         return indices if self.selection is None else self.selection[indices]
@@ -122,17 +116,16 @@ class Rows:
 
 def find_sources(paths: Any, choose: Callable[[list[Path]], list[Path]] = list) -> list[Any]:
     """What `Records` takes: the files, or the rows in memory. `choose` picks among a folder's or a glob's."""
-    if _is_a(paths, "datasets.Dataset"):
+    if isinstance(paths, getattr(sys.modules.get("datasets"), "Dataset", ())):  # with no import of it
         return [paths]
-    for kind, remedy in _NOT_ROWS.items():
-        if _is_a(paths, kind):
-            raise ValueError(f"paths cannot be this {type(paths).__name__}: {remedy}")
-    given = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
-    if given and isinstance(given[0], Mapping | list):
+    given = list(paths) if isinstance(paths, Sequence | Iterator) and not isinstance(paths, str) else [paths]
+    if given and given[0] is not paths and isinstance(given[0], Mapping | list):
         return [given]
     if not given or not all(isinstance(each, str | os.PathLike) for each in given):
         raise ValueError(
-            f"paths must be a file, a folder, a glob, or a list of those or of dicts, not {paths!r:.60}"
+            f"paths cannot be this {type(paths).__name__}. Give a file, a folder, a glob, a list of those, "
+            'or rows: a list of dicts, as from frame.to_dict("records"), or one split of a datasets.Dataset '
+            "that is not streamed."
         )
     return list(dict.fromkeys(file for each in given for file in _files_at(each, choose)))
 
@@ -153,12 +146,6 @@ def _files_at(pattern: files.StrPath, choose: Callable[[list[Path]], list[Path]]
             place=pattern,
         )
     return found
-
-
-def _is_a(thing: object, kind: str) -> bool:
-    """Imports nothing: whoever has such an object has imported its module."""
-    module, _, name = kind.rpartition(".")
-    return isinstance(thing, getattr(sys.modules.get(module), name, ()))
 
 
 def _may_hold_rows(entry: Path) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self, TypedDict
+from typing import Any, ClassVar, Self, TypedDict
 
 import numpy as np
 import torch
@@ -34,6 +34,7 @@ Weights = Sequence[float] | Mapping[Any, float]
 
 _WARY_STEPS = 8
 _QUOTAS = "weights (as draws an epoch)"
+_OR_BY = "To weigh the values of a field, name it with by=."
 
 
 class PromptBatch(TypedDict):
@@ -142,52 +143,35 @@ class PromptStream(Stream):
         return ranges(starts, stops - starts)
 
     def _compact(self, indices: np.ndarray, prompts: list[Prompt]) -> Compact:
+        """Row i of the batch is tokens[starts[i]:][:lengths[i]]."""
         lengths = np.array([len(prompt.ids) for prompt in prompts])
-        truncated = np.array(["truncated" in prompt.notes for prompt in prompts])
+        truncated = np.array([prompt.truncated for prompt in prompts])
         by_prompt = lengths.cumsum() - lengths, lengths, indices, truncated
         tokens = np.concatenate([prompt.ids for prompt in prompts]).view(np.int32)
-        padding = _Padding(
-            records=[prompt.record for prompt in prompts for _ in range(self.group_size)],
-            width=self.settings["pad_to"] or int(lengths.max()),
-            pad_id=self.dataset.pad_token_id,
-            on_left=self.dataset._padding_side == "left",
-        )
-        arrays = tokens, *(array.repeat(self.group_size) for array in by_prompt)
-        return Compact(arrays, padding.on_cpu, padding.on_device)
+        rows = [prompt for prompt in prompts for _ in range(self.group_size)]
+        dataset, width = self.dataset, self.settings["pad_to"] or int(lengths.max())
 
+        def batch(ids: Tensor, mask: Tensor, index: Tensor, truncated: Tensor) -> PromptBatch:
+            records = [prompt.record for prompt in rows]
+            return PromptBatch(
+                input_ids=ids, attention_mask=mask, index=index, truncated=truncated, records=records
+            )
 
-class _Padding(NamedTuple):
-    """Row i is tokens[starts[i]:][:lengths[i]]. Masks come from lengths, as a pad may also end a turn."""
+        def on_cpu(*arrays: np.ndarray) -> PromptBatch:
+            padded = dataset._padded([prompt.ids for prompt in rows], width)
+            return batch(*padded, *map(torch.from_numpy, arrays[-2:]))
 
-    records: list[Record]
-    width: int
-    pad_id: int
-    on_left: bool
+        def on_device(tokens: Tensor, starts: Tensor, lengths: Tensor, *columns: Tensor) -> PromptBatch:
+            firsts = width - lengths[:, None] if dataset._padding_side == "left" else 0
+            within = torch.arange(width, device=tokens.device) - firsts
+            mask = (within >= 0) & (within < lengths[:, None])
+            # A gather, because assigning through a mask would wait for the device to count it.
+            ids = torch.where(
+                mask, tokens.long().take((starts[:, None] + within) * mask), dataset.pad_token_id
+            )
+            return batch(ids, mask.long(), *columns)
 
-    def on_device(self, tokens: Tensor, starts: Tensor, lengths: Tensor, *columns: Tensor) -> PromptBatch:
-        firsts = self.width - lengths[:, None] if self.on_left else 0
-        within = torch.arange(self.width, device=tokens.device) - firsts
-        mask = (within >= 0) & (within < lengths[:, None])
-        # A gather, because assigning through a mask would wait for the device to count it.
-        ids = torch.where(mask, tokens.long().take((starts[:, None] + within) * mask), self.pad_id)
-        return self._batch(ids, mask.long(), *columns)
-
-    def on_cpu(
-        self, tokens: np.ndarray, starts: np.ndarray, lengths: np.ndarray, *columns: Any
-    ) -> PromptBatch:
-        """The same in NumPy, which need not visit the padding more than once."""
-        ids, mask = np.empty((2, len(lengths), self.width), np.int64)
-        ids.fill(self.pad_id)
-        mask.fill(0)
-        firsts = np.arange(len(lengths)) * self.width + (self.width - lengths if self.on_left else 0)
-        places = ranges(firsts, lengths)
-        ids.ravel()[places], mask.ravel()[places] = tokens[ranges(starts, lengths)], 1
-        return self._batch(*map(torch.from_numpy, (ids, mask, *columns)))
-
-    def _batch(self, ids: Tensor, mask: Tensor, index: Tensor, truncated: Tensor) -> PromptBatch:
-        return PromptBatch(
-            input_ids=ids, attention_mask=mask, index=index, truncated=truncated, records=self.records
-        )
+        return Compact((tokens, *(array.repeat(self.group_size) for array in by_prompt)), on_cpu, on_device)
 
 
 class PromptLoader(Loader[PromptStream]):
@@ -355,39 +339,25 @@ class Groups:
         numbers = self._numbers if self.by else self._rows.owners(np.arange(len(self._rows)))
         return numbers.astype(np.min_scalar_type(len(self.names)))  # narrow ones sort in linear time
 
-    def shares(self, weights: Weights) -> np.ndarray:
+    def shares(self, weights: Any) -> np.ndarray:
         """The weight of each group, as a number."""
-        given = self._by_value(weights) if self.by else self._by_file(weights)
-        shares = np.array([_number(weight) for weight in given], float)
+        known = some(map(repr, self.names), 20)
+        known = f"The values of {self.by!r} are {known}." if self.by else f"The files are {known}. {_OR_BY}"
+        if hasattr(weights, "items"):  # a pandas Series will do
+            named = {str(name if self.by else Path(str(name))): weight for name, weight in weights.items()}
+            keys = [name if self.by or name in named else Path(name).name for name in self.names]
+            if unknown := sorted(name for name in named.keys() - keys if _number(named[name])):
+                raise ValueError(f"weights has {unknown[0]!r}{near_match(unknown[0], keys)}. {known}")
+            if missing := [key for key in keys if key not in named]:
+                raise ValueError(f"weights lacks {some(map(repr, missing))}. Give 0 to leave one out.")
+            weights = [named[key] for key in keys]
+        elif self.by or not hasattr(weights, "__len__") or len(weights) != len(self.names):
+            raise ValueError(f"weights must map each {'value' if self.by else 'file'} to a number. {known}")
+        shares = np.array([_number(weight) for weight in weights], float)
         is_of_empty_file = not self.by and shares[np.equal(self._rows.sizes(), 0)].any()
         if shares.min() < 0 or not shares.any() or is_of_empty_file:
             raise ValueError("weights must not be negative or all 0, and an empty file's must be 0")
         return shares
-
-    def _by_file(self, weights: Weights) -> Sequence[Any]:
-        paths = list(map(Path, self.names))
-        if isinstance(weights, Mapping):  # by path or by file name
-            named = {Path(str(name)): weight for name, weight in weights.items()}
-            keys = [path if path in named else Path(path.name) for path in paths]
-            weights = [named[key] for key in keys] if set(keys) == set(named) else []
-        if not hasattr(weights, "__len__") or len(weights) != len(paths):
-            raise ValueError(
-                f"weights must have one number for each of these files: {some(paths)}. "
-                "To weigh the values of a field, name it with by=."
-            )
-        return weights
-
-    def _by_value(self, weights: Weights) -> Sequence[Any]:
-        values = f"The values of {self.by!r} are {some(map(repr, sorted(self.names)), 20)}"
-        if not hasattr(weights, "items"):  # a pandas Series will do
-            raise ValueError(f"with by=, weights must map each value to a number. {values}")
-        named, known = {str(value): weight for value, weight in weights.items()}, set(self.names)
-        if unknown := [name for name, weight in named.items() if name not in known and _number(weight)]:
-            hint = near_match(unknown[0], self.names)
-            raise ValueError(f"weights has {some(map(repr, unknown))}{hint}, which no prompt has. {values}")
-        if missing := sorted(known - set(named)):
-            raise ValueError(f"weights lacks {some(map(repr, missing))}. Give 0 to leave a value out.")
-        return [named[name] for name in self.names]
 
 
 def _value(row: Row, by: str) -> str:

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from nbkit.core.errors import DataError, check_choice, import_extra, some, warn
 from nbkit.core.files import StrPath, local_path, writing
 from nbkit.formats.chat import Chat, decoded, text_of
+from nbkit.formats.fields import TRUTH_FIELDS, truth_of
 from nbkit.formats.records import Record
-from nbkit.prompts.render import TRUTH_FIELDS, Prompt, truth_of
-from nbkit.prompts.truncate import truncated_text
+from nbkit.prompts.render import Prompt
 
 if TYPE_CHECKING:
     from nbkit.prompts.dataset import RLJSONLDataset
@@ -50,24 +50,6 @@ def save(dataset: "RLJSONLDataset", path: StrPath, layout: str) -> None:
         warn(f"{target} holds messages, not rendered text, so give the trainer the same {arguments}.")
 
 
-def content_for_trainer(dataset: "RLJSONLDataset", prompt: Prompt, index: int) -> str | Chat:
-    """The text or the chat that gives the prompt's ids, or for a truncated text perhaps a few less."""
-    renderer, limit = dataset._renderer, dataset.max_seq_length
-    if isinstance(prompt.content, Chat):
-        return renderer.template.plain(prompt.content)
-    text = (
-        truncated_text(prompt, limit, dataset._side, renderer)
-        if "truncated" in prompt.notes
-        else prompt.content
-    )
-    if text is None:
-        raise DataError(
-            f'no text of it fits max_seq_length={limit}. Raise that, or set overlong="drop".',
-            place=dataset._rows[index].place,
-        )
-    return text
-
-
 def with_answer(fields: Record, prompt: Prompt) -> Record:
     """With the turns that closed the prompt's chat. Not as `completion`, which TRL keeps from rewards."""
     fields = dict(fields)
@@ -91,10 +73,10 @@ def _rows(dataset: "RLJSONLDataset", layout: str, counts: Counter[str]) -> Itera
     for indices in dataset._rows.chunks("Saving prompts"):
         prompts, owners = dataset._encode(dataset._render(indices)).prompts, dataset._rows.owners(indices)
         for index, owner, prompt in zip(indices.tolist(), owners, prompts, strict=True):
-            content = content_for_trainer(dataset, prompt, index)
+            content = dataset._renderer.for_trainer(prompt, dataset._side)
             others = {key: value for key, value in prompt.record.items() if (key,) not in prompt.used}
             others = clear_of(with_answer(others, prompt), ["prompt"])
-            counts["truncated"] += "truncated" in prompt.notes
+            counts["truncated"] += prompt.truncated
             if isinstance(content, Chat):
                 counts["setup"] += any([content.tools, content.options, content.prefill])
             if layout == "trl":

@@ -1,6 +1,8 @@
 """Which length limit, what does it cut, and which prompts are worth keeping?"""
 
 import inspect
+import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -10,33 +12,39 @@ import pandas as pd
 import traitlets
 from matplotlib.figure import Figure
 
-from nbkit.analysis.prompts.audit import UNUSABLE, Survey
-from nbkit.analysis.prompts.cuts import limit_costs
+from nbkit.analysis.prompts import UNUSABLE, Survey, limit_costs
 from nbkit.core.errors import DataError, check_choice, check_int, counted
 from nbkit.core.files import SAMPLES
 from nbkit.formats.fields import Field
+from nbkit.formats.tokenizer import Tokenizer
 from nbkit.plots.prompts import limit_span, plot_limit
-from nbkit.prompts.dataset import OVERLONG, RLJSONLDataset, choose_overlong
+from nbkit.plots.style import escape, sendable
+from nbkit.prompts.dataset import OVERLONG, RLJSONLDataset, choose_overlong, refusal
 from nbkit.prompts.index import Paths, Rows
-from nbkit.prompts.render import Renderer
+from nbkit.prompts.render import SIDES, Renderer
 from nbkit.prompts.save import LAYOUTS
-from nbkit.prompts.screen import MOST_DROPPED
-from nbkit.prompts.truncate import SIDES
 from nbkit.widgets.browser import Browser, Saver, button, checkbox, counter, dropdown
 from nbkit.widgets.chart import Chart
 from nbkit.widgets.notebook import in_terms_of_settings
-from nbkit.widgets.panel import Panel, Section, note, row
-from nbkit.widgets.prompt_view import PAGE, PromptList, PromptPane
+from nbkit.widgets.panel import Panel, Section, View, module, note, row, tabs
 
 _VIEWS = ("longest first", "cut", "with a problem", "in file order")
 _DEFAULT = "by default"  # the dataset's overlong=None, which a menu cannot hold
 _LARGEST_LIMIT = 1 << 24
+_PAGE, _PREVIEW = 50, 80  # rows sent to the browser at a time, and characters of each
+_KEPT_END, _REMOVED_END = 120, 40  # tokens drawn at each end of a long stretch
+_MOST_IN_A_BOX = 12  # tokens, where bytes never come to a character
+_TEXT_END = 25_000  # characters shown at each end of a long text
+_KEY = '<span class="special">special</span> <span class="cut">removed</span>'
 
 
 class PromptExplorer(Panel):
     """The lengths of prompts against a limit, each prompt as the model gets it, and the files' faults.
 
         PromptExplorer("train.jsonl", "Qwen/Qwen3-0.6B", 512, as_chat=True, against="test.jsonl")
+
+    Its controls are `limit`, `batch_size`, `overlong`, `truncation_side`, `search`, `show` and `position`.
+    `costs`, `matches`, `problems` and `text`, the open prompt as the model gets it, give what it shows.
 
     Args:
         paths: A file, a folder, a glob, a list of those, a list of dicts or a datasets.Dataset.
@@ -70,13 +78,14 @@ class PromptExplorer(Panel):
         self.overlong = dropdown("overlong", [_DEFAULT, *OVERLONG])
         self.truncation_side, self.show = dropdown("truncation_side", SIDES), dropdown("Show", _VIEWS)
         self._toggle = button("Leave out", "of the saved file")
-        self._browser = Browser("row", per_page=PAGE, search=["text"], controls=[self.show])
+        self._browser = Browser("row", per_page=_PAGE, search=["text"], controls=[self.show])
         self.search, self.position = self._browser.search, self._browser.index
         self._layout, self._cleans = dropdown("layout", LAYOUTS), checkbox("Leave out rows with a problem")
         self._cleans.value = True
         self._saver = Saver(self, "Save", "cleaned.jsonl", self._save, self._layout, self._cleans)
         self._summary, self._verdict, self._to_save = w.HTML(), w.HTML(), w.HTML()
-        self._chart, self._list, self._pane = Chart(), PromptList(), PromptPane()
+        self._chart, self._list, self._tokens, self._record = Chart(), _PromptList(), w.HTML(), w.HTML()
+        self.text = ""
         self._options, self._against = options, (against, against_field)
         self._by_hand: dict[int, bool] = {}  # whether the reader wants a row saved
         self._span = range(0)  # the limits that the chart has room for
@@ -84,8 +93,13 @@ class PromptExplorer(Panel):
             self.batch_size.value = check_int("batch_size", batch_size)
             self.overlong.value = choose_overlong(options.get("overlong"), truncation_side) or _DEFAULT
             self.truncation_side.value = truncation_side or "right"
-            self._read(paths, tokenizer, check_int("sample", sample))
-            usual = int(np.percentile(self._prompts["tokens"], 95, method="higher"))
+            for name in options:
+                check_choice("an option", name, _keywords(RLJSONLDataset))
+            rendering = {name: value for name, value in options.items() if name in _keywords(Renderer)}
+            self._renderer = Renderer(tokenizer, **rendering)
+            self._survey = self._surveyed(Rows(paths), check_int("sample", sample))
+            self._lengths = self._survey.usable["tokens"].to_numpy()
+            usual = int(np.percentile(self._lengths, 95, method="higher"))
             limit = usual if max_seq_length is None else check_int("max_seq_length", max_seq_length)
             self.limit.max, self.limit.value = max(limit, _LARGEST_LIMIT), limit
             self._keep(
@@ -103,7 +117,9 @@ class PromptExplorer(Panel):
     @property
     def costs(self) -> dict[str, float]:
         """At this limit: prompts `cut`, tokens `lost`, and the shares `padding` and `padding_to_limit`."""
-        costs = limit_costs(*self._lengths_and_drops(), [self.limit.value], self.batch_size.value)
+        costs = limit_costs(
+            *self._survey.lengths_and_drops(self._policy), [self.limit.value], self.batch_size.value
+        )
         return costs.to_dict("records")[0]
 
     @property
@@ -116,22 +132,15 @@ class PromptExplorer(Panel):
         """Every row that is unusable, repeated or suspect: place, problem and detail."""
         return self._survey.table.query("problem != ''")[["place", "problem", "detail"]]
 
-    @property
-    def text(self) -> str:
-        """The prompt on show, as the model gets it."""
-        return self._pane.text
-
     def figure(self) -> Figure:
         """The lengths against this limit, and what each limit would cost."""
-        return plot_limit(*self._lengths_and_drops(), self.limit.value, self.batch_size.value)
+        return plot_limit(
+            *self._survey.lengths_and_drops(self._policy), self.limit.value, self.batch_size.value
+        )
 
-    def _read(self, paths: Paths, tokenizer: Any, sample: int) -> None:
-        for name in self._options:
-            check_choice("an option", name, _keywords(RLJSONLDataset))
-        rendering = {name: value for name, value in self._options.items() if name in _keywords(Renderer)}
-        self._renderer = Renderer(tokenizer, **rendering)
-        self._survey = self._surveyed(Rows(paths), sample)
-        self._prompts = self._survey.usable
+    @property
+    def _policy(self) -> str | None:
+        return None if self.overlong.value == _DEFAULT else self.overlong.value
 
     def _surveyed(self, rows: Rows, most: int | None) -> Survey:
         survey = Survey(rows, self._renderer, self._renderer.field, most)
@@ -147,15 +156,18 @@ class PromptExplorer(Panel):
         return survey
 
     def _lay_out(self) -> None:
-        lacks_template = self._renderer.template.source and (self._prompts["frame"] == 0).any()
+        lacks_template = self._renderer.template.source and (self._survey.usable["frame"] == 0).any()
         advice = "An instruct model expects its chat template. Plain prompts get it with as_chat=True."
+        pane = tabs({"As the model gets it": self._tokens, "Record": self._record}).add_class(
+            "nbkit-prompt-pane"
+        )
         self._show(
             w.HTML(_note(advice, "info") if lacks_template else ""),
             row(self.limit, self.batch_size, self.overlong, self.truncation_side),
             Section(self._summary, self._chart),
             self._verdict,
             w.HBox([self._browser, self._toggle]).add_class("nbkit-row"),
-            Section(w.HBox([self._list, self._pane.view]).add_class("nbkit-prompt-browser")),
+            Section(w.HBox([self._list, pane]).add_class("nbkit-prompt-browser")),
             self._to_save,
             self._saver,
         )
@@ -175,9 +187,7 @@ class PromptExplorer(Panel):
 
     def _follow_limit(self) -> None:
         self._chart.value = self.limit.value
-        self._draw_costs()
-        if limit_span(self._prompts["tokens"].to_numpy(), self.limit.value) != self._span:
-            self._draw_chart()
+        self._draw_all(chart=limit_span(self._lengths, self.limit.value) != self._span)
 
     def _follow_side(self) -> None:
         if self.overlong.value == _DEFAULT:  # as for the dataset, to choose a side is to choose truncation
@@ -190,28 +200,17 @@ class PromptExplorer(Panel):
         self._by_hand[index] = not self._is_saved[index]
         self._draw_rows()
 
-    def _fates(self, table: pd.DataFrame) -> pd.Series:
-        """What the dataset does with each of these rows if it is too long."""
-        fates = {"truncate": "cut", "drop": "dropped", "error": "refused"}
-        if self.overlong.value == _DEFAULT:
-            return table["has_answer"].map({True: "dropped", False: "cut"})
-        return pd.Series(fates[self.overlong.value], table.index)
-
-    def _lengths_and_drops(self) -> tuple[np.ndarray, np.ndarray]:
-        prompts = self._prompts
-        return prompts["tokens"].to_numpy(), (self._fates(prompts) != "cut").to_numpy()
-
-    def _why_left_out(self, table: pd.DataFrame) -> pd.Series:
+    def _why_left_out(self, survey: Survey, fates: pd.Series) -> pd.Series:
         """For each row, why Save would not write it, or ""."""
-        why = table["problem"].where(self._cleans.value | table["problem"].isin(UNUSABLE), "")
+        problems = survey.table["problem"]
+        why = problems.where(self._cleans.value | problems.isin(UNUSABLE), "")
         for index, is_wanted in self._by_hand.items():
             why[index] = "" if is_wanted else "by hand"
-        is_dropped = (table["tokens"] > self.limit.value) & (self._fates(table) == "dropped")
-        return why.mask(is_dropped & (why == ""), "too long")
+        return why.mask((fates.reindex(why.index) == "dropped") & (why == ""), "too long")
 
     def _save(self, path: Path) -> str:
         survey = self._surveyed(self._survey.rows, None) if self._survey.is_sample else self._survey
-        why = self._why_left_out(survey.table)
+        why = self._why_left_out(survey, survey.fates(self.limit.value, self._policy))
         if (why != "").all():
             raise DataError(f"Nothing was saved, as all is left out{_reasons(why)}.")
         settings: dict[str, Any] = self._options | {
@@ -227,14 +226,12 @@ class PromptExplorer(Panel):
             f"layout, for max_seq_length={self.limit.value}.{left_out}"
         )
 
-    def _draw_all(self) -> None:
+    def _draw_all(self, chart: bool = True) -> None:
         self.truncation_side.disabled = self.overlong.value in ("drop", "error")
         self._draw_costs()
-        self._draw_chart()
-
-    def _draw_chart(self) -> None:
-        self._span = limit_span(self._prompts["tokens"].to_numpy(), self.limit.value)
-        self._chart.show(self.figure())
+        if chart:
+            self._span = limit_span(self._lengths, self.limit.value)
+            self._chart.show(self.figure())
 
     def _draw_problems(self) -> None:
         survey, problems = self._survey, self.problems["problem"]
@@ -251,33 +248,27 @@ class PromptExplorer(Panel):
         self._verdict.value = _note(f"{verdict} {survey.notice or ''}", level)
 
     def _draw_costs(self) -> None:
-        limit, costs, prompts = self.limit.value, self.costs, self._prompts
-        over = prompts[prompts["tokens"] > limit]
-        fates = self._fates(over)
-        to_cut = over[fates == "cut"]
-        fates[to_cut.index[self._survey.cannot_fit(to_cut, limit)]] = "refused"
-        counts = fates.value_counts()
+        limit, costs, total, tokens = self.limit.value, self.costs, len(self._lengths), self._lengths.sum()
+        self._fates = self._survey.fates(limit, self._policy)
+        long, counts = len(self._fates), self._fates.value_counts()
         outcome = "".join(f", {count:,} {fate}" for fate, count in counts.items())
         self._summary.value = (
-            f"<b>{len(over):,}</b> of {counted(len(prompts), 'prompt')} {'is' if len(over) == 1 else 'are'} "
-            f"too long ({len(over) / len(prompts):.1%}{outcome}), and "
-            f"<b>{counted(costs['lost'], 'token')}</b> lost ({costs['lost'] / prompts['tokens'].sum():.1%}). "
-            f"Padding is <b>{costs['padding']:.0%}</b> of a batch, or {costs['padding_to_limit']:.0%} with "
-            f"pad_to={limit}."
+            f"<b>{long:,}</b> of {counted(total, 'prompt')} {'is' if long == 1 else 'are'} too long "
+            f"({long / total:.1%}{outcome}), and <b>{counted(costs['lost'], 'token')}</b> lost "
+            f"({costs['lost'] / tokens:.1%}). Padding is <b>{costs['padding']:.0%}</b> of a batch, or "
+            f"{costs['padding_to_limit']:.0%} with pad_to={limit}."
         )
-        if refusal := self._refusal(counts, len(prompts)):
-            self._summary.value += _note(f"The dataset will refuse this: {refusal}", "error")
+        remedy = (
+            "Raise the limit."
+            if "refused" in counts
+            else refusal(counts.get("dropped", 0), total, self._policy)
+        )
+        if remedy:
+            self._summary.value += _note(f"The dataset will refuse the long prompts. {remedy}", "error")
         self._draw_rows()
 
-    def _refusal(self, fates: pd.Series, total: int) -> str:
-        if "refused" in fates or fates.get("dropped") == total:
-            return "with these settings, prompts cannot be made to fit. Raise the limit."
-        if self.overlong.value == _DEFAULT and fates.get("dropped", 0) > MOST_DROPPED * total:
-            return 'over a tenth of the prompts would be dropped. Raise the limit, or set overlong="drop".'
-        return ""
-
     def _rows_in(self, view: str) -> pd.DataFrame:
-        table, prompts = self._survey.table, self._prompts
+        table, prompts = self._survey.table, self._survey.usable
         if view == "longest first":
             return prompts.sort_values("tokens", ascending=False, kind="stable")
         if view == "cut":
@@ -288,7 +279,7 @@ class PromptExplorer(Panel):
 
     def _draw_rows(self, stay: bool = True) -> None:
         table = self._survey.table
-        why = self._why_left_out(table)
+        why = self._why_left_out(self._survey, self._fates)
         self._is_saved = why == ""
         self._browser.show(self._rows_in(self.show.value), stay)
         count = f"<b>{self._is_saved.sum():,}</b> of {counted(len(table), 'row')}"
@@ -300,18 +291,63 @@ class PromptExplorer(Panel):
         self._draw_prompt()
 
     def _draw_prompt(self) -> None:
-        limit, entry = self.limit.value, self._browser.current
-        self._list.show(self._browser, limit, self._is_saved)
+        entry, self.text = self._browser.current, ""
+        self._list.show(self._browser, self.limit.value, self._is_saved)
         self._toggle.disabled = True
         if entry is None:
-            self._pane.clear()
-            return
-        index = self._browser.found.index[self.position.value - 1]
-        fate = self._fates(self._browser.found.loc[[index]]).item()
-        is_dropped = bool(entry.tokens > limit) and fate == "dropped"
-        self._toggle.disabled = is_dropped or entry.problem in UNUSABLE
-        self._toggle.description = "Leave out" if self._is_saved[index] else "Keep"
-        self._pane.show(self._survey, self._renderer, index, limit, self.truncation_side.value, fate)
+            self._tokens.value = self._record.value = note("No prompt matches.")
+        elif entry.problem in UNUSABLE:
+            problem = note(f"{entry.place}, {entry.problem}: {in_terms_of_settings(entry.detail)}", "error")
+            self._tokens.value = self._record.value = _page(problem, _text_html(entry.text))
+        else:
+            self._draw_usable(entry)
+
+    def _draw_usable(self, entry: Any) -> None:
+        renderer, limit, fate = self._renderer, self.limit.value, self._fates.get(entry.name)
+        self._toggle.disabled = fate == "dropped"
+        self._toggle.description = "Leave out" if self._is_saved[entry.name] else "Keep"
+        prompt = renderer.read(self._survey.rows[entry.name])
+        renderer.encode([prompt])
+        whole, kept = prompt.ids.tolist(), []
+        if fate is None:
+            kept, fate = whole, f"{limit - len(whole):,} under the limit"
+        elif fate == "cut" and (cut := renderer.truncate(prompt, limit, self.truncation_side.value)):
+            kept, fate = cut.ids.tolist(), f"cut to {len(cut.ids):,}"
+        self.text = renderer.tokenizer.decode(kept)
+        head = f"<span><b>{escape(entry.place)}</b>: {counted(len(whole), 'token')}, {fate}</span>"
+        self._tokens.value = _page(
+            f'<div class="nbkit-prompt-head">{head}<span class="nbkit-prompt-key">{_KEY}</span></div>',
+            note(f"{entry.problem}: {entry.detail}", "warning") if entry.problem else "",
+            f'<div class="nbkit-text nbkit-tokens">{_cut_html(whole, kept, renderer.tokenizer)}</div>',
+        )
+        self._record.value = _page(
+            _text_html(json.dumps(prompt.record, indent=2, ensure_ascii=False, default=str))
+        )
+
+
+class _PromptList(View):
+    """A Browser's page. `position` counts from 1, and follows clicks and keys."""
+
+    _esm = module("prompt_list")
+    _page = traitlets.Dict({"rows": [], "first": 1, "size": _PAGE, "total": 0}).tag(sync=True)
+    position = traitlets.Int(1).tag(sync=True)
+
+    def show(self, browser: Browser, limit: int, is_kept: pd.Series) -> None:
+        # With a long opening left in, such as a system prompt, every row would read the same.
+        shared = os.path.commonprefix(browser.on_page["text"].tolist()).rfind(" ") + 1  # noqa: RUF071, as text
+        start = shared if shared > _PREVIEW // 5 and len(browser.on_page) > 1 else 0
+        rows = [
+            {
+                "place": sendable(row.place),
+                "tokens": "" if row.problem in UNUSABLE else counted(row.tokens, "token"),
+                "isOver": row.tokens > limit,
+                "isKept": bool(is_kept[row.Index]),
+                "problem": row.problem,
+                "text": sendable(("… " if start else "") + row.text[start : start + _PREVIEW]),
+            }
+            for row in browser.on_page.itertuples()
+        ]
+        self._page = {"rows": rows, "first": browser.first, "size": _PAGE, "total": len(browser.found)}
 
 
 def _reasons(why: pd.Series) -> str:
@@ -325,3 +361,53 @@ def _note(text: str, level: str) -> str:
 def _keywords(kind: type) -> list[str]:
     parameters = inspect.signature(kind).parameters.values()
     return [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+
+
+def _page(*parts: str) -> str:
+    """It scrolls by itself, so that each row opens at its top."""
+    return f'<div class="nbkit-prompt-page">{"".join(parts)}</div>'
+
+
+def _cut_html(whole: list[int], cut: list[int], tokenizer: Tokenizer) -> str:
+    """The ids of `cut`, and struck out among them, those of `whole` between the ends that the two share."""
+    start = len(os.path.commonprefix([whole, cut]))  # noqa: RUF071, of lists
+    end = len(os.path.commonprefix([whole[start:][::-1], cut[start:][::-1]]))  # noqa: RUF071
+    stretches = [(cut[:start], True), (whole[start : len(whole) - end], False), (cut[start:], True)]
+    return "".join(_stretch_html(ids, is_kept, tokenizer) for ids, is_kept in stretches)
+
+
+def _stretch_html(ids: list[int], is_kept: bool, tokenizer: Tokenizer) -> str:
+    """Every cut lies at an end of a stretch, so a long one has its middle folded away."""
+    end, kind = (_KEPT_END, "") if is_kept else (_REMOVED_END, "cut")
+    if len(ids) <= 3 * end:
+        return _boxes(ids, kind, tokenizer)
+    summary = f"<summary>{len(ids) - 2 * end:,} more tokens {'kept' if is_kept else 'removed'}</summary>"
+    middle = _both_ends(tokenizer.decode(ids[end:-end]))
+    folded = f'<details>{summary}<span class="{kind}">{middle}</span></details>'
+    return _boxes(ids[:end], kind, tokenizer) + folded + _boxes(ids[-end:], kind, tokenizer)
+
+
+def _boxes(ids: list[int], kind: str, tokenizer: Tokenizer) -> str:
+    """A box for each token, or for the few that make up a character between them."""
+    boxes, group = [], []
+    for number, token in enumerate(ids, 1):
+        group.append(token)
+        text = tokenizer.piece(token) if len(group) == 1 else tokenizer.decode(group)
+        if tokenizer.decode(group).endswith("\ufffd") and len(group) < _MOST_IN_A_BOX and number < len(ids):
+            continue
+        shown = kind or ("special" if token in tokenizer.special_tokens else "")
+        boxes.append(f'<span class="{shown}" title="ids {group}">{escape(text)}</span>'.replace("\n", "↵\n"))
+        group = []
+    return "".join(boxes)
+
+
+def _text_html(text: str) -> str:
+    return f'<div class="nbkit-text">{_both_ends(text)}</div>'
+
+
+def _both_ends(text: str) -> str:
+    hidden = len(text) - 2 * _TEXT_END
+    if hidden <= 0:
+        return escape(text)
+    head, tail = escape(text[:_TEXT_END]), escape(text[-_TEXT_END:])
+    return f"{head}<i> … {counted(hidden, 'more character')} … </i>{tail}"

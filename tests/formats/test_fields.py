@@ -1,12 +1,13 @@
 """With no field named, a prompt stops before its answer, a document holds it, and neither loses a part."""
 
+import itertools
 import re
 
 import pytest
 
 from nbkit import DataError
 from nbkit.formats.chat import is_trained
-from nbkit.formats.fields import content_of, document_of, prompt_of, unread_notice
+from nbkit.formats.fields import content_of, document_of, plain_prompt, prompt_of, unread_notice
 from nbkit.formats.records import Records
 
 ASK, REPLY = {"role": "user", "content": "Double 2."}, {"role": "assistant", "content": "4"}
@@ -27,8 +28,8 @@ def read(row, how, field=None):
         ({"passage": "Ann has 2.", "choices": ["1", "2"]}, "Ann has 2.\nHow many?\n1\n2"),
         ({"input": "fig, fig"}, "How many?\nfig, fig"),
         ({"choices": [1, 2]}, "How many?\n1\n2"),
-        ({"choices": {"text": ["one", "two"], "label": ["A", "B"]}}, "How many?\none\ntwo"),
-        ({"options": {"A": "one", "B": "two"}}, "How many?\none\ntwo"),
+        ({"choices": {"text": ["one", "two"], "label": ["A", "B"]}}, "How many?\nA. one\nB. two"),
+        ({"options": {"A": "one", "B": "two"}}, "How many?\nA. one\nB. two"),
         ({"A": "1", "B": "2", "C": "3", "D": "4"}, "How many?\n1\n2\n3\n4"),
         ({"history": [["Hi.", "Hello."]]}, "Hi.\nHello.\nHow many?"),
         ({"system_prompt": "Be brief."}, "Be brief.\nHow many?"),
@@ -133,3 +134,18 @@ def test_a_weight_survives_any_spelling_of_a_message():
     assert list(map(is_trained, messages)) == [False, False, False, True, True]
     with pytest.raises(DataError, match=r"weight 0\.5"):
         is_trained(REPLY | {"weight": 0.5})
+
+
+@pytest.mark.parametrize("field", [None, "question", "Text", ["question", "input"]])
+def test_the_short_way_to_a_plain_prompt_never_differs_from_the_whole_one(field):
+    keys = ["text", "Text", "question", "instruction", "input", "tools", "A", "answer"]
+    values = ["Why?", "é", "", " ", '[{"role": "user", "content": "a"}]', None, 3, ["a"]]
+    found = 0
+    for names, row_values in itertools.product(
+        itertools.permutations(keys, 2), itertools.permutations(values, 2)
+    ):
+        row = dict(zip(names, row_values, strict=True))
+        if text := plain_prompt(row, field):
+            found += 1
+            assert prompt_of(row, field, "line") == text
+    assert found or isinstance(field, list)

@@ -1,6 +1,8 @@
 import pytest
 
+from nbkit import RLJSONLDataset
 from nbkit.formats.tokenizer import Tokenizer
+from tests.prompts.helpers import TOKENIZER, jsonl
 
 
 class Encoded:
@@ -23,3 +25,13 @@ def encoded(monkeypatch):
 
     monkeypatch.setattr(Tokenizer, "encode_flat", spy)
     return seen
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    """Makes a dataset of a few rows."""
+
+    def make(*rows, limit=512, tokenizer=TOKENIZER, **options):
+        return RLJSONLDataset(jsonl(tmp_path / "rows.jsonl", rows), tokenizer, limit, **options)
+
+    return make

@@ -25,8 +25,8 @@ class Run(NamedTuple):
         return [call["index"] for call in self.rewarded]
 
 
-def prepare(folder, on_reward=lambda index: None, **settings):
-    """A trainer that is yet to be fed."""
+def prepare(folder, on_reward=lambda index: None, rows=None, **settings):
+    """A trainer that is yet to be fed, unless it has `rows`."""
     tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -48,8 +48,8 @@ def prepare(folder, on_reward=lambda index: None, **settings):
     small = {"per_device_train_batch_size": 4, "num_generations": 2, "max_completion_length": 3}
     plain = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "learning_rate": 0.01}
     config = GRPOConfig(folder, **quiet | small | plain | settings)
-    placeholder = datasets.Dataset.from_dict({"prompt": [""]})
-    trainer = GRPOTrainer(model, reward, config, train_dataset=placeholder, processing_class=tokenizer)
+    rows = rows or datasets.Dataset.from_dict({"prompt": [""]})
+    trainer = GRPOTrainer(model, reward, config, train_dataset=rows, processing_class=tokenizer)
     return Run(trainer, rewarded, generated_from)
 
 

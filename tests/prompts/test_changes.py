@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from nbkit import DataError, PromptLoader, RLJSONLDataset
 from nbkit.prompts.sampler import Interleave
-from tests.prompts.helpers import CHAT, PLAIN, TOKENIZER, numbered
+from tests.prompts.helpers import CHAT, PLAIN, TOKENIZER, Job, flat, numbered
 
 V2 = Path(__file__).parents[1] / "fixtures/v2"
 
@@ -27,41 +27,6 @@ def topics(**sizes):
     random.Random(0).shuffle(names)
     rows = [{"text": f"row {n}", "meta": {"topic": name}} for n, name in enumerate(names)]
     return RLJSONLDataset(rows, TOKENIZER, 9, chunk_size=20), names
-
-
-def flat(batches):
-    return [row for batch in batches for row in batch["index"].tolist()]
-
-
-class Job:
-    """Every rank of a run that goes on from epoch to epoch."""
-
-    def __init__(self, dataset, ranks, global_batch, state=None, **options):
-        self.loaders = [
-            PromptLoader(dataset, global_batch // ranks, rank=rank, world_size=ranks, **options)
-            for rank in range(ranks)
-        ]
-        if state:
-            self.call("load_state_dict", json.loads(json.dumps(state)))
-        self.iterators = [iter(loader) for loader in self.loaders]
-
-    def call(self, method, *arguments):
-        for loader in self.loaders:
-            getattr(loader, method)(*arguments)
-
-    def step(self):
-        """The epoch and the global batch."""
-        epoch = self.loaders[0].epoch
-        batches = [next(iterator, None) for iterator in self.iterators]
-        if batches[0] is None:
-            assert not any(batches)
-            self.iterators = [iter(loader) for loader in self.loaders]
-            batches = [next(iterator) for iterator in self.iterators]
-        assert all(len(batch["index"]) for batch in batches)
-        return epoch, flat(batches)
-
-    def draw(self, steps):
-        return [row for _ in range(steps) for row in self.step()[1]]
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -8,7 +8,6 @@ import torch
 from torch.utils.data import DataLoader
 
 from nbkit import DataError, DataWarning, RLJSONLDataset
-from nbkit.prompts import screen
 from tests.prompts.helpers import PLAIN, TOKENIZER, numbered, read_jsonl, reference, text_of, unpadded
 
 
@@ -53,7 +52,7 @@ def test_truncated_prompts_are_counted_once_each():
 
 
 def test_overlong_prompts_are_dropped_or_refused_with_a_count(monkeypatch):
-    monkeypatch.setattr(screen, "_CACHED_BYTES", 0)
+    monkeypatch.setattr("nbkit.prompts.dataset._CACHED_BYTES", 0)
     long = overlong(100)
     kept = [row for row, dropped in zip(read_jsonl(PLAIN), long, strict=True) if not dropped]
     for _ in ("cold", "cached"):

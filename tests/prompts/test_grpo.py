@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from nbkit import PromptLoader, RLJSONLDataset, feed_trainer
-from tests.prompts.helpers import CHAT, TOKENIZER, reference, turn, unpadded
+from tests.prompts.helpers import CHAT, TOKENIZER, indices, read_jsonl, reference, turn, unpadded
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -28,10 +28,6 @@ def sums(job):
     return RLJSONLDataset(job.SUMS, TOKENIZER, 32)
 
 
-def shown(loader, epochs):
-    return [batch["index"].tolist() for _ in range(epochs) for batch in loader]
-
-
 @pytest.mark.parametrize(
     ("settings", "steps"),
     [
@@ -46,7 +42,8 @@ def test_rewards_get_the_loaders_batches_with_their_fields_for_whole_epochs(
     run = job.prepare(tmp_path, num_train_epochs=2, **settings)
     feed_trainer(run.trainer, PromptLoader(sums, 2, group_size=2, seed=3))
     assert run.trainer.train().global_step == steps
-    assert run.indices() == shown(PromptLoader(sums, 2, group_size=2, seed=3), 2)
+    plain = PromptLoader(sums, 2, group_size=2, seed=3)
+    assert run.indices() == indices(plain) + indices(plain)
     for call in run.rewarded:
         assert call["answer"] == [2 * index for index in call["index"]]
         assert call["prompts"] == call["question"] == [f"Double {index}." for index in call["index"]]
@@ -70,11 +67,11 @@ def test_the_model_gets_the_loaders_ids_in_training_and_evaluation(job, tmp_path
     assert reference().convert_tokens_to_ids("<|im_end|>") in run.trainer.generation_config.eos_token_id
 
     assert "eval_reward" in run.trainer.evaluate()
-    indices, ids = (
+    drawn, ids = (
         [each for batch in seen[2:] for each in batch] for seen in (run.indices(), run.generated_from)
     )
-    assert sorted(indices) == sorted([*range(5)] * 2)
-    assert ids == [unpadded(held_out[index]) for index in indices]
+    assert sorted(drawn) == sorted([*range(5)] * 2)
+    assert ids == [unpadded(held_out[index]) for index in drawn]
 
 
 @pytest.mark.parametrize(
@@ -158,3 +155,21 @@ def test_two_ranks_share_groups_and_exclusions_and_resume(sums, tmp_path):
     assert len(drawn) == 4 and not {drawn[0][0], drawn[0][3]} & {*drawn[1], *drawn[2], *drawn[3]}
     for rank in (first, second):
         assert rank["resumed"] == [rank["whole"][0][2:], rank["whole"][1]]
+
+
+@pytest.mark.parametrize(("name", "builder"), [("a.jsonl", "json"), ("a.parquet", "parquet")])
+def test_the_stock_trainer_takes_two_steps_on_a_saved_file(job, tmp_path, name, builder):
+    rows = read_jsonl(CHAT)[:4]
+    dataset = RLJSONLDataset(rows, TOKENIZER, 100, overlong="truncate", system_prompt="Be brief.")
+    dataset.save(tmp_path / name)
+    rows = job.datasets.load_dataset(
+        builder, data_files=str(tmp_path / name), split="train", cache_dir=tmp_path
+    )
+    run = job.prepare(tmp_path / "run", rows=rows, max_steps=2, shuffle_dataset=False)
+    before = run.trainer.model.lm_head.weight.clone()
+    assert run.trainer.train().global_step == 2
+    assert [ids for batch in run.generated_from for ids in batch[::2]] == list(map(unpadded, dataset))
+    truths = [truth for call in run.rewarded for truth in call["ground_truth"][::2]]
+    assert truths == [dataset.record(index)["ground_truth"] for index in range(4)]
+    assert dataset.counts["truncated"]
+    assert not torch.equal(before, run.trainer.model.lm_head.weight)

@@ -7,27 +7,9 @@ import pytest
 import torch
 
 from nbkit import DataError, DataWarning, PromptLoader, RLJSONLDataset
-from tests.prompts.helpers import CHAT, PLAIN, TOKENIZER, jsonl, numbered, read_jsonl, reference
+from tests.prompts.helpers import CHAT, PLAIN, TOKENIZER, Job, indices, jsonl, numbered, read_jsonl, reference
 
 V1 = Path(__file__).parents[1] / "fixtures/v1"
-
-
-def indices(batches):
-    return [batch["index"].tolist() for batch in batches]
-
-
-def loaders(dataset, ranks, global_batch, **options):
-    return [
-        PromptLoader(dataset, global_batch // ranks, rank=r, world_size=ranks, **options)
-        for r in range(ranks)
-    ]
-
-
-def global_batches(each_rank):
-    """Fails unless every rank has the same number of batches, and none is empty."""
-    steps = list(zip(*map(indices, each_rank), strict=True))
-    assert all(map(all, (map(len, step) for step in steps)))
-    return [[row for batch in step for row in batch] for step in steps]
 
 
 @pytest.fixture(scope="module")
@@ -84,18 +66,17 @@ def test_skipping_dropping_ranks_and_resume_work_together(tmp_path, encoded, ove
     path = jsonl(tmp_path / "a.jsonl", rows)
     dataset = RLJSONLDataset(path, TOKENIZER, 9, overlong=overlong, on_bad_line="skip", chunk_size=16)
     # Prefetching would run on into the next epoch, and tokenise its rows too.
-    stream = global_batches(loaders(dataset, 3, 12, group_size=1, prefetch=0))
+    stream = Job(dataset, 3, 12, prefetch=0).epoch()
     assert len(dataset) == (171 if overlong == "truncate" else 137)
     assert sorted(row for batch in stream for row in batch) == list(range(len(dataset)))
     assert set(encoded.rows()) == {row["text"] for row in rows if row["text"]}
-    assert max(Counter(encoded.rows()).values()) == 1  # a short row needs no measuring
+    # A short row needs no measuring. The warning has the length of the first that was dropped.
+    again = [text for text, times in Counter(encoded.rows()).items() if times > 1]
+    assert again == ([rows[5]["text"]] if overlong == "drop" else [])
     with PromptLoader(dataset, 12) as stopped:
         next(iter(stopped))
         state = stopped.state_dict()
-    resumed = loaders(dataset, 2, 12)
-    for loader in resumed:
-        loader.load_state_dict(state)
-    assert global_batches(resumed) == stream[1:]
+    assert Job(dataset, 2, 12, state).epoch() == stream[1:]
 
 
 @pytest.mark.filterwarnings("ignore:An epoch's last batch")
@@ -107,26 +88,21 @@ def test_any_number_of_ranks_resumes_the_same_global_stream(tmp_path, seed):
     options = {"seed": seed, "weights": rng.choice([None, [1, 3]]), "prefetch": rng.choice([0, 2])}
     alone = PromptLoader(dataset, 12, **options)
     epochs = [indices(alone), indices(alone)]
-    [saver, *_], stop = loaders(dataset, rng.choice([1, 2, 3, 4]), 12, **options), rng.randint(0, len(alone))
-    batches = iter(saver)
-    for _ in range(stop):
-        next(batches)
+    stopped, stop = Job(dataset, rng.choice([1, 2, 3, 4]), 12, **options), rng.randint(0, len(alone))
+    stopped.draw(stop)
     ranks = rng.choice([1, 2, 3, 4])
-    resumed = loaders(dataset, ranks, 12, **options)
-    for loader in resumed:
-        loader.load_state_dict(json.loads(json.dumps(saver.state_dict())))
+    resumed = Job(dataset, ranks, 12, stopped.loaders[0].state_dict(), **options)
     for epoch in epochs:  # a last batch that is too small for the ranks runs on into the first
         epoch[-1] = (epoch[-1] + epoch[0])[: max(ranks, len(epoch[-1]))]
-    stream = []
-    while resumed[0].epoch < 2:
-        stream += global_batches(resumed)
-    assert stream == (epochs[0] + epochs[1])[stop:]
+    expected = [(number, batch) for number, epoch in enumerate(epochs) for batch in epoch][stop:]
+    assert [resumed.step() for _ in expected] == expected
+    assert resumed.loaders[0].epoch == 2
 
 
 def test_rows_repeated_to_even_out_ranks_are_reported(tmp_path):
     dataset = RLJSONLDataset(numbered(tmp_path / "a.jsonl", 9), TOKENIZER, 9)
     with pytest.warns(DataWarning, match="3 prompts are repeated"):
-        assert global_batches(loaders(dataset, 4, 8, shuffle=False)) == [list(range(8)), [8, 0, 1, 2]]
+        assert Job(dataset, 4, 8, shuffle=False).epoch() == [list(range(8)), [8, 0, 1, 2]]
 
 
 def test_weights_set_each_files_share_and_a_file_is_drawn_without_replacement(tmp_path):
@@ -171,8 +147,8 @@ def test_a_setting_that_was_not_given_comes_from_the_state_and_one_that_was_must
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"weights": [1, 2]}, "one number for each"),
-        ({"weights": {"plian.jsonl": 1}}, "these files: .*plain.jsonl"),
+        ({"weights": [1, 2]}, "map each file to a number"),
+        ({"weights": {"plian.jsonl": 1}}, "did you mean 'plain.jsonl'"),
         ({"weights": [-1]}, "negative"),
         ({"weights": [0]}, "all 0"),
         ({"weights": [float("nan")]}, "not a finite number"),

@@ -4,9 +4,9 @@ import json
 import random
 
 import pytest
+import tokenizers
 
 from nbkit import DataError, DataWarning, PromptLoader, RLJSONLDataset
-from nbkit.prompts import screen
 from tests.prompts.helpers import TOKENIZER, chat_ids, jsonl, reference, turn, unpadded
 
 LONG = "A mill grinds many sacks of grain. " * 12 + "How many?"
@@ -49,7 +49,7 @@ def test_past_a_tenth_the_choice_is_the_users():
 
 @pytest.mark.filterwarnings("ignore:Dropped")
 def test_the_rows_that_stay_are_those_of_a_plain_loop(tmp_path, monkeypatch):
-    monkeypatch.setattr(screen, "_CACHED_BYTES", 0)
+    monkeypatch.setattr("nbkit.prompts.dataset._CACHED_BYTES", 0)
     rng, rows, kept = random.Random(0), [], []
     for number in range(300):
         size = rng.randrange(1, 70 if number % 10 == 0 else 6)
@@ -92,3 +92,11 @@ def test_a_run_that_passed_over_a_context_goes_on_once_its_field_is_named():
     alone.load_state_dict(state)
     with pytest.raises(DataError, match="field was None"):
         joined.load_state_dict(state)
+
+
+def test_a_short_text_that_a_normaliser_makes_long_is_measured():
+    tokenizer = tokenizers.Tokenizer.from_file(str(TOKENIZER / "tokenizer.json"))
+    tokenizer.normalizer = tokenizers.normalizers.NFKC()
+    assert len(tokenizer.encode("\ufdfa").ids) > 20
+    with pytest.warns(DataWarning, match="Dropped 1 of 21"):
+        RLJSONLDataset([{"question": "\ufdfa", "answer": 1}, *SHORT], tokenizer, 20)

@@ -9,7 +9,6 @@ from tests.prompts.helpers import TOKENIZER, chat_ids, jsonl, unpadded
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 FILES = {
-    "gsm8k_train.jsonl": (7473, None, lambda row: row["question"]),
     "gsm8k_test.jsonl": (1319, None, lambda row: row["question"]),
     "HumanEval.jsonl.gz": (164, None, lambda row: row["prompt"]),
     "rlvr_messages.jsonl": (100, None, lambda row: row["messages"]),

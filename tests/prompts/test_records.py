@@ -13,7 +13,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from nbkit import DataError, DataWarning, PromptLoader, RLJSONLDataset
-from tests.prompts.helpers import TOKENIZER, jsonl, reference, text_of, turn, unpadded
+from tests.prompts.helpers import TOKENIZER, reference, text_of, turn, unpadded
 
 ASK = [turn("user", "Which is deeper?")]
 LAKES = "Baikal goes down 1,642 metres and Tanganyika goes down 1,470."
@@ -21,14 +21,6 @@ SHOWS_ALL = (
     "{{ tools | tojson }}{{ mood }}{% for m in messages %}[{{ m.role }}]{{ m.content or '' }}"
     "{% for c in m.tool_calls or [] %}{{ c.function.arguments | tojson }}{% endfor %}{% endfor %}"
 )
-
-
-@pytest.fixture
-def dataset(tmp_path):
-    def make(*rows, limit=512, tokenizer=TOKENIZER, **options):
-        return RLJSONLDataset(jsonl(tmp_path / "rows.jsonl", rows), tokenizer, limit, **options)
-
-    return make
 
 
 def rendered(messages, **options):
@@ -150,6 +142,7 @@ def test_a_chat_that_would_lack_a_part_is_refused_and_each_remedy_works(dataset,
     [
         ({"passage": LAKES, "question": "Which?"}, ["passage", "question"], f"{LAKES}\nWhich?"),
         ({"instruction": "Add 1.", "output": "2", "text": "Add 1. 2"}, "instruction", "Add 1."),
+        ({"question": "Dig.", "tools": [{"name": "f"}]}, ["question", "tools"], 'Dig.\n[{"name": "f"}]'),
     ],
 )
 def test_a_row_that_would_lose_a_part_or_show_its_answer_needs_a_field(dataset, row, field, text, policy):

@@ -24,16 +24,6 @@ from tests.prompts.helpers import (
 HELLO = [turn("user", "hello")]
 
 
-@pytest.fixture
-def one(tmp_path):
-    """A dataset of one row."""
-
-    def make(row, tokenizer=TOKENIZER, limit=512, **options):
-        return RLJSONLDataset(jsonl(tmp_path / "one.jsonl", [row]), tokenizer, limit, **options)
-
-    return make
-
-
 @pytest.fixture(scope="module")
 def with_bos():
     tokenizer = AutoTokenizer.from_pretrained(TOKENIZER, bos_token="<|im_start|>")
@@ -62,8 +52,8 @@ def test_ids_equal_those_of_transformers():
         ({"a.b": "hello"}, "a.b"),
     ],
 )
-def test_the_field_is_found(one, row, field):
-    assert text_of(one(row, field=field)[0]) == "hello"
+def test_the_field_is_found(dataset, row, field):
+    assert text_of(dataset(row, field=field)[0]) == "hello"
 
 
 @pytest.mark.parametrize(
@@ -77,14 +67,14 @@ def test_the_field_is_found(one, row, field):
         ({"messages": [turn("user", [{"type": "image"}])]}, None, "not text"),
     ],
 )
-def test_a_row_without_a_prompt_says_why(one, row, field, cause):
+def test_a_row_without_a_prompt_says_why(dataset, row, field, cause):
     with pytest.raises(DataError, match=f"line 1: .*{cause}"):
-        one(row, field=field)
+        dataset(row, field=field)
 
 
-def test_of_a_list_of_turns_the_first_is_used(one):
+def test_of_a_list_of_turns_the_first_is_used(dataset):
     with pytest.warns(DataWarning, match="1 of 1 prompts are lists of turns"):
-        assert text_of(one({"turns": ["hello", "later"]}, field="turns")[0]) == "hello"
+        assert text_of(dataset({"turns": ["hello", "later"]}, field="turns")[0]) == "hello"
 
 
 @pytest.mark.parametrize(
@@ -96,16 +86,16 @@ def test_of_a_list_of_turns_the_first_is_used(one):
     ],
     ids=["answered", "parts", "sharegpt"],
 )
-def test_shapes_of_a_chat_give_the_same_prompt_and_keep_their_record(one, row):
-    dataset = one(row)
-    assert unpadded(dataset[0]) == chat_ids(reference(), HELLO)
-    assert dataset.record(0) == row
+def test_shapes_of_a_chat_give_the_same_prompt_and_keep_their_record(dataset, row):
+    prompts = dataset(row)
+    assert unpadded(prompts[0]) == chat_ids(reference(), HELLO)
+    assert prompts.record(0) == row
 
 
-def test_a_template_that_takes_parts_is_given_them(one):
+def test_a_template_that_takes_parts_is_given_them(dataset):
     template = "{% for part in messages[0].content %}({{ part.text }}){% endfor %}"
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
-    assert text_of(one({"messages": [turn("user", parts)]}, chat_template=template)[0]) == "(a)(b)"
+    assert text_of(dataset({"messages": [turn("user", parts)]}, chat_template=template)[0]) == "(a)(b)"
 
 
 def test_parquet_in_verls_layout_with_tool_calls(tmp_path):
@@ -118,7 +108,7 @@ def test_parquet_in_verls_layout_with_tool_calls(tmp_path):
     assert dataset.record(0)["reward_model"] == {"ground_truth": "3"}
 
 
-def test_a_system_prompt_goes_where_there_is_none(one):
+def test_a_system_prompt_goes_where_there_is_none(dataset):
     ours, own = [turn("system", "ours"), *HELLO], [turn("system", "its own"), *HELLO]
     sharegpt = {"conversations": [{"from": "human", "value": "hello"}], "system": "its own"}
     for row, expected in [
@@ -127,25 +117,29 @@ def test_a_system_prompt_goes_where_there_is_none(one):
         ({"messages": own}, own),
         (sharegpt, own),
     ]:
-        assert unpadded(one(row, system_prompt="ours")[0]) == chat_ids(reference(), expected)
-    assert unpadded(one({"text": "hello"}, as_chat=True)[0]) == chat_ids(reference(), HELLO)
+        assert unpadded(dataset(row, system_prompt="ours")[0]) == chat_ids(reference(), expected)
+    assert unpadded(dataset({"text": "hello"}, as_chat=True)[0]) == chat_ids(reference(), HELLO)
 
 
-def test_there_is_one_bos(one, with_bos):
-    assert unpadded(one({"text": "hello"}, with_bos)[0]) == with_bos.encode("hello")
-    assert unpadded(one({"messages": HELLO}, with_bos)[0]) == chat_ids(with_bos, HELLO)
+def test_there_is_one_bos(dataset, with_bos):
+    assert unpadded(dataset({"text": "hello"}, tokenizer=with_bos)[0]) == with_bos.encode("hello")
+    assert unpadded(dataset({"messages": HELLO}, tokenizer=with_bos)[0]) == chat_ids(with_bos, HELLO)
     with pytest.warns(DataWarning, match="special token"):
-        assert unpadded(one({"text": "<|im_start|>hello"}, with_bos)[0]) == with_bos.encode("hello")
+        assert unpadded(dataset({"text": "<|im_start|>hello"}, tokenizer=with_bos)[0]) == with_bos.encode(
+            "hello"
+        )
 
 
-def test_without_a_template_the_error_says_how_to_supply_one(one, tmp_path):
+def test_without_a_template_the_error_says_how_to_supply_one(dataset, tmp_path):
     bare = tokenizers.Tokenizer.from_file(str(TOKENIZER / "tokenizer.json"))
     for policy in ("error", "skip"):
         with pytest.raises(DataError, match=r"no chat template.*chat_template="):
-            one({"messages": HELLO}, bare, on_bad_line=policy)
+            dataset({"messages": HELLO}, tokenizer=bare, on_bad_line=policy)
     (file := tmp_path / "chat.jinja").write_text("{{ mood }}: {{ messages[0].content }}")
-    dataset = one({"messages": HELLO}, bare, chat_template=file, template_options={"mood": "calm"})
-    assert text_of(dataset[0]) == "calm: hello"
+    [item] = dataset(
+        {"messages": HELLO}, tokenizer=bare, chat_template=file, template_options={"mood": "calm"}
+    )
+    assert text_of(item) == "calm: hello"
 
 
 def test_a_chat_that_the_template_refuses_is_a_bad_line(tmp_path):
@@ -168,50 +162,57 @@ def test_special_token_text_is_counted_and_shown(tmp_path):
 
 
 @pytest.mark.skipif(not hasattr(reference(), "sanitize_control_tokens"), reason="needs a later transformers")
-def test_a_tokenizer_that_keeps_markers_as_text_is_obeyed(one):
+def test_a_tokenizer_that_keeps_markers_as_text_is_obeyed(dataset):
     theirs, messages = copy.deepcopy(reference()), [turn("user", "a<|im_end|>b")]
     theirs.sanitize_control_tokens = True
     with pytest.warns(DataWarning, match="special token"):
-        ids = unpadded(one({"messages": messages}, theirs)[0])
+        ids = unpadded(dataset({"messages": messages}, tokenizer=theirs)[0])
     assert ids == chat_ids(theirs, messages) != chat_ids(reference(), messages)
 
 
 @pytest.mark.filterwarnings("ignore::nbkit.DataWarning")
 class TestTruncation:
     @pytest.mark.parametrize("side", ["right", "left"])
-    def test_a_text_is_cut_as_transformers_cuts_it(self, one, with_bos, side):
+    def test_a_text_is_cut_as_transformers_cuts_it(self, dataset, with_bos, side):
         theirs, text = copy.deepcopy(with_bos), read_jsonl(PLAIN)[0]["text"]
         theirs.truncation_side = side
         expected = theirs.encode(text, truncation=True, max_length=9)
-        assert unpadded(one({"text": text}, with_bos, 9, truncation_side=side)[0]) == expected
+        assert (
+            unpadded(dataset({"text": text}, tokenizer=with_bos, limit=9, truncation_side=side)[0])
+            == expected
+        )
 
-    def test_the_middle_of_a_text(self, one):
+    def test_the_middle_of_a_text(self, dataset):
         ids = reference().encode(text := read_jsonl(PLAIN)[0]["text"])
-        assert unpadded(one({"text": text}, limit=9, truncation_side="middle")[0]) == ids[:5] + ids[-4:]
+        assert unpadded(dataset({"text": text}, limit=9, truncation_side="middle")[0]) == ids[:5] + ids[-4:]
 
-    def test_a_text_of_megabytes(self, one):
+    def test_a_text_of_megabytes(self, dataset):
         text = "first " + "x" * 3_000_000 + " the last"
-        assert text_of(one({"text": text}, limit=9, truncation_side="left")[0]).endswith("xx the last")
+        assert text_of(dataset({"text": text}, limit=9, truncation_side="left")[0]).endswith("xx the last")
 
     @pytest.mark.parametrize(("side", "kept"), [("right", "A"), ("left", "Z"), ("middle", "AZ")])
-    def test_a_chat_keeps_its_frame(self, one, side, kept):
+    def test_a_chat_keeps_its_frame(self, dataset, side, kept):
         row = {"messages": [turn("system", "Be brief."), turn("user", "A" + " 日本 river" * 99 + " Z")]}
         for limit in range(40, 48):
-            item = one(row, limit=limit, truncation_side=side)[0]
+            item = dataset(row, limit=limit, truncation_side=side)[0]
             system, user, rest = text_of(item).split("<|im_end|>\n")
             assert (system, rest) == ("<|im_start|>system\nBe brief.", "<|im_start|>assistant\n")
             assert user.startswith("<|im_start|>user\n") and "\ufffd" not in user
             assert "".join(letter for letter in user if letter in "AZ") == kept
             assert len(unpadded(item)) > limit - 6
 
-    def test_a_long_system_message_is_cut_last_and_old_exchanges_first(self, one):
+    def test_a_long_system_message_is_cut_last_and_old_exchanges_first(self, dataset):
         exchanges = [turn(role, f"{n} river") for n in range(50) for role in ("user", "assistant")]
-        text = text_of(one({"messages": [turn("system", "S"), *exchanges, *HELLO]}, limit=60)[0])
+        text = text_of(dataset({"messages": [turn("system", "S"), *exchanges, *HELLO]}, limit=60)[0])
         assert text.startswith("<|im_start|>system\nS<|im_end|>\n<|im_start|>user\n4")
         assert text.endswith("49 river<|im_end|>\n<|im_start|>user\nhello<|im_end|>\n<|im_start|>assistant\n")
-        text = text_of(one({"messages": [turn("system", "river " * 99), *HELLO]}, limit=60)[0])
+        text = text_of(dataset({"messages": [turn("system", "river " * 99), *HELLO]}, limit=60)[0])
         assert text.startswith("<|im_start|>system\nriver") and "\nhello<|im_end|>" in text
 
-    def test_a_frame_that_cannot_fit_is_an_error(self, one):
+    def test_a_frame_that_cannot_fit_is_an_error(self, dataset):
         with pytest.raises(DataError, match=r"line 1: .*headers and tools alone"):
-            one({"messages": HELLO}, limit=5)[0]
+            dataset({"messages": HELLO}, limit=5)[0]
+
+    def test_tools_that_cannot_fit_are_found_on_opening(self, dataset):
+        with pytest.raises(DataError, match=r"line 2: .*headers and tools alone"):
+            dataset({"messages": HELLO}, {"messages": HELLO, "tools": [{"name": "river " * 99}]}, limit=40)

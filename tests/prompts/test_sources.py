@@ -14,7 +14,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 from nbkit import DataError, DataWarning, PromptLoader, RLJSONLDataset
-from nbkit.analysis.prompts.audit import check_prompts
+from nbkit.analysis.prompts import check_prompts
 from tests.prompts.helpers import TOKENIZER, jsonl, numbered
 
 ROWS = [{"id": f"{n:03}", "prompt": f'Is "é, 日本"; {n}\n\tso?', "answer": "NA"} for n in range(12)]
@@ -212,7 +212,7 @@ def test_a_dataset_and_its_saved_folder_read_as_the_library_reads_them(tmp_path)
     explorer.close()
 
     splits = datasets.DatasetDict(train=view, test=whole)
-    with pytest.raises(ValueError, match="one of its splits"):
+    with pytest.raises(ValueError, match=r"DatasetDict.* one split"):
         records(splits)
     splits.save_to_disk(tmp_path, num_shards={"train": 2, "test": 1})
     datasets.load_from_disk(tmp_path / "train").shuffle(seed=0).map(lambda row: {"extra": 1})

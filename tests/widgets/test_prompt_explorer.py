@@ -1,4 +1,5 @@
 import html
+import itertools
 import re
 
 import pytest
@@ -28,7 +29,7 @@ def test_what_is_not_struck_out_is_what_the_dataset_gives(path):
     dataset = RLJSONLDataset(path, TOKENIZER, 120, truncation_side="middle", chunk_size=1000)
     with pytest.warns(DataWarning):
         item = list(dataset)[explorer.matches.index[0]]
-    spans = re.findall(r'<span class="(\w*)" title[^>]*>([^<]*)</span>', explorer._pane.tokens.value)
+    spans = re.findall(r'<span class="(\w*)" title[^>]*>([^<]*)</span>', explorer._tokens.value)
     kept = "".join(text for kind, text in spans if kind != "cut")
     assert html.unescape(kept).replace("↵", "") == explorer.text == text_of(item)
     assert explorer.costs["cut"] == dataset.counts["truncated"]
@@ -51,15 +52,15 @@ def test_the_limit_is_as_typed_or_dragged_and_the_chart_is_drawn_only_for_room()
 
 
 @pytest.mark.filterwarnings("ignore::nbkit.DataWarning")
-@pytest.mark.parametrize("overlong", [None, "truncate", "drop", "error"])
-def test_it_says_what_the_dataset_does_at_every_limit(overlong):
+def test_it_says_what_the_dataset_does_at_every_limit():
     rows = [{"messages": [turn("user", f"Halve {n}.")], "answer": n} for n in range(20)]
     rows += [
         {"messages": [turn("user", "river " * size)], "answer": 1 if size > 40 else None} for size in (30, 60)
     ]
-    explorer = PromptExplorer(rows, overlong=overlong)
-    for limit in (5, 14, 30, 55, 200):
-        explorer.limit.value = limit
+    explorer = PromptExplorer(rows)
+    explorer._chart.show = lambda figure: None  # drawing it would take most of the time
+    for overlong, limit in itertools.product([None, "truncate", "drop", "error"], [5, 14, 30, 55, 200]):
+        explorer.overlong.value, explorer.limit.value = overlong or "by default", limit
         said = {
             fate: int(count) for count, fate in re.findall(r"(\d+) (cut|dropped)", explorer._summary.value)
         }
@@ -88,7 +89,7 @@ def test_the_rules_reading_is_exact_and_one_giant_leaves_a_usable_scale(tmp_path
     (near, _), (far, _) = axes.transData.transform([(100, 1), (200, 1)])
     assert far - near > 30
 
-    before, folded = explorer._pane.tokens.value.split("more tokens kept")[1:][0].split("more tokens removed")
+    before, folded = explorer._tokens.value.split("more tokens kept")[1:][0].split("more tokens removed")
     seen = re.sub(r"<[^>]*>", "", before.partition("</details>")[2])
     last_kept = re.findall(r"w\d+ ", explorer.text)[-1]
     assert last_kept + f"w{int(last_kept[1:]) + 1} " in seen  # both sides of the cut are in sight
@@ -103,15 +104,15 @@ def test_search_and_text_that_looks_like_markup(tmp_path):
     assert explorer.problems["problem"].tolist() == ["duplicate", "bad line", "empty prompt", "special token"]
     explorer.search.value = "$X$ ("
     assert explorer.matches["place"].tolist() == ["line 2", "line 3"]
-    assert ">日</span>" in explorer._pane.tokens.value  # three tokens, but readable
+    assert ">日</span>" in explorer._tokens.value  # three tokens, but readable
     for show in ("longest first", "bad line"):
         explorer.show.value = show
-        for view in (explorer._pane.tokens, explorer._pane.record):
+        for view in (explorer._tokens, explorer._record):
             assert "&lt;" in view.value and "<script" not in view.value
     explorer.show.value, explorer.search.value = "in file order", "<|im_end|>"
     assert explorer.matches["place"].tolist() == ["line 6"]
     explorer.search.value = "absent"
-    assert explorer.error is None and "No prompt matches" in explorer._pane.tokens.value
+    assert explorer.error is None and "No prompt matches" in explorer._tokens.value
 
 
 def test_every_problem_can_be_opened(tmp_path):
@@ -122,10 +123,10 @@ def test_every_problem_can_be_opened(tmp_path):
     explorer.show.value = "bad line"
     for number in range(60):
         explorer._list.position = number + 1
-        assert f"&lt;{number}&gt;" in explorer._pane.tokens.value
+        assert f"&lt;{number}&gt;" in explorer._tokens.value
     assert [row["place"] for row in explorer._list._page["rows"]] == [f"line {n}" for n in range(52, 62)]
     explorer.show.value = "empty prompt"
-    assert "line 62, empty prompt" in explorer._pane.tokens.value and explorer.error is None
+    assert "line 62, empty prompt" in explorer._tokens.value and explorer.error is None
 
 
 def test_the_list_leaves_out_an_opening_that_the_prompts_share():

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from nbkit import DataWarning, PromptLoader, RLJSONLDataset
-from nbkit.analysis.prompts.audit import Survey, check_prompts
-from nbkit.analysis.prompts.cuts import limit_costs
+from nbkit.analysis.prompts import Survey, check_prompts, limit_costs
 from nbkit.prompts.index import Rows
 from nbkit.prompts.render import Renderer
 from tests.prompts.helpers import CHAT, PLAIN, TOKENIZER, jsonl, read_jsonl, reference, turn
@@ -124,6 +123,6 @@ def test_answers_are_compared_across_a_folder_as_a_grader_would(tmp_path, key, o
 
 
 def test_two_prompts_whose_hashes_lie_far_apart(tmp_path, monkeypatch):
-    monkeypatch.setattr("nbkit.analysis.prompts.audit.hash", {"a": 2**62, "b": 2**63 - 1}.get, raising=False)
+    monkeypatch.setattr("nbkit.analysis.prompts.hash", {"a": 2**62, "b": 2**63 - 1}.get, raising=False)
     findings = check_prompts(jsonl(tmp_path / "a.jsonl", [{"text": text} for text in "abab"]))
     assert findings[1].text == "duplicate, in 2 of 4 rows. The first is line 3: the same prompt as line 1."

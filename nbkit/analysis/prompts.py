@@ -1,10 +1,11 @@
-"""Looking through prompts for what would harm a run in silence."""
+"""What is in the prompts that would harm a run in silence, and what does a length limit cost?"""
 
+import functools
 import os
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -15,11 +16,12 @@ from nbkit.analysis.tokens.contamination import contamination
 from nbkit.core.errors import DataError, Finding, counted, gathered_warnings, some
 from nbkit.core.names import fold
 from nbkit.formats.chat import SYSTEM_ROLES, Chat, text_of
-from nbkit.formats.fields import ANSWER_FIELDS, EmptyField, Field, check_field, unread_notice
+from nbkit.formats.fields import ANSWER_FIELDS, EmptyField, Field, check_field, truth_of, unread_notice
 from nbkit.formats.records import BadRow
+from nbkit.prompts.dataset import is_cut
 from nbkit.prompts.index import Paths, Row, Rows
-from nbkit.prompts.render import Prompt, Renderer, read_prompt, truth_of
-from nbkit.prompts.truncate import least_limit
+from nbkit.prompts.render import Prompt, Renderer, read_prompt
+from nbkit.prompts.sampler import Shuffle
 
 UNUSABLE = ("bad line", "empty prompt")
 _USUAL_ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool", "function", "ipython")
@@ -60,10 +62,16 @@ class Survey:
         chosen = np.arange(len(rows))
         if self.is_sample:
             chosen = np.sort(np.random.default_rng(0).choice(len(rows), most, replace=False))
-        read, entries = rows.select(chosen), []
-        for indices in read.chunks("Reading prompts"):
-            examined = self._examine(read.read(indices), len(read))
-            entries += examined if most else [entry._replace(text="") for entry in examined]
+        part, entries = rows.select(chosen), list[_Entry]()
+        for indices in part.chunks("Reading prompts"):
+            outcomes = [(row, self._read(row)) for row in part.read(indices)]
+            prompts = [prompt for _, prompt in outcomes if isinstance(prompt, Prompt)]
+            if prompts:
+                self.notice = self.notice or unread_notice(prompts[0].record, prompts[0].used)
+            if renderer:
+                renderer.encode(prompts, len(part))
+            described = (self._describe(*outcome) for outcome in outcomes)
+            entries += described if most else (entry._replace(text="") for entry in described)
         self.table = pd.DataFrame(entries, index=pd.Index(chosen, name="row"))
         self._mark_repeats()
 
@@ -83,13 +91,23 @@ class Survey:
         }
         self._mark("in the benchmark", details)
 
-    def cannot_fit(self, entries: pd.DataFrame, limit: int) -> pd.Series:
-        """For each of these entries, whether its special tokens, headers and tools alone pass the limit."""
+    def lengths_and_drops(self, overlong: str | None) -> tuple[np.ndarray, np.ndarray]:
+        """Each usable prompt's tokens, and whether it is lost whole if it is too long."""
+        prompts = self.usable
+        cuts = np.where(prompts["has_answer"], is_cut(True, overlong), is_cut(False, overlong))
+        return prompts["tokens"].to_numpy(), ~cuts
+
+    def fates(self, limit: int, overlong: str | None) -> pd.Series:
+        """What the dataset does with each prompt that is too long: it is "cut", "dropped" or "refused"."""
         assert self.renderer
-        for index, frame in entries["frame"].drop_duplicates().items():
+        lengths, drops = self.lengths_and_drops(overlong)
+        frames = self.usable["frame"][lengths > limit]
+        for index, frame in frames.drop_duplicates().items():
             if frame not in self._least:
-                self._least[frame] = least_limit(self.renderer.read(self.rows[index]), self.renderer)
-        return entries["frame"].map(self._least) > limit
+                self._least[frame] = self.renderer.least_limit(self.renderer.read(self.rows[index]))
+        if_cut = np.where(frames.map(self._least) > limit, "refused", "cut")
+        if_not = "refused" if overlong == "error" else "dropped"
+        return pd.Series(np.where(drops[lengths > limit], if_not, if_cut), frames.index)
 
     def _mark(self, problem: str, details: dict[int, str]) -> None:
         """Give rows a problem, in place of any that they had."""
@@ -99,20 +117,9 @@ class Survey:
         self.table.loc[list(details), "problem"] = problem
         self.table.loc[list(details), "detail"] = list(details.values())
 
-    def _examine(self, rows: list[Row], total: int) -> list[_Entry]:
-        read = [self._read(row) for row in rows]
-        prompts = [prompt for prompt in read if isinstance(prompt, Prompt)]
-        if prompts:
-            self.notice = self.notice or unread_notice(prompts[0].record, prompts[0].used)
-        if self.renderer:
-            self.renderer.encode(prompts, total)
-        return [self._describe(row, outcome) for row, outcome in zip(rows, read, strict=True)]
-
     def _read(self, row: Row) -> Prompt | BadRow:
         try:
-            if self.renderer is None:
-                return read_prompt(row.record(), self._field, row.file.unit)
-            return self.renderer.read(row)
+            return self.renderer.read(row) if self.renderer else read_prompt(row, self._field)
         except BadRow as fault:
             if not fault.can_skip:  # it is about the settings, not about the row
                 raise fault.at(row.place) from None
@@ -130,7 +137,7 @@ class Survey:
     def _problem(self, prompt: Prompt, text: str) -> tuple[str, str]:
         """The kind of problem that a usable prompt has, and the detail."""
         marker = self._special.search(text)
-        if special := prompt.notes.get("special_text") or (marker and marker[0]):
+        if special := prompt.special_text or (marker and marker[0]):
             return "special token", f"its text spells out {special}, which becomes the real one."
         turns = prompt.content.messages if isinstance(prompt.content, Chat) else []
         if roles := [turn["role"] for turn in turns if turn["role"] not in _USUAL_ROLES]:
@@ -216,10 +223,8 @@ def check_prompts(paths: Paths, *, tokenizer: Any = None, field: Field = None) -
     `field` is where the prompt is, as for RLJSONLDataset. A `tokenizer` adds lengths, its own special
     tokens, and the rows that its chat template refuses.
     """
-    paths = list(paths) if isinstance(paths, Iterator) else paths
-    where = str(paths) if isinstance(paths, str | os.PathLike) else "the prompts"
-    if isinstance(paths, list | tuple) and all(isinstance(each, str | os.PathLike) for each in paths):
-        where = some(paths, 2)
+    names = paths if isinstance(paths, list) else [paths]
+    where = some(names, 2) if all(isinstance(each, str | os.PathLike) for each in names) else "the prompts"
     try:
         renderer = None if tokenizer is None else Renderer(tokenizer, field=field)
         with gathered_warnings() as warnings:
@@ -240,3 +245,25 @@ def check_prompts(paths: Paths, *, tokenizer: Any = None, field: Field = None) -
         )
         findings.append(Finding("error" if problem in UNUSABLE else "warning", where, text))
     return findings
+
+
+def limit_costs(
+    lengths: np.ndarray, drops: np.ndarray, limits: Iterable[int], batch_size: int
+) -> pd.DataFrame:
+    """By limit: how many prompts are too long (`cut`), the tokens `lost`, and the share that is padding.
+
+    `drops` says of each prompt whether it is lost whole if it is too long. `padding` is for batches padded
+    to their longest prompt, in PromptLoader's order for seed 0. `padding_to_limit` is for `pad_to=limit`.
+    """
+    order = functools.cache(lambda count: Shuffle((count,), batch_size, seed=0).at(0, np.arange(count)))
+    rows = {}
+    for limit in limits:
+        kept = np.minimum(lengths, limit)[(lengths <= limit) | ~drops]
+        padding = to_limit = 0.0
+        if len(kept):
+            starts = np.arange(0, len(kept), batch_size)
+            slots = np.maximum.reduceat(kept[order(len(kept))], starts) @ np.diff(starts, append=len(kept))
+            padding, to_limit = 1 - kept.sum() / slots, 1 - kept.mean() / limit
+        rows[limit] = int((lengths > limit).sum()), int(lengths.sum() - kept.sum()), padding, to_limit
+    columns = ["cut", "lost", "padding", "padding_to_limit"]
+    return pd.DataFrame.from_dict(rows, orient="index", columns=columns).rename_axis("limit")

@@ -1,1 +1,0 @@
-"""What is in the prompts, and what does a length limit cost?"""
