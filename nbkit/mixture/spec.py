@@ -347,8 +347,8 @@ def _fields(content: Any, known: tuple[str, ...], where: str) -> dict[str, Any]:
     if not isinstance(content, Mapping):
         raise DataError(f"expected a mapping with {some(known)}.", place=where)
     fields, spelling = fold_keys(content, where), {fold(key): key for key in known}
-    for key in fields:
-        if key not in spelling:
+    for key in content:
+        if fold(key) not in spelling:
             problem = f"unknown key {key!r}{near_match(key, known)}. Use {some(known, len(known))}."
             raise DataError(problem, place=where)
     return {spelling[key]: value for key, value in fields.items()}
@@ -360,9 +360,10 @@ def _weights(written: Mapping[Any, Any], where: str) -> dict[str, float]:
     if nested:
         raise DataError(
             f"there is a mapping, not a weight, under {some(nested)}. Give each source one number, as in "
-            "`math: 0.25`. The weights may lie under one key, if nothing lies beside it.",
+            "`math: 0.25`. Beside `loader` or `paths`, write them as `phases: [{weights: {math: 0.25}}]`.",
             place=where,
         )
+    named = {name: value.item() if getattr(value, "ndim", 1) == 0 else value for name, value in named.items()}
     weights = {name: parse_number(value, f"{where}, weight of {name!r}") for name, value in named.items()}
     if negative := [repr(name) for name, weight in weights.items() if weight < 0]:
         raise DataError(f"the weight of {some(negative)} is negative. Use 0 to leave it out.", place=where)

@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import torch
 
 from nbkit import MixtureLoader
 from nbkit.mixture import reader, sampler
@@ -100,3 +101,11 @@ def test_a_seek_past_the_last_row_is_refused(tmp_path):
     write_corpus(tmp_path, {"a": [500]})
     with pytest.raises(ValueError, match="past the last row"):
         MixtureLoader("train", {"a": 1}, 8, 4, data_dir=tmp_path).seek(10**30)
+
+
+def test_weights_may_be_the_tensors_that_a_learnt_mixture_gives():
+    with MixtureLoader("train", "stable", 8, 2) as loader:
+        loader.set_weights(
+            dict(zip(["english", "math"], torch.tensor([1.0, 3.0], requires_grad=True), strict=True))
+        )
+        assert loader.describe() == {"english": 0.25, "math": 0.75}

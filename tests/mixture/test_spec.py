@@ -64,7 +64,7 @@ def test_a_yaml_phase_can_build_on_another(tmp_path):
         ("web: 1\ncode: {c: 1, go: 1}", "a mapping, not a weight, under 'code'"),
         ("small: {a: 1}\nlarge: {a: 2}", "under 'small', 'large'"),
         ("format: 1\nphases: [{weights: {a: 1}}]\nloader: {T: 8}", "needs `format: 2`"),
-        ("phases: [{weights: {a: 1}}]\nloader: {B: 8}", "unknown key 'b'.*global_batch"),
+        ("phases: [{weights: {a: 1}}]\nloader: {B: 8}", "unknown key 'B'.*global_batch"),
         ("phases: [{weights: {a: 1}}]\nloader: {T: 0}", "T must be a whole number"),
         ("phases: [{weights: {a: 1}}]\nloader: {packing: document}", "did you mean 'documents'"),
         ("phases: [{weights: {a: 1}}]\nloader: {data_dir: [a]}", "bad `data_dir`"),
