@@ -31,9 +31,9 @@ from .plots.weights import plot_effects as plot_effects
 from .prompts.dataset import RLJSONLDataset as RLJSONLDataset
 from .prompts.loader import PromptBatch as PromptBatch
 from .prompts.loader import PromptLoader as PromptLoader
-from .puzzles.batch import PuzzleBatch as PuzzleBatch
 from .puzzles.build import build_puzzles as build_puzzles
 from .puzzles.grids import Variant as Variant
+from .puzzles.loader import PuzzleBatch as PuzzleBatch
 from .puzzles.loader import PuzzleDataset as PuzzleDataset
 from .puzzles.loader import create_dataloader as create_dataloader
 from .puzzles.tasks import Pair as Pair

@@ -8,13 +8,14 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from nbkit.analysis.puzzles.audit import Shared
-from nbkit.analysis.puzzles.catalog import Example, Item, Pick
+from nbkit.analysis.puzzles.catalog import Pick, Puzzle
 from nbkit.analysis.puzzles.score import wrong_cells
 from nbkit.core.errors import counted
 from nbkit.plots.grids import Block, Row, Sheet, Style, Tile, Tone
 from nbkit.plots.style import BLUE, GREY, add_marks, label, new_figure, unthemed
 from nbkit.puzzles.grids import BLACK, SYMMETRY_NAMES, Variant, box_of, cropped, turn
 from nbkit.puzzles.leaks import upright
+from nbkit.puzzles.loader import NO_DEMO
 from nbkit.puzzles.tasks import Pair
 
 CARDS_ACROSS = 6
@@ -25,12 +26,11 @@ _STRIDE = 1 << 12  # between the places of two rows; no grid is as wide
 Ranked = Sequence[tuple[np.ndarray, int]]
 
 
-def titles(examples: Sequence[Example]) -> list[str]:
-    if any(example.role == "pair" for example in examples):
-        return [f"pair {at}" for at in range(len(examples))]
-    demos = sum(example.role != "test" for example in examples)
-    marks = [" (dropped)" if example.role == "dropped" else "" for example in examples]
-    return [f"demo {at}{mark}" if at < demos else f"test {at - demos}" for at, mark in enumerate(marks)]
+def titles(puzzle: Puzzle, max_demos: int) -> list[str]:
+    if puzzle.at_random:
+        return [f"pair {at}" for at in range(len(puzzle.pairs))]
+    demos = [f"demo {at}" if at < max_demos else f"demo {at} (dropped)" for at in range(puzzle.demos)]
+    return demos + [f"test {at}" for at in range(len(puzzle.pairs) - puzzle.demos)]
 
 
 def origin(variant: Variant | None) -> str:
@@ -41,11 +41,11 @@ def origin(variant: Variant | None) -> str:
     return f"{SYMMETRY_NAMES[variant.symmetry]}, colours 0123456789 → {''.join(map(str, variant.colours))}"
 
 
-def grids(example: Example, kind: str, undo: Variant | None = None) -> list[np.ndarray]:
+def grids(canvases: np.ndarray, kind: str, undo: Variant | None = None) -> list[np.ndarray]:
     """A pair's tokens as people see them: for ARC, off the canvas, and with any `undo` undone."""
     if kind != "arc":
-        return list(example[1:])
-    pair = [cropped(canvas) for canvas in example[1:]]
+        return list(canvases)
+    pair = map(cropped, canvases)
     # A damaged grid has holes, which have no colour to undo.
     return [undo.undo(grid - BLACK) + BLACK if undo and (grid >= BLACK).all() else grid for grid in pair]
 
@@ -73,45 +73,40 @@ def task_sheet(pairs: Sequence[tuple[str, list[np.ndarray]]], compare: bool) -> 
     return Sheet(blocks, dot="differs from the input")
 
 
-def model_sheet(
-    examples: Sequence[Example], pick: Pick, item: Item, kind: str, variant: Variant | None, most: int
-) -> Sheet:
-    """Each pair that the item holds, under its source. Then those left out, to `most` blocks in all."""
-    at_random = pick.demos is not None
-    others = [at for at, example in enumerate(examples) if example.role != "test" and at != pick.target]
-    demos = others if pick.demos is None else pick.demos
-    *slots, target = item.examples
+def model_sheet(puzzle: Puzzle, pick: Pick, fed: np.ndarray, mask: np.ndarray, kind: str, most: int) -> Sheet:
+    """Each pair that is `fed`, under its source. Then those left out, to `most` blocks in all."""
+    slots = pick.demos[: len(fed) - 1]
     share = 1 / 4 if len(slots) < 4 else 1 / 5
 
-    def sources(example: Example, share: float) -> list[Tile]:
-        return _source_tiles(example, kind, variant, share)
+    def source(pair: int, share: float = share / 2) -> list[Tile]:
+        return _source_tiles(puzzle.pairs[pair], kind, puzzle.variant, share)
 
-    def title(role: str, pair: int) -> str:
-        return f"{role}: pair {pair}" if at_random else role
+    def block(role: str, pair: int, *rows: list[Tile]) -> Block:
+        return Block(f"{role}: pair {pair}" if puzzle.at_random else role, list(map(Row, rows)))
 
     blocks = []
-    for at, slot in enumerate(slots):
-        if slot.role == "padded":
-            nothing = Row([Tile(_NO_GRID, "no demo left", share)])
-            rows = [Row([Tile(grid, "all padding", share)]) for grid in slot[1:]]
-            blocks.append(Block(f"slot {at}: padded", [nothing, *rows]))
+    for at, pair in enumerate(slots):
+        if pair == NO_DEMO:
+            tiles = [
+                Tile(_NO_GRID, "no demo left", share),
+                *(Tile(grid, "all padding", share) for grid in fed[at]),
+            ]
+            blocks.append(Block(f"slot {at}: padded", [Row([tile]) for tile in tiles]))
         else:
-            rows = [Row([tile]) for tile in _tensor_tiles(slot, kind, share)]
-            source = Row(sources(examples[demos[at]], share / 2))
-            blocks.append(Block(title(f"demo {at}", demos[at]), [source, *rows]))
-    question, answer = _tensor_tiles(target, kind, share)
-    caption = f"target, {counted(item.loss_mask.sum(), 'cell')} in the loss"
-    answer = answer._replace(caption=caption, frame=box_of(item.loss_mask))
-    test = examples[pick.target]
-    if slots:
-        rows = [Row(sources(test, share / 2)), Row([question]), Row([answer])]
-    else:
-        rows = [Row([*sources(test, share), question, answer])]
-    blocks.append(Block(title("test", pick.target), rows))
-    left_out = [at for at in others if at not in demos[: len(slots)]]
+            question, answer = _tensor_tiles(fed[at], kind, share)
+            blocks.append(block(f"demo {at}", pair, source(pair), [question], [answer]))
+    question, answer = _tensor_tiles(fed[-1], kind, share)
+    answer = answer._replace(caption=f"target, {counted(mask.sum(), 'cell')} in the loss", frame=box_of(mask))
+    rows = (
+        [source(pick.target), [question], [answer]]
+        if slots
+        else [[*source(pick.target, share), question, answer]]
+    )
+    blocks.append(block("test", pick.target, *rows))
+    left_out = [at for at in range(puzzle.demos + puzzle.at_random) if at not in (*slots, pick.target)]
     for at in left_out[: most - len(blocks)]:
-        name = f"pair {at}: not drawn" if at_random else f"demo {at}: dropped"
-        blocks.append(Block(name, [Row(sources(examples[at], share / 2))], "dropped"))
+        name = f"pair {at}: not drawn" if puzzle.at_random else f"demo {at}: dropped"
+        blocks.append(Block(name, [Row(source(at))], "dropped"))
     return Sheet(blocks)
 
 
@@ -232,10 +227,10 @@ def _turned_back(grid: np.ndarray, symmetry: int) -> np.ndarray:
     return original
 
 
-def _source_tiles(example: Example, kind: str, variant: Variant | None, share: float) -> list[Tile]:
+def _source_tiles(pair: np.ndarray, kind: str, variant: Variant | None, share: float) -> list[Tile]:
     """A pair as written. Each cell has the place on the canvas that the variant takes it to."""
     tiles = []
-    for role, canvas, grid in zip(("source", "→"), example[1:], grids(example, kind, variant), strict=True):
+    for role, canvas, grid in zip(("source", "→"), pair, grids(pair, kind, variant), strict=True):
         places = _places(canvas)
         if kind == "arc":
             places = box_of(canvas >= BLACK).cut(places)
@@ -245,10 +240,8 @@ def _source_tiles(example: Example, kind: str, variant: Variant | None, share: f
     return tiles
 
 
-def _tensor_tiles(example: Example, kind: str, share: float) -> list[Tile]:
-    top, left, _, _ = box_of(example.input >= BLACK)
+def _tensor_tiles(pair: np.ndarray, kind: str, share: float) -> list[Tile]:
+    top, left, _, _ = box_of(pair[0] >= BLACK)
     shift = f", shifted {top}↓ {left}→" if kind == "arc" and (top or left) else ""
-    return [
-        Tile(example.input, f"input as fed{shift}", share, places=_places(example.input)),
-        Tile(example.output, "output as fed", share, places=_places(example.output)),
-    ]
+    captions = f"input as fed{shift}", "output as fed"
+    return [Tile(grid, text, share, places=_places(grid)) for grid, text in zip(pair, captions, strict=True)]

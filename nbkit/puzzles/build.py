@@ -11,14 +11,13 @@ from numpy.lib import format as npy
 from nbkit.core.errors import DataError, check_choice, check_int, counted, some, warn
 from nbkit.core.files import StrPath, local_path, replacing, writing
 from nbkit.core.progress import Progress
-from nbkit.puzzles.arrays import FIELDS, FORMAT
+from nbkit.puzzles.arrays import CHUNK, FIELDS, FORMAT, Arrays
 from nbkit.puzzles.grids import SIDE
-from nbkit.puzzles.split import Arrays, JsonTasks, PuzzlePaths, Split, all_ids, count_rows, listed, totals
+from nbkit.puzzles.split import JsonTasks, PuzzlePaths, Split, listed, totals
 from nbkit.puzzles.tasks import Pair
 from nbkit.puzzles.variants import Augmentations
 
 LAYOUTS = ("trm", "topas")
-_CHUNK = 1024
 _OWN_FILES = ("identifiers.json", "test_puzzles.json", "*/dataset.json")
 _OWN_ARRAYS = tuple(f"*/*__{field}.npy" for field in FIELDS)
 
@@ -55,17 +54,15 @@ def build_puzzles(
     collection = JsonTasks(listed(paths), listed(held_out), augment, img_size, not topas, bool(drop_leaks))
     tested = {name: task for name, task in sorted(collection.held_out.items()) if task.test}
     by_split = {"train": Split([collection], "train", drop_leaks=drop_leaks).sets[0].arrays}
-    if tested and topas:
-        runs = [(name, [*task.train, pair]) for name, task in tested.items() for pair in task.test]
-        by_split["test"] = collection.arrays(runs, "test")
-    elif tested:
-        by_split["test"] = collection.test_sets()[0].arrays
+    if tested:
+        alone = [(name, [*task.train, pair]) for name, task in tested.items() for pair in task.test]
+        by_split["test"] = collection.arrays(alone, "test") if topas else collection.test_set().arrays
     unanswered = sum(pair.output is None for task in tested.values() for pair in task.test)
     if unanswered:
         warn(f"There is no output for {counted(unanswered, 'test pair')}, whose labels are all padding.")
 
     written = {}
-    rows = sum(map(count_rows, by_split.values()))
+    rows = sum(arrays.rows for arrays in by_split.values())
     if rows >= 2**31:
         raise ValueError(f"{rows:,} examples are more than int32 indices can hold. Lower augment.")
     out = local_path(out).resolve()
@@ -89,18 +86,19 @@ def build_puzzles(
 
 def _write_set(stem: Path, arrays: Arrays, per_example: bool, bar: Progress) -> None:
     files = {field: stem.with_name(f"{stem.name}__{field}.npy") for field in FIELDS}
-    rows = count_rows(arrays)
     with writing(files["inputs"]) as inputs, writing(files["labels"]) as labels:
+        header = {"descr": "|u1", "fortran_order": False, "shape": (arrays.rows, arrays.length)}
         for file in (inputs, labels):
-            header = {"descr": "|u1", "fortran_order": False, "shape": (rows, arrays.length)}
             npy.write_array_header_1_0(file, header)
-        for start in range(0, rows, _CHUNK):
-            chunk = np.arange(start, min(start + _CHUNK, rows))
-            for file, tokens in zip((inputs, labels), arrays.read(chunk), strict=True):
-                file.write(tokens.data)
-            bar.update(len(chunk))
-    starts = arrays.starts(np.arange(arrays.groups[-1] + 1))
-    ids = np.repeat(all_ids(arrays), np.diff(starts)) if per_example else all_ids(arrays)
+        for questions, answers in arrays.chunks():
+            inputs.write(questions.data)
+            labels.write(answers.data)
+            bar.update(len(questions))
+    counts = np.diff(arrays.starts).repeat(arrays.variants)
+    ids, starts = (
+        arrays.ids(np.arange(len(counts))).repeat(counts if per_example else 1),
+        np.append(0, counts.cumsum()),
+    )
     for field, array in zip(FIELDS[2:], (ids, starts, arrays.groups), strict=True):
         with writing(files[field]) as file:
             np.save(file, array.astype("<i4"))
@@ -108,8 +106,8 @@ def _write_set(stem: Path, arrays: Arrays, per_example: bool, bar: Progress) -> 
 
 def _identifiers(augmentations: Augmentations) -> Iterator[str]:
     yield '["<blank>"'
-    for start in range(1, augmentations.identifiers, _CHUNK):
-        variants = augmentations.named(np.arange(start, min(start + _CHUNK, augmentations.identifiers)))
+    for start in range(1, augmentations.identifiers, CHUNK):
+        variants = augmentations.named(np.arange(start, min(start + CHUNK, augmentations.identifiers)))
         yield ", " + json.dumps([variant.name for variant in variants])[1:-1]
     yield "]\n"
 

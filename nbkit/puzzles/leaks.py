@@ -40,8 +40,8 @@ class HeldOutTests:
         return bool(self._counts)
 
     def suspects(self, inputs: np.ndarray) -> list[bool]:
-        """For rows of tokens, whether each has the colour counts of a test's input."""
-        counts = [(inputs == token).sum(axis=1, dtype=np.uint32) for token in range(BLACK, VOCABULARY)]
+        """For canvases of tokens, whether each has the colour counts of a test's input."""
+        counts = [(inputs == token).sum(axis=(1, 2), dtype=np.uint32) for token in range(BLACK, VOCABULARY)]
         ordered = np.sort(np.stack(counts, axis=1).astype(np.int64))
         return [row.tobytes() in self._counts for row in ordered]
 

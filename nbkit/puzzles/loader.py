@@ -1,27 +1,30 @@
-"""The puzzle loader, and its sampler: which puzzles and pairs each position holds, and their tokens."""
+"""The puzzle loader: which puzzles and pairs each position holds, their tokens, and then the tensors."""
 
+import contextlib
 import math
+import mmap
 import operator
+import sys
+import weakref
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cache, partial
 from typing import Any, ClassVar, Literal, NamedTuple, Self, SupportsIndex
 
 import numpy as np
+import torch
 
-from nbkit.core.errors import DataError, check_choice, check_int, counted, some
+from nbkit.core.errors import DataError, check_choice, check_int, counted, gathered_warnings
 from nbkit.core.files import StrPath
 from nbkit.core.order import derive_key, random_below, random_bits
-from nbkit.puzzles.batch import PAD_CLASS, Buffers, one_hot, sequences
-from nbkit.puzzles.grids import BLACK, EDGE, PAD, Variant, square
+from nbkit.puzzles.arrays import ArrayFolder
+from nbkit.puzzles.grids import BLACK, COLOURS, EDGE, PAD, Variant, square
 from nbkit.puzzles.split import (
-    ArrayFolder,
-    Arrays,
     JsonTasks,
     PuzzlePaths,
     PuzzleSet,
     Split,
-    first_rows,
     holds_tests,
     listed,
     open_collections,
@@ -29,12 +32,25 @@ from nbkit.puzzles.split import (
 from nbkit.runtime.device import Compact, Device
 from nbkit.runtime.loader import Loader, Settings, Stream
 
-NO_DEMO = -1
-_BLOCK = 256  # items read at once, which spreads the cost of each NumPy call over several batches
+PAD_CLASS, NO_DEMO = COLOURS, -1
+_BLOCK = 1024  # pairs read at once, which spreads the cost of each NumPy call over several batches
 _LONG_LIST = 16  # pairs; an ARC task has fewer, and a generator such as RE-ARC makes hundreds
-_DIGEST, _UNDRAWN = "the data's digest", "the groups left out"
+# The ways in which a saved run may have treated leaks, as `drop_leaks` and `leaks_as_in`.
+_LEAK_RULES = [(None, None), (False, None), (True, None), (None, "0.2"), (True, "0.2"), (None, "0.1")]
 
 Rank = int | Literal["auto"] | None
+
+
+class PuzzleBatch(NamedTuple):
+    """One-hot float32 grids. Channels 0 to 9 are the colours, and 10 is padding and edge markers."""
+
+    train_in: torch.Tensor  # [B, max_demos, num_colors, img_size, img_size]
+    train_out: torch.Tensor
+    test_in: torch.Tensor  # [B, num_colors, img_size, img_size]
+    test_out: torch.Tensor
+    demo_mask: torch.Tensor  # bool [B, max_demos]: true where a slot is padding
+    task_id: torch.Tensor  # int32 [B]
+    content_mask: torch.Tensor  # bool [B, img_size, img_size]: the cells of the test output
 
 
 class PuzzleDataset(Loader["Sampler"]):
@@ -76,6 +92,8 @@ class PuzzleDataset(Loader["Sampler"]):
         held_out: JSON tasks that give their demos to the train split and their tests to the test split.
         drop_leaks: By default, a training task that gives away a held-out test keeps its ids and is never
             drawn. True removes it before ids are given, so both splits need that. False trains on it.
+        leaks_as_in: "0.1" or "0.2" trains on what that release did, answers included. It is for going on
+            from a state whose error asks for it, and both splits need it.
         demos: Where a test split's demos are: in the train split under the same id ("train"), in the
             puzzle itself ("own"), or the first where possible ("auto").
         prefetch: How many batches a background thread makes ahead. With 0 there is no thread.
@@ -107,6 +125,7 @@ class PuzzleDataset(Loader["Sampler"]):
         shift: bool = True,
         held_out: PuzzlePaths = (),
         drop_leaks: bool | None = None,
+        leaks_as_in: str | None = None,
         demos: str = "auto",
         prefetch: int = 0,
         device: Device = "cpu",
@@ -118,8 +137,10 @@ class PuzzleDataset(Loader["Sampler"]):
         self.img_size, self.num_colors = check_int("img_size", img_size), check_int("num_colors", num_colors)
         self.output_mode = check_choice("output_mode", output_mode, ("v3", "sequence"))
         self.augment = check_int("augment", augment, least=0)
-        self.test_batch_size = test_batch_size
-        check_choice("demos", demos, ("auto", "train", "own"))
+        self.test_batch_size, self._shift = test_batch_size, shift
+        self._demos = check_choice("demos", demos, ("auto", "train", "own"))
+        if leaks_as_in is not None:
+            check_choice("leaks_as_in", leaks_as_in, ("0.1", "0.2"))
         self._one_at_a_time = bool(test_set_mode) and test_batch_size is None
         if test_batch_size is not None:
             check_int("test_batch_size", test_batch_size)
@@ -132,13 +153,8 @@ class PuzzleDataset(Loader["Sampler"]):
         evaluating = holds_tests(split) if test_set_mode is None else test_set_mode
         if evaluating and rank == num_replicas == "auto":
             rank, num_replicas = 0, 1
-
-        paths = self.dataset_paths
-        collections = open_collections(paths, self.held_out, augment, img_size, shift, drop_leaks)
-        self._split = Split(collections, split, demos, drop_leaks)
+        self._split = self._open_split(drop_leaks, leaks_as_in)
         self.metadata = self._split.metadata
-        if output_mode == "v3":
-            self._check_one_hot()
         super().__init__(
             {"seed": seed, "pairs": pairs, "test_set_mode": test_set_mode},
             rank=None if rank == "auto" else rank,
@@ -167,45 +183,67 @@ class PuzzleDataset(Loader["Sampler"]):
         """The task, symmetry and colours behind `identifier`, a batch's `task_id` or `puzzle_id`."""
         return self._split.variants(np.array([operator.index(identifier)]))[0]
 
+    def _open_split(self, drop_leaks: bool | None, as_in: str | None) -> Split:
+        how = (self.augment, self.img_size, self._shift, bool(drop_leaks), as_in)
+        collections = open_collections(self.dataset_paths, self.held_out, *how)
+        return Split(collections, self.split, self._demos, False if as_in else drop_leaks)
+
     def _open(self, settings: Settings) -> "Sampler":
-        split, pairs, mode = self._split, settings["pairs"], settings["test_set_mode"]
         share = self.test_batch_size or math.ceil(self.global_batch_size / self.world_size)
         sampler = Sampler(
-            split,
-            evaluating=holds_tests(split.name) if mode is None else bool(mode),
+            self._split,
+            test_set_mode=settings["test_set_mode"],
+            chosen_pairs=settings["pairs"],
+            seed=check_int("seed", settings["seed"], least=0),
             one_hot=self.output_mode == "v3",
             max_demos=self.max_demos,
             channels=self.num_colors,
-            seed=check_int("seed", settings["seed"], least=0),
             repeats=self.epochs_per_iter,
             batch_size=self.global_batch_size,
+            test_batch_size=None if self._one_at_a_time else share,
             rank=self.rank,
             ranks=self.world_size,
-            pairs=default_pairs(split, self.output_mode) if pairs is None else pairs,
-            test_batch_size=None if self._one_at_a_time else share,
         )
-        sampler.check()
+        self._check(sampler)
         return sampler
+
+    def _check(self, sampler: "Sampler") -> None:
+        split, place = self._split, self._split.collections[0].where
+        if sampler.one_hot and split.kind != "arc":
+            kind = "not ARC" if split.kind == "other" else split.kind
+            problem = f"this holds {kind} puzzles, which one-hot ARC grids cannot show."
+            raise DataError(f'{problem} Use output_mode="sequence".', place=place)
+        if sampler.one_hot and split.length != self.img_size**2:
+            problem = f"this has {split.length} cells a grid, which img_size={self.img_size} does not fit."
+            raise DataError(f"{problem} Pass img_size={math.isqrt(split.length)}.", place=place)
+        if sampler.one_hot and not PAD_CLASS < self.num_colors <= 256:
+            raise ValueError(f"num_colors must be 11 (ten colours and padding) to 256, not {self.num_colors}")
+        sampler.check()
 
     def _saved_settings(self, state: Mapping[str, Any]) -> Settings:
         saved = state["fingerprint"]
         if saved.get("split") != self.split:
             return {}
+        if not _has_data_of(saved, self._split):
+            raise DataError(f"This state was saved with other data, by its digest. {self._way_back(saved)}")
         if saved.get("test_set_mode"):
             return {"test_set_mode": True}
         return {"test_set_mode": False, "seed": saved.get("seed"), "pairs": saved.get("pairs", "last")}
 
-    def _check_one_hot(self) -> None:
-        split, place = self._split, self._split.collections[0].where
-        if split.kind != "arc":
-            kind = "not ARC" if split.kind == "other" else split.kind
-            problem = f"this holds {kind} puzzles, which one-hot ARC grids cannot show."
-            raise DataError(f'{problem} Use output_mode="sequence".', place=place)
-        if split.length != self.img_size**2:
-            problem = f"this has {split.length} cells a grid, which img_size={self.img_size} does not fit."
-            raise DataError(f"{problem} Pass img_size={math.isqrt(split.length)}.", place=place)
-        if not PAD_CLASS < self.num_colors <= 256:
-            raise ValueError(f"num_colors must be 11 (ten colours and padding) to 256, not {self.num_colors}")
+    def _way_back(self, saved: Mapping[str, Any]) -> str:
+        """Find the arguments under which these paths give a state's data, by trying them."""
+        for drop_leaks, as_in in _LEAK_RULES:
+            with gathered_warnings(), contextlib.suppress(ValueError):
+                if _has_data_of(saved, self._open_split(drop_leaks, as_in)):
+                    arguments = f"drop_leaks={drop_leaks}" + (f', leaks_as_in="{as_in}"' if as_in else "")
+                    return (
+                        f"That run treated leaks otherwise. To go on with it, give both splits {arguments}."
+                    )
+        return "Give the data that it had then, or start without the state."
+
+
+def _has_data_of(saved: Mapping[str, Any], split: Split) -> bool:
+    return all(saved.get(key) == digest for key, digest in split.digests().items())
 
 
 def create_dataloader(
@@ -234,78 +272,88 @@ def create_dataloader(
     return PuzzleDataset([data_dir], split, seed, batch_size, max_demos=max_demos, **options)
 
 
-def default_pairs(split: Split, output_mode: str) -> str:
-    """With "last", a sequence model would see one pair of each task, and any model few of a long list's."""
-
-    def is_list(each: PuzzleSet) -> bool:
-        tasks = each.collection.tasks.values() if isinstance(each.collection, JsonTasks) else ()
-        return any(not task.test for task in tasks) or first_rows(each.arrays)[1].max() >= _LONG_LIST
-
-    sets = [] if holds_tests(split.name) else [each for each in split.sets if not each.arrays.per_example]
-    return "random" if any(output_mode == "sequence" or is_list(each) for each in sets) else "last"
-
-
 class Draws(NamedTuple):
-    """Some items of one set: for each a puzzle, and the row of the set's arrays that is its target."""
+    """Some items of one set: for each a puzzle, and which of its pairs are the target and the demos."""
 
     set: PuzzleSet
     puzzles: np.ndarray
     targets: np.ndarray
-    demos: np.ndarray | None = None  # [item, slot] of rows or NO_DEMO. None is each puzzle's first demos
+    demos: np.ndarray  # [item, slot], with NO_DEMO for padding
+
+
+class Buffers:
+    """The CPU's memory for one-hot grids, taken back once nothing refers to it.
+
+    A batch is tens of megabytes. malloc gives blocks that large back to the system, and faulting them in
+    again costs up to as much as filling them.
+    """
+
+    def __init__(self) -> None:
+        self.spare: deque[mmap.mmap] = deque(maxlen=2)  # a steady loop frees one for each that it takes
+
+    def floats(self, count: int) -> torch.Tensor:
+        """Uninitialised float32s. Their memory is not reused while any view of them lives."""
+        try:
+            block = self.spare.pop()
+        except IndexError:
+            block = None
+        if block is None or len(block) < 4 * count:
+            # Private, or a forked worker would write into its parent's.
+            block = mmap.mmap(-1, 4 * count, *([] if sys.platform == "win32" else [mmap.MAP_PRIVATE]))
+            with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages, and not always
+                block.madvise(mmap.MADV_HUGEPAGE)
+        array = np.frombuffer(block, np.float32, count)
+        weakref.finalize(array, self.spare.append, block).atexit = False
+        return torch.from_numpy(array)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Buffers, ()
 
 
 @dataclass
 class Sampler(Stream):
     """In training a position is a global batch.
 
-    In evaluation it is one item, and ranks take turns at them. With `test_batch_size`, a step starts at
-    any item and each rank takes the next run, so a position means the same whatever the ranks and the size.
+    In evaluation it is one test, and ranks take turns at them. With `test_batch_size`, a step starts at
+    any test and each rank takes the next few, so a position means the same whatever the ranks and the size.
     """
 
     split: Split
-    evaluating: bool
+    test_set_mode: bool | None  # here and below, None leaves it to the data
+    chosen_pairs: str | None
+    seed: int
     one_hot: bool
     max_demos: int
     channels: int
-    seed: int
     repeats: int
     batch_size: int
+    test_batch_size: int | None
     rank: int
     ranks: int
-    pairs: str
-    test_batch_size: int | None
     buffers: Buffers = field(default_factory=Buffers)
 
     def __post_init__(self) -> None:
-        check_choice("pairs", self.pairs, ("last", "random"))
-        self.settings = {"seed": self.seed, "pairs": self.pairs, "test_set_mode": self.evaluating}
+        sets, mode = self.split.sets, self.test_set_mode
+        self.evaluating = holds_tests(self.split.name) if mode is None else bool(mode)
+        pairs = self._default_pairs() if self.chosen_pairs is None else self.chosen_pairs
+        self.pairs = check_choice("pairs", pairs, ("last", "random"))
+        self.draws_pairs = pairs == "random" and not self.evaluating
+        self.settings = {"seed": self.seed, "pairs": pairs, "test_set_mode": self.evaluating}
+        self._slots = np.arange(self.max_demos if self.one_hot else 0)
+        # The positions that each set fills, those at which this rank has a batch, and that batch's rows.
+        if self.evaluating:
+            self.lengths, self.rows = [each.test_count for each in sets], self.test_batch_size or 1
+            first = 0 if self.test_batch_size else self.rank
+            self.positions = range(first, sum(self.lengths), self.ranks * self.rows)
+        else:
+            self.lengths = [len(each.drawn) * self.repeats // self.batch_size for each in sets]
+            self.positions, self.rows = range(sum(self.lengths)), self.batch_size // self.ranks
         self.turn = self.positions.start, self.positions.step
 
-    @cached_property
-    def lengths(self) -> list[int]:
-        """The positions that each set fills."""
-        if self.evaluating:
-            return [len(each.targets) for each in self.split.sets]
-        return [len(each.drawn) * self.repeats // self.batch_size for each in self.split.sets]
-
     @property
-    def positions(self) -> range:
-        """Those at which this rank has a batch."""
-        end = sum(self.lengths)
-        if not self.evaluating:
-            return range(end)
-        if self.test_batch_size:
-            return range(0, end, self.ranks * self.test_batch_size)
-        return range(self.rank, end, self.ranks)
-
-    @property
-    def rows(self) -> int:
-        """Of one of this rank's batches."""
-        return (self.test_batch_size or 1) if self.evaluating else self.batch_size // self.ranks
-
-    @property
-    def draws_pairs(self) -> bool:
-        return self.pairs == "random" and not self.evaluating
+    def least_repeats(self) -> int:
+        """With which every set fills a batch."""
+        return max(math.ceil(self.batch_size / len(each.drawn)) for each in self.split.sets)
 
     def check(self) -> None:
         """Refuse to train on tests, or with no whole batch."""
@@ -326,16 +374,10 @@ class Sampler(Stream):
                 place=fewest.arrays.where,
             )
 
-    @property
-    def least_repeats(self) -> int:
-        """With which every set fills a batch."""
-        return max(math.ceil(self.batch_size / len(each.drawn)) for each in self.split.sets)
-
     def length(self, epoch: int) -> int:
-        return sum(self.lengths)
+        return self.positions.stop
 
     def fingerprint(self) -> dict[str, Any]:
-        sets = self.split.sets
         json = [each for each in self.split.collections if isinstance(each, JsonTasks)]
         augment = sum(each.augmentations.variants - 1 for each in json)
         found: dict[str, Any] = {
@@ -345,32 +387,17 @@ class Sampler(Stream):
             "augment": augment,
             "shift": bool(augment and json[0].shift),
             "seq_len": self.split.length,
-            _DIGEST: [[arrays.digest for arrays in (each.arrays, *each.demo_arrays)] for each in sets],
         }
         if self.one_hot:
             found |= {"max_demos": self.max_demos, "num_colors": self.channels}
         if not self.evaluating:
             found |= {"seed": self.seed, "pairs": self.pairs}
             found |= {"global_batch_size": self.batch_size, "epochs_per_iter": self.repeats}
-            if any(each.undrawn for each in sets):
-                found[_UNDRAWN] = [each.undrawn for each in sets]
-        return found
+        return found | {key: digest for key, digest in self.split.digests().items() if digest}
 
     def resumed(self, state: Mapping[str, Any]) -> Self:
-        saved, now = dict(state["fingerprint"]), self.fingerprint()
-        if not saved.get("test_set_mode"):
-            saved.setdefault("pairs", "last")  # which early states leave unsaid
-        is_other_data = any(saved.get(key) != now.get(key) for key in (_DIGEST, _UNDRAWN))
-        if is_other_data and saved.get("split") == now["split"]:
-            advice = ["Give the data that it had then, or start without the state."]
-            if self.split.leaks:
-                leaks = some(self.split.leaks)
-                advice.append(f"If that run trained on the leaks in {leaks}, pass drop_leaks=False.")
-                advice.append("If it had drop_leaks=True, pass that.")
-            if any(isinstance(each, JsonTasks) and each.held_out for each in self.split.collections):
-                advice.append("If it trained on files such as those in val/, list them in dataset_paths.")
-            raise DataError(f"This state was saved with other data, by its digest. {' '.join(advice)}")
-        return super().resumed({"fingerprint": saved})
+        unsaid = {} if self.evaluating else {"pairs": "last"}  # by early states
+        return super().resumed({"fingerprint": unsaid | dict(state["fingerprint"])})
 
     def close(self) -> None:
         self.buffers.spare.clear()
@@ -379,126 +406,147 @@ class Sampler(Stream):
                 each.close()
 
     def batches(self, epoch: int, positions: range) -> Iterator[Compact]:
-        size = self.rows
-        if self.evaluating and self.test_batch_size:
-            for position in positions:
-                yield self.gather(self.draws_at(epoch, position), size)
+        for draws, size in self.plan(epoch, positions):
+            block = self.read(draws, size)
+            for start in range(0, size, self.rows):
+                yield self.compact([array[start : start + self.rows] for array in block])
+
+    def plan(self, epoch: int, positions: range) -> Iterator[tuple[list[Draws], int]]:
+        """The items at some positions, a few batches at a time, and how many rows those have with padding."""
+        per_block = math.ceil(_BLOCK / (1 + len(self._slots)) / self.rows)
+        firsts = np.cumsum([0, *self.lengths]).tolist()
+        if self.evaluating:
+            own_rows = (self.rank * self.rows if self.test_batch_size else 0) + np.arange(self.rows)
+            for steps in _blocks(positions, per_block):
+                tests = (steps[:, None] + own_rows).ravel()
+                by_set = zip(
+                    self.split.sets, np.split(tests, tests.searchsorted(firsts[1:])), firsts, strict=False
+                )
+                draws = [self.with_first_demos(each, *each.tests(at - first)) for each, at, first in by_set]
+                yield [each for each in draws if len(each.puzzles)], len(tests)
             return
-        for draws in self._plan(epoch, positions):
-            block = self._read(draws)
-            for start in range(0, len(draws.puzzles), size):
-                yield self._batch([array[start : start + size] for array in block])
-
-    def draws_at(self, epoch: int, position: int) -> list[Draws]:
-        """The items of one batch. In evaluation they may come from several sets, or fall short of `rows`."""
-        if self.evaluating and self.test_batch_size:
-            first = position + self.rank * self.test_batch_size
-            return list(self._plan(epoch, range(first, first + self.test_batch_size)))
-        return list(self._plan(epoch, range(position, position + 1)))
-
-    def gather(self, draws: Sequence[Draws], size: int) -> Compact:
-        """One batch of these items, padded to `size` rows."""
-        parts = [self._read(each) for each in draws]
-        missing = size - sum(len(each.puzzles) for each in draws)
-        if missing:
-            parts.append(self._padding(missing))
-        return self._batch([np.concatenate(column) for column in zip(*parts, strict=True)])
-
-    def _draw_pairs(self, each: PuzzleSet, puzzles: np.ndarray, keys: np.ndarray) -> Draws:
-        """Shuffle each puzzle's pairs by its key. The first is the target, and the next are the demos.
-
-        Only the start of a shuffle is made, so a list of a thousand pairs costs no more than one of four.
-        Saved states depend on this recipe, so it must not change.
-        """
-        first = each.arrays.starts(puzzles)[:, None]
-        counts = each.arrays.starts(puzzles + 1)[:, None] - first
-        slots = np.arange(1 + self.max_demos if self.one_hot else 1)
-        # A Lehmer code: each pick counts along the pairs that earlier picks left.
-        picks = random_below(keys[:, None], slots, np.maximum(counts - slots, 1))
-        for slot in reversed(range(len(slots) - 1)):
-            later = picks[:, slot + 1 :]
-            later += later >= picks[:, slot, None]
-        rows = np.where(slots < counts, first + picks, NO_DEMO)
-        return Draws(each, puzzles, rows[:, 0], rows[:, 1:])
-
-    def _plan(self, epoch: int, positions: range) -> Iterator[Draws]:
-        """The items at some positions, a block at a time."""
-        first = 0
-        for number, (each, length) in enumerate(zip(self.split.sets, self.lengths, strict=True)):
+        for number, (each, first, length) in enumerate(
+            zip(self.split.sets, firsts, self.lengths, strict=False)
+        ):
             here = range(positions.start - first, min(positions.stop - first, length), positions.step)
             positions = positions[len(here) :]
-            first += length
-            if here and self.evaluating:
-                for block in _blocks(here, _BLOCK):
-                    targets = np.asarray(each.targets[block.start : block.stop : block.step])
-                    yield Draws(each, each.arrays.puzzles_of(targets), targets)
-            elif here:
-                yield from self._shuffled(each, here, epoch * len(self.lengths) + number)
+            if here:
+                for draw in self._shuffled(
+                    each, _blocks(here, per_block), epoch * len(self.lengths) + number
+                ):
+                    yield [draw], len(draw.puzzles)
 
-    def _shuffled(self, each: PuzzleSet, steps: range, earlier_passes: int) -> Iterator[Draws]:
-        """The generator that picks the puzzles, and the order of its draws, are TOPAS's."""
-        generator = np.random.Generator(np.random.Philox(self.seed + earlier_passes + 1))
-        bounds = each.arrays.groups
-        groups = np.concatenate([generator.permutation(each.drawn) for _ in range(self.repeats)])
-        order = generator.integers(bounds[groups], bounds[groups + 1])
-        own_rows = self.rank * self.rows + np.arange(self.rows)
-        key = derive_key(self.seed, "pairs", earlier_passes)
-        per_block = _BLOCK if self.one_hot else 4 * _BLOCK  # with no demos, an item is that much smaller
-        for block in _blocks(steps, math.ceil(per_block / self.rows)):
-            batch_starts = np.arange(block.start, block.stop, block.step) * self.batch_size
-            items = (batch_starts[:, None] + own_rows).ravel()
-            puzzles = order[items]
-            if self.draws_pairs:
-                yield self._draw_pairs(each, puzzles, random_bits(key, items))
+    def with_first_demos(self, each: PuzzleSet, puzzles: np.ndarray, targets: np.ndarray) -> Draws:
+        demos = each.count(puzzles)[0][:, None]
+        return Draws(each, puzzles, targets, np.where(self._slots < demos, self._slots, NO_DEMO))
+
+    def read(self, draws: Sequence[Draws], size: int) -> list[np.ndarray]:
+        """The arrays that `compact` takes. Rows past the items have the blank id and no cell in the loss."""
+        parts = [self._tokens(each) for each in draws]
+        if missing := size - sum(len(each.puzzles) for each in draws):
+            row: list[Any]
+            if self.one_hot:
+                blank = square(np.full(self.split.length, EDGE, np.uint8))
+                demos = blank[None].repeat(self.max_demos, axis=0)
+                row = [demos, demos, blank, blank, np.ones(self.max_demos, bool), np.int32(0), blank >= BLACK]
             else:
-                yield Draws(each, puzzles, each.arrays.starts(puzzles + 1) - 1)
+                inputs = np.full(self.split.length, PAD, np.uint8)
+                row = [inputs, np.full_like(inputs, self.split.ignored_label, np.int32), np.int64(0)]
+            parts.append([np.repeat([each], missing, axis=0) for each in row])
+        return (
+            parts[0] if len(parts) == 1 else [np.concatenate(column) for column in zip(*parts, strict=True)]
+        )
 
-    def _read(self, draws: Draws) -> list[np.ndarray]:
-        """The arrays that `_batch` takes, with a row an item."""
-        inputs, labels = draws.set.arrays.read(draws.targets)
-        ids = draws.set.arrays.ids(draws.puzzles) + draws.set.offset
-        if not self.one_hot:
-            return [inputs, labels, ids]
-        # Each grid is the maximum of what was read and a canvas of EDGE, which stands for no colour.
-        blank = np.full(self.split.length, EDGE, np.uint8)
-        demos = [blank, blank]
-        padded = np.ones((len(ids), self.max_demos), bool)
-        for arrays, rows in self._demo_rows(draws):
-            empty = rows == NO_DEMO
-            padded &= empty
-            for role, read in enumerate(arrays.read(np.where(empty, 0, rows).ravel())):
-                tokens = read.reshape(*rows.shape, len(blank))
-                tokens[empty] = EDGE
-                demos[role] = np.maximum(tokens, demos[role], out=tokens)
-        tests = [np.maximum(tokens, blank, out=tokens) for tokens in (inputs, labels)]
-        content_mask = square(labels) >= BLACK
-        return [*map(square, demos + tests), padded, ids.astype(np.int32), content_mask]
-
-    def _demo_rows(self, draws: Draws) -> list[tuple[Arrays, np.ndarray]]:
-        """The arrays that may hold demos, each with the row for each item's slots."""
-        if draws.demos is not None:
-            return [(draws.set.arrays, draws.demos)]
-        slots = np.arange(self.max_demos)
-        return [
-            (arrays, np.where(slots < counts[:, None], first[:, None] + slots, NO_DEMO))
-            for arrays, first, counts in draws.set.demos(draws.puzzles)
-        ]
-
-    def _padding(self, count: int) -> list[np.ndarray]:
-        """As `_read` gives, for items with the blank id and no cell in the loss."""
-        if not self.one_hot:
-            inputs = np.full((count, self.split.length), PAD, np.uint8)
-            labels = np.full_like(inputs, self.split.ignored_label, np.int32)
-            return [inputs, labels, np.zeros(count, np.int64)]
-        tests = square(np.full((count, self.split.length), EDGE, np.uint8))
-        demos = tests[:, None].repeat(self.max_demos, axis=1)
-        padded = np.ones((count, self.max_demos), bool)
-        return [demos, demos, tests, tests, padded, np.zeros(count, np.int32), tests >= BLACK]
-
-    def _batch(self, arrays: Sequence[np.ndarray]) -> Compact:
-        widen = partial(one_hot, self.channels, self.buffers) if self.one_hot else sequences
+    def compact(self, arrays: Sequence[np.ndarray]) -> Compact:
+        widen = partial(_one_hot, self.channels, self.buffers) if self.one_hot else _sequences
         return Compact(tuple(arrays), None, widen)
 
+    def _default_pairs(self) -> str:
+        """With "last", a sequence model sees one pair of each task, and any model few of a long list's."""
 
-def _blocks(positions: range, size: int) -> Iterator[range]:
-    return (positions[start : start + size] for start in range(0, len(positions), size))
+        def is_list(each: PuzzleSet) -> bool:
+            tasks = each.collection.tasks.values() if isinstance(each.collection, JsonTasks) else ()
+            return any(not task.test for task in tasks) or np.diff(each.arrays.starts).max() >= _LONG_LIST
+
+        sets = [] if holds_tests(self.split.name) else self.split.sets
+        wanted = (not self.one_hot or is_list(each) for each in sets if not each.arrays.per_example)
+        return "random" if any(wanted) else "last"
+
+    def _shuffled(
+        self, each: PuzzleSet, blocks: Iterator[np.ndarray], earlier_passes: int
+    ) -> Iterator[Draws]:
+        """The generator that picks the puzzles, and the order of its draws, are TOPAS's."""
+        generator = np.random.Generator(np.random.Philox(self.seed + earlier_passes + 1))
+        bounds, drawn = each.arrays.groups, each.drawn
+        groups = np.concatenate([generator.permutation(drawn) for _ in range(self.repeats)])
+        order = generator.integers(bounds[groups], bounds[groups + 1])
+        own_rows = self.rank * self.rows + np.arange(self.rows)
+        for steps in blocks:
+            items = (steps[:, None] * self.batch_size + own_rows).ravel()
+            puzzles = order[items]
+            counts = each.count(puzzles)[1]
+            if self.draws_pairs:
+                keys = random_bits(derive_key(self.seed, "pairs", earlier_passes), items)
+                pairs = _shuffle_starts(keys, counts, 1 + len(self._slots))
+                yield Draws(each, puzzles, pairs[:, 0], pairs[:, 1:])
+            else:
+                yield self.with_first_demos(each, puzzles, counts - 1)
+
+    def _tokens(self, draws: Draws) -> list[np.ndarray]:
+        each, puzzles, targets, demos = draws
+        ids = each.arrays.ids(puzzles) + each.offset
+        if not self.one_hot:
+            return [*each.read(puzzles, targets), ids]
+        # One read gets the demos and then the targets. In these grids, EDGE stands for all that is no colour.
+        padded, blank = demos == NO_DEMO, np.full(self.split.length, EDGE, np.uint8)
+        owners = np.append(puzzles.repeat(self.max_demos), puzzles)
+        both = each.read(owners, np.append(np.maximum(demos, 0), targets))
+        for tokens in both:
+            np.maximum(tokens, blank, out=tokens)
+            tokens[: demos.size][padded.ravel()] = EDGE
+        slots = [square(tokens[: demos.size].reshape(*demos.shape, len(blank))) for tokens in both]
+        tests = [square(tokens[demos.size :]) for tokens in both]
+        return [*slots, *tests, padded, ids.astype(np.int32), tests[1] >= BLACK]
+
+
+def _blocks(positions: range, size: int) -> Iterator[np.ndarray]:
+    return (np.array(positions[start : start + size]) for start in range(0, len(positions), size))
+
+
+def _shuffle_starts(keys: np.ndarray, counts: np.ndarray, length: int) -> np.ndarray:
+    """The first `length` of a shuffle of range(count) for each key, and NO_DEMO past its end.
+
+    It is a Lehmer code: each pick counts along what the earlier picks left. So a list of a thousand pairs
+    costs no more than one of four. Saved states depend on this recipe, so it must not change.
+    """
+    slots = np.arange(length)
+    picks = random_below(keys[:, None], slots, np.maximum(counts[:, None] - slots, 1))
+    for slot in reversed(range(length - 1)):
+        later = picks[:, slot + 1 :]
+        later += later >= picks[:, slot, None]
+    return np.where(slots < counts[:, None], picks, NO_DEMO)
+
+
+def _sequences(inputs: torch.Tensor, labels: torch.Tensor, ids: torch.Tensor) -> dict[str, torch.Tensor]:
+    return {"inputs": inputs.long(), "labels": labels.long(), "puzzle_id": ids}
+
+
+def _one_hot(channels: int, buffers: Buffers, *parts: torch.Tensor) -> PuzzleBatch:
+    """`parts` are a PuzzleBatch's on any device, but the four grids are tokens."""
+    levels = _levels(channels, parts[0].device)
+    tokens = [grids.unsqueeze(-3) for grids in parts[:4]]
+    if not levels.is_cpu:
+        return PuzzleBatch(*((grids == levels).float() for grids in tokens), *parts[4:])
+    shapes = [(*grids.shape[:-3], channels, *grids.shape[-2:]) for grids in tokens]
+    sizes = list(map(math.prod, shapes))
+    outs = map(torch.Tensor.view, buffers.floats(sum(sizes)).split(sizes), shapes)
+    # With floats in and out, this is one vectorised pass that costs little more than its writes.
+    widened = [torch.eq(grids.float(), levels, out=out) for grids, out in zip(tokens, outs, strict=True)]
+    return PuzzleBatch(*widened, *parts[4:])
+
+
+@cache
+def _levels(channels: int, device: torch.device) -> torch.Tensor:
+    """The token of each channel. Channels past the padding's match none."""
+    levels = torch.arange(BLACK, BLACK + channels, dtype=torch.float32, device=device)
+    return levels.masked_fill(levels == BLACK + PAD_CLASS, EDGE)[:, None, None]

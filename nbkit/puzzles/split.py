@@ -1,204 +1,35 @@
 """From paths to one split: its sets of puzzles, where their demos are, what leaks, and what the ids mean.
 
-A collection is a folder of arrays, or all the ARC JSON together. Both give `PuzzleSet`s over arrays that
-answer alike, so nothing after this module tells them apart.
+A collection is a folder of arrays, or all the ARC JSON together. Both give `Arrays`, so nothing after this
+module tells them apart.
 """
 
 import itertools
-import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from nbkit.core.errors import DataError, check_choice, counted, some, warn
 from nbkit.core.order import ranges
-from nbkit.formats.text import read_json
-from nbkit.puzzles.arrays import MappedArrays, array_folder, read_metadata, splits_of
+from nbkit.puzzles.arrays import CHUNK, ArrayFolder, Arrays, array_folder
 from nbkit.puzzles.grids import BLACK, COLOURS, PAD, SIDE, VOCABULARY, Variant, cropped, square
 from nbkit.puzzles.leaks import HeldOutTests, share_a_pair
 from nbkit.puzzles.tasks import Pair, PathOrTasks, Task, answered, as_tasks, divide, fuller, merge, own_id
 from nbkit.puzzles.variants import Augmentations, VariantArrays
 
-Arrays = MappedArrays | VariantArrays
 PuzzlePaths = PathOrTasks | Iterable[PathOrTasks]
-
-CHUNK = 4096  # rows to read at once, when going through many
-
-
-@dataclass
-class PuzzleSet:
-    """Arrays to draw from. A puzzle's demos are its own pairs but the last, or else in `demo_arrays`."""
-
-    collection: "ArrayFolder | JsonTasks"
-    arrays: Arrays
-    demo_arrays: Sequence[Arrays] = ()
-    joined: np.ndarray | bool = False  # for each puzzle or for all: whether its demos are in `demo_arrays`
-    offset: int = 0  # added to its ids
-    leaks: dict[str, str] = field(default_factory=dict)  # each task left out, and whose test it gives away
-    undrawn: list[int] = field(default_factory=list)  # their groups, where the arrays still hold them
-
-    @cached_property
-    def drawn(self) -> np.ndarray:
-        """The groups that training draws from."""
-        return np.delete(np.arange(len(self.arrays.groups) - 1), self.undrawn)
-
-    @cached_property
-    def targets(self) -> np.ndarray | range:
-        """The rows that evaluation visits."""
-        if self.joined is True:
-            return range(count_rows(self.arrays))
-        return ranges(*self.tests(np.arange(self.arrays.groups[-1])))
-
-    def is_joined(self, puzzles: np.ndarray) -> np.ndarray:
-        return np.broadcast_to(self.joined, self.arrays.groups[-1])[puzzles]
-
-    def tests(self, puzzles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each puzzle's first test row and count: all its pairs if its demos are elsewhere, else its last."""
-        ends = self.arrays.starts(puzzles + 1)
-        first = np.where(self.is_joined(puzzles), self.arrays.starts(puzzles), ends - 1)
-        return first, ends - first
-
-    def demos(self, puzzles: np.ndarray) -> Iterator[tuple[Arrays, np.ndarray, np.ndarray]]:
-        """The arrays that may hold demos, each with every puzzle's first row there and its count, or 0."""
-        joined = self.is_joined(puzzles)
-        if self.joined is not True or not self.demo_arrays:
-            first = self.arrays.starts(puzzles)
-            yield self.arrays, first, np.where(joined, 0, self.arrays.starts(puzzles + 1) - first - 1)
-        for arrays in self.demo_arrays:
-            first, counts = arrays.find(self.arrays.ids(puzzles))
-            yield arrays, first, counts * joined
-            joined = joined & (counts == 0)
-
-    def canvases(self, puzzle: int) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        """One puzzle's demos and tests, each as the canvases of its input and its output."""
-
-        def read(arrays: Arrays, first: np.ndarray, count: np.ndarray) -> list[np.ndarray]:
-            return list(square(np.stack(arrays.read(ranges(first, count)), axis=1))) if count[0] else []
-
-        one = np.array([puzzle])
-        demos = [pair for place in self.demos(one) for pair in read(*place)]
-        return demos, read(self.arrays, *self.tests(one))
-
-    def task(self, group: int) -> tuple[str, Task]:
-        """A group's name, and its first puzzle as the task was written."""
-        puzzle = self.arrays.groups[group]
-        [variant] = self.variants(np.array([puzzle]))
-
-        def decoded(canvases: np.ndarray) -> Pair:
-            question, answer = (cropped(canvas) - BLACK for canvas in canvases)
-            if not question.size or max(question.max(), answer.max(initial=0)) >= COLOURS:
-                place = f"{self.arrays.where}, puzzle {puzzle}"
-                raise DataError("a grid is empty or has holes. Build the arrays again.", place=place)
-            return Pair(variant.undo(question), variant.undo(answer) if answer.size else None)
-
-        return variant.task, Task(*(list(map(decoded, pairs)) for pairs in self.canvases(puzzle)))
-
-    def variants(self, puzzles: np.ndarray) -> list[Variant]:
-        """A puzzle that has no name is called by its id."""
-        ids = self.arrays.ids(puzzles)
-        named = self.collection.variants(ids)
-        return [variant or Variant(f"id {each}") for variant, each in zip(named, ids, strict=True)]
-
-
-class ArrayFolder:
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.where, self.splits = folder.resolve(), str(folder), splits_of(folder)
-        self._arrays: dict[str, list[MappedArrays]] = {}
-
-    def metadata(self, split: str) -> dict[str, Any]:
-        return read_metadata(self.folder, split)
-
-    def arrays_of(self, split: str) -> list[MappedArrays]:
-        if split not in self._arrays:
-            folder, metadata = self.folder / split, self.metadata(split)
-            self._arrays[split] = [MappedArrays(folder, name, metadata) for name in metadata["sets"]]
-        return self._arrays[split]
-
-    @property
-    def kind(self) -> str:
-        return kind_of(self.metadata(self.splits[0]))
-
-    def test_sets(self, split: str, demos: str = "auto", strict: bool = True) -> list[PuzzleSet]:
-        rule = self.metadata(split).get("demos", demos) if demos == "auto" else demos
-        if rule == "own":
-            return [PuzzleSet(self, arrays) for arrays in self.arrays_of(split)]
-        return [self._join(arrays, rule if strict else None) for arrays in self.arrays_of(split)]
-
-    def training_sets(self, split: str, tests: HeldOutTests | None = None) -> list[PuzzleSet]:
-        sets = [PuzzleSet(self, arrays) for arrays in self.arrays_of(split)]
-        if not tests or self.kind != "arc":
-            return sets
-        for each in sets:
-            for group in _suspects(each.arrays, tests):
-                name, task = each.task(group)
-                if owners := tests.given_away(answered(task)):
-                    each.leaks[name] = min(owners.values())
-                    each.undrawn.append(group)
-        return sets
-
-    def held_out_tasks(self, demos: str = "auto") -> Iterator[tuple[str, Task]]:
-        for split in filter(holds_tests, self.splits if self.kind == "arc" else ()):
-            for each in self.test_sets(split, demos, strict=False):
-                yield from map(each.task, range(len(each.arrays.groups) - 1))
-
-    @cached_property
-    def used_ids(self) -> np.ndarray:
-        """Over all splits, so that each split gets the same offset. Sudoku's and mazes' 0 is no id."""
-        by_set = [all_ids(arrays) for split in self.splits for arrays in self.arrays_of(split)]
-        ids = np.unique(np.concatenate(by_set))
-        return ids if ids.any() else ids[:0]
-
-    def variants(self, ids: np.ndarray) -> list[Variant | None]:
-        """None where the id is not one of this folder's, or has no name."""
-        is_used = self.used_ids.searchsorted(ids, "right") > self.used_ids.searchsorted(ids)
-        named = is_used & (ids < len(self.names))
-        return [Variant.parse(self.names[each]) if ok else None for each, ok in zip(ids, named, strict=True)]
-
-    @cached_property
-    def names(self) -> list[str]:
-        path = self.folder / "identifiers.json"
-        names = read_json(path) if path.exists() else []
-        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-            raise DataError("expected a list of names, one for each id. Build the arrays again.", place=path)
-        return names
-
-    def close(self) -> None:
-        for arrays in itertools.chain(*self._arrays.values()):
-            arrays.close()
-
-    def _join(self, tests: MappedArrays, rule: str | None) -> PuzzleSet:
-        """Take a test set's demos from the train split, wherever that has the id."""
-        training = self.arrays_of("train") if "train" in self.splits else []
-        training = [arrays for arrays in training if arrays.length == tests.length]
-        ids = all_ids(tests)
-        train_ids = np.sort(np.concatenate([ids[:0], *map(all_ids, training)]))
-        matches = train_ids.searchsorted(ids, "right") - train_ids.searchsorted(ids)
-        if not train_ids.any():  # Sudoku's and mazes' 0 is no id
-            matches[:] = 0
-        if rule == "train" and not matches.all():
-            lacking = f"the train split lacks the ids {some(ids[matches == 0])}"
-            raise DataError(f'{lacking}, so it has no demos for them. Use demos="auto".', place=tests.where)
-        if rule == "auto" and matches.max() > 1:
-            raise DataError(
-                f"several puzzles of the train split have the ids {some(ids[matches > 1])}. Pass "
-                'demos="own" if each test puzzle holds its demos, or demos="train" to take the first\'s.',
-                place=tests.where,
-            )
-        return PuzzleSet(self, tests, training, True if matches.all() else matches > 0)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "names"}
 
 
 class JsonTasks:
     """ARC tasks, laid out as TRM's builder would: a held-out task gives only its demos to the train split.
 
-    With nothing held out, the train split has every pair and the test split has every test pair.
+    With nothing held out, the train split has every pair and the test split has every test pair. A task that
+    is left out has no id and is in neither, but its tests are guarded all the same.
+
+    With `renumber`, a training task that gives away a test is removed before the ids are given. `as_in` is
+    an earlier release, whose saved states pin what it held out.
     """
 
     where, splits, kind = "the ARC tasks", ("train", "test"), "arc"
@@ -211,27 +42,32 @@ class JsonTasks:
         side: int,
         shift: bool,
         renumber: bool,
+        as_in: str | None = None,
     ) -> None:
-        """With `renumber`, a training task that gives away a test is removed before the ids are given."""
         for path in filter(array_folder, [*paths, *held_out]):
             raise DataError("this holds arrays, which are split already. Give ARC JSON.", place=path)
-        named = [as_tasks(path, side) for path in held_out]
-        divided = [divide(path, side) for path in paths]
-        # A bare list of pairs in val/ is all answers, and has no test that its pairs would be demos for.
-        found = [(name, task) for _, held in divided for name, task in held.items() if task.test]
-        self.held_out = merge([item for part in named for item in part.items()] + found)
-        training = [item for part, _ in divided for item in part.items() if not self._absorb(*item)]
-        if copies := sum(len(part) for part, _ in divided) - len(training):
+        parts = [divide(path, side, as_in=as_in) for path in paths]
+        named = [as_tasks(path, side) for path in held_out] + [held for _, held, _ in parts]
+        self.held_out = merge(item for part in named for item in part.items())
+        training = [item for part, _, _ in parts for item in part.items()]
+        others = [item for item in training if as_in == "0.1" or not self._absorb(*item)]
+        if copies := len(training) - len(others):
             tasks_are = counted(copies, "training task is", "training tasks are")
             warn(f"{tasks_are} held out too. Only the held-out copy is kept.")
-        self.tasks = dict(sorted(merge([*self.held_out.items(), *training]).items()))
-        self._removed = self._without_leaks(HeldOutTests(self.held_out.items()))[1] if renumber else {}
-        for name in self._removed.keys() - self.held_out.keys():
+        self.left_out: dict[str, Task] = {}
+        for own, _, left_out in parts:
+            elsewhere = [self.held_out, *(part for part, _, _ in parts if part is not own)]
+            for name, task in left_out.items():
+                if not any(name in part and fuller(part[name], task) for part in elsewhere):
+                    self.left_out[name] = task
+        self.tasks = dict(sorted(merge([*self.held_out.items(), *others]).items()))
+        self.leaks = self._without_leaks(HeldOutTests(held_out_tasks(self)))[1] if renumber else {}
+        for name in self.leaks.keys() - self.held_out.keys():
             del self.tasks[name]
         if not self.tasks:
             raise DataError("There are no tasks here. Give a path, or what load_tasks returns.")
         self.augmentations, self.side, self.shift = Augmentations(self.tasks, augment), side, shift
-        self.tested = dict(sorted(self.held_out.items())) or self.tasks
+        self.tested = dict(sorted((self.held_out or self.left_out or self.tasks).items()))
 
     def metadata(self, split: str) -> dict[str, Any]:
         check_choice("split", split, self.splits)
@@ -239,25 +75,28 @@ class JsonTasks:
         sizes = {"seq_len": self.side**2, "num_puzzle_identifiers": self.augmentations.identifiers}
         return constants | sizes | {"sets": ["all"]}
 
-    def test_sets(self, split: str = "test", demos: str = "auto") -> list[PuzzleSet]:
-        tests = self.arrays([(name, task.test) for name, task in self.tested.items()], split)
-        runs = [(name, task.train) for name, task in self.tested.items() if task.train]
-        return [PuzzleSet(self, tests, [self.arrays(runs, "train")] if runs else [], joined=True)]
-
-    def training_sets(self, split: str, tests: HeldOutTests) -> list[PuzzleSet]:
+    def training_set(self, tests: HeldOutTests) -> "PuzzleSet":
+        if self.left_out:
+            warn(f"{self._say_left_out()} To train on such a file, give its own path.")
         runs, leaks = self._without_leaks(tests)
         if leaks and not any(runs.values()):
-            raise DataError(f"Nothing is left to train on. {describe_leaks(leaks)}")
-        return [PuzzleSet(self, self.arrays(runs.items(), split), leaks=self._removed | leaks)]
+            raise DataError(f"Nothing is left to train on. {_describe(leaks)}")
+        found = PuzzleSet(self, self.arrays(runs.items(), "train"))
+        found.leaks = self.leaks | leaks
+        return found
 
-    def held_out_tasks(self, demos: str = "auto") -> Iterator[tuple[str, Task]]:
-        return iter(self.held_out.items())
+    def test_set(self) -> "PuzzleSet":
+        if self.left_out and not self.held_out:  # or the tests would be those that were trained on
+            raise DataError(f"{self._say_left_out()} Or give their own path, to evaluate on them alone.")
+        demos = [(name, task.train) for name, task in self.tested.items() if task.train]
+        tests = self.arrays([(name, task.test) for name, task in self.tested.items()], "test")
+        return PuzzleSet(self, tests, [self.arrays(demos, "train")] if demos else [], all_tests=True)
 
     def arrays(self, runs: Iterable[tuple[str, list[Pair]]], split: str) -> VariantArrays:
         filled = [(name, pairs) for name, pairs in runs if pairs]
         if not filled:
             raise DataError(f"None of these tasks has {split} pairs. Use the other split.")
-        return VariantArrays(self.augmentations, filled, self.side, shift=self.shift and split == "train")
+        return VariantArrays(self.augmentations, filled, self.side, self.shift and split == "train")
 
     @property
     def used_ids(self) -> np.ndarray:
@@ -267,6 +106,12 @@ class JsonTasks:
         known = (ids > 0) & (ids < self.augmentations.identifiers)
         found = iter(self.augmentations.named(ids[known]))
         return [next(found) if ok else None for ok in known]
+
+    def _say_left_out(self) -> str:
+        return (
+            f"Left out, as named for evaluation like val/ or test.jsonl: the files of {some(self.left_out)}. "
+            "To train on their demos and evaluate on their tests, give those as `held_out` to both splits."
+        )
 
     def _absorb(self, name: str, task: Task) -> bool:
         """A training task with a held-out task's id and one of its pairs is that task, and may lend answers.
@@ -296,13 +141,111 @@ class JsonTasks:
 Collection = ArrayFolder | JsonTasks
 
 
+class PuzzleSet:
+    """Arrays to draw from. A puzzle's pairs are its demos and then its tests, wherever they are stored.
+
+    A puzzle's last pair is its test. But if one of `lenders` has a puzzle with its id, as the train split
+    does in TRM's layout, the first such holds its demos, and all its own pairs are tests.
+    """
+
+    def __init__(
+        self, collection: Collection, arrays: Arrays, lenders: Sequence[Arrays] = (), all_tests: bool = False
+    ) -> None:
+        self.collection, self.arrays, self.lenders = collection, arrays, lenders
+        self.offset = 0  # added to its ids
+        self.leaks: dict[str, str] = {}  # each task that is left out, and whose test it gives away
+        self.undrawn: list[int] = []  # their groups, where the arrays still hold them
+        # The rest has an entry for each run.
+        own = np.diff(arrays.starts)
+        self.namesakes, self._lent = np.zeros((2, len(own)), np.int32)
+        self._lent_by = []  # a run of each lender's, or -1
+        for lender in lenders:
+            order = lender.run_ids.argsort(kind="stable")
+            first, end = (lender.run_ids.searchsorted(arrays.run_ids, at, order) for at in ("left", "right"))
+            found = (end - first) * lender.run_ids.any()  # Sudoku's and mazes' 0 is no id
+            runs = np.where((found > 0) & (self.namesakes == 0), order[first % len(order)], -1)
+            self._lent_by.append(runs)
+            self._lent += np.diff(lender.starts)[runs] * (runs >= 0)
+            self.namesakes += found
+        self._test_starts = np.append(0, np.where(all_tests | (self.namesakes > 0), own, 1).cumsum())
+
+    @property
+    def drawn(self) -> np.ndarray:
+        """The groups that training draws from."""
+        return np.delete(np.arange(len(self.arrays.groups) - 1), self.undrawn)
+
+    @property
+    def test_count(self) -> int:
+        return int(self._test_starts[-1]) * self.arrays.variants
+
+    def tests(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The puzzle and the pair of each of some tests, which are numbered through the set."""
+        puzzles, places = self.arrays.locate(numbers, self._test_starts)
+        return puzzles, self.count(puzzles)[0] + places
+
+    def count(self, puzzles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """How many demos each puzzle has, and how many pairs in all."""
+        runs, starts = puzzles // self.arrays.variants, self.arrays.starts
+        pairs = self._lent[runs] + starts[runs + 1] - starts[runs]
+        return pairs - (self._test_starts[runs + 1] - self._test_starts[runs]), pairs
+
+    def read(self, puzzles: np.ndarray, pairs: np.ndarray) -> Sequence[np.ndarray]:
+        """The inputs and the labels, as rows of tokens, of one pair of each of these puzzles."""
+        runs, variants = np.divmod(puzzles, self.arrays.variants)
+        own = pairs - self._lent[runs]
+        if own.min() >= 0:
+            return self.arrays.read(puzzles, own)
+        sources = [(self.arrays, puzzles, own, own >= 0)]
+        for lender, lent_by in zip(self.lenders, self._lent_by, strict=True):
+            theirs = lent_by[runs]
+            sources.append((lender, theirs * lender.variants + variants, pairs, (own < 0) & (theirs >= 0)))
+        parts = [
+            (here, each.read(at[here], places[here])) for each, at, places, here in sources if here.any()
+        ]
+        both = np.empty(
+            (2, len(puzzles), self.arrays.length), np.result_type(*(part[0] for _, part in parts))
+        )
+        for here, part in parts:
+            both[:, here] = part
+        return list(both)
+
+    def walk(self, puzzles: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Every pair of some puzzles, in chunks: whose it is, whether it is a demo, and its canvases."""
+        demos, counts = self.count(puzzles)
+        owners, pairs = np.arange(len(puzzles)).repeat(counts), ranges(0 * counts, counts)
+        for first in range(0, len(pairs), CHUNK):
+            owner, pair = owners[first : first + CHUNK], pairs[first : first + CHUNK]
+            yield owner, pair < demos[owner], square(np.stack(self.read(puzzles[owner], pair), axis=1))
+
+    def task(self, group: int) -> tuple[str, Task]:
+        """A group's name, and its first puzzle as the task was written."""
+        puzzle = self.arrays.groups[[group]]
+        [variant], task = self.variants(puzzle), Task([], [])
+        for _, are_demos, canvases in self.walk(puzzle):
+            for is_demo, pair in zip(are_demos, canvases, strict=True):
+                question, answer = (cropped(canvas) - BLACK for canvas in pair)
+                if not question.size or max(question.max(), answer.max(initial=0)) >= COLOURS:
+                    place = f"{self.arrays.where}, puzzle {puzzle[0]}"
+                    raise DataError("a grid is empty or has holes. Build the arrays again.", place=place)
+                written = Pair(variant.undo(question), variant.undo(answer) if answer.size else None)
+                (task.train if is_demo else task.test).append(written)
+        return variant.task, task
+
+    def variants(self, puzzles: np.ndarray) -> list[Variant]:
+        """A puzzle that has no name is called by its id."""
+        ids = self.arrays.ids(puzzles)
+        named = self.collection.variants(ids)
+        return [variant or Variant(f"id {each}") for variant, each in zip(named, ids, strict=True)]
+
+
 def open_collections(
     paths: PuzzlePaths,
     held_out: PuzzlePaths = (),
     augment: int = 0,
     side: int = SIDE,
     shift: bool = True,
-    drop_leaks: bool | None = None,
+    renumber: bool = False,
+    as_in: str | None = None,
 ) -> list[Collection]:
     """A collection for each folder of arrays, then one for all the JSON together."""
     given, held = [(path, array_folder(path)) for path in listed(paths)], listed(held_out)
@@ -311,7 +254,7 @@ def open_collections(
     folders = [ArrayFolder(folder) for _, folder in given if folder]
     json = [path for path, folder in given if not folder]
     if json or held:
-        return [*folders, JsonTasks(json, held, augment, side, shift, renumber=bool(drop_leaks))]
+        return [*folders, JsonTasks(json, held, augment, side, shift, renumber, as_in)]
     if augment:
         raise ValueError("augment needs ARC JSON: arrays hold their variants already. Leave it at 0.")
     return [*folders]
@@ -333,33 +276,39 @@ class Split:
         if len(set(shapes)) > 1:
             described = some(f"{each.where} {shape}" for each, shape in zip(collections, shapes, strict=True))
             raise DataError(f"These differ in (seq_len, vocab_size): {described}. Load them apart.")
-        self.length, self.kind = found[0]["seq_len"], kind_of(found[0])
+        self.length, self.kind = found[0]["seq_len"], collections[0].kind
 
         if holds_tests(name):
-            by_collection = [each.test_sets(name, demos) for each in collections]
+            by_collection = [_test_sets(each, name, demos) for each in collections]
         else:
-            tests = self._held_out_tests()
-            by_collection = [each.training_sets(name, tests) for each in collections]
+            searched = () if drop_leaks is False else collections
+            tests = HeldOutTests(task for each in searched for task in held_out_tasks(each, demos))
+            if drop_leaks and not tests:
+                raise ValueError("drop_leaks needs held-out tasks: name them with held_out")
+            by_collection = [_training_sets(each, name, tests) for each in collections]
         self.offsets, ids = _offsets(collections, [each.get("num_puzzle_identifiers", 0) for each in found])
         for sets, offset in zip(by_collection, self.offsets, strict=True):
             for each in sets:
                 each.offset = offset
         # The first set of every collection, then the second of every collection, and so on.
         self.sets = [each for sets in itertools.zip_longest(*by_collection) for each in sets if each]
-        self.leaks = {name: owner for each in self.sets for name, owner in each.leaks.items()}
+        leaks = {name: owner for each in self.sets for name, owner in each.leaks.items()}
         if not all(len(each.drawn) for each in self.sets):
-            raise DataError(f"Nothing is left to train on. {describe_leaks(self.leaks)}")
-        if self.leaks:
-            warn(describe_leaks(self.leaks))
+            raise DataError(f"Nothing is left to train on. {_describe(leaks)}")
+        if leaks:
+            warn(_describe(leaks))
         # Counted here, because HRM's total_puzzles is absent and that of Sudoku and mazes is wrong.
-        counts = totals([each.arrays for each in self.sets])
-        self.metadata = found[0] | counts | {"num_puzzle_identifiers": ids}
+        self.metadata = (
+            found[0] | totals([each.arrays for each in self.sets]) | {"num_puzzle_identifiers": ids}
+        )
+        label = self.metadata.get("ignore_label_id")  # of a cell that is not in the loss
+        self.ignored_label = label if type(label) is int and -(2**31) <= label < 2**31 else PAD
 
-    @property
-    def ignored_label(self) -> int:
-        """The label of a cell that is not in the loss."""
-        label = self.metadata.get("ignore_label_id")
-        return label if type(label) is int and -(2**31) <= label < 2**31 else PAD
+    def digests(self) -> dict[str, Any]:
+        """What a saved state knows the data by."""
+        undrawn = [each.undrawn for each in self.sets]
+        digests = [[arrays.digest for arrays in (each.arrays, *each.lenders)] for each in self.sets]
+        return {"the data's digest": digests, "the groups left out": undrawn if any(undrawn) else None}
 
     def variants(self, ids: np.ndarray) -> list[Variant]:
         answers = [c.variants(ids - offset) for c, offset in zip(self.collections, self.offsets, strict=True)]
@@ -376,15 +325,57 @@ class Split:
         unknown = ids[found.index(None)]
         raise DataError(f"No puzzle here has the id {unknown}. Use the data and the `augment` it came from.")
 
-    def _held_out_tests(self) -> HeldOutTests:
-        searched = () if self.drop_leaks is False else self.collections
-        tests = HeldOutTests(task for each in searched for task in each.held_out_tasks(self.demos))
-        if self.drop_leaks and not tests:
-            raise ValueError("drop_leaks needs held-out tasks: name them with held_out")
-        return tests
+
+def held_out_tasks(collection: Collection, demos: str = "auto") -> Iterator[tuple[str, Task]]:
+    """The tasks whose tests training must not see. In TOPAS's layout each of a task's tests is a group."""
+    if isinstance(collection, JsonTasks):
+        yield from (*collection.held_out.items(), *collection.left_out.items())
+    elif collection.kind == "arc":
+        for split in filter(holds_tests, collection.splits):
+            for each in _test_sets(collection, split, demos, strict=False):
+                yield from map(each.task, range(len(each.arrays.groups) - 1))
 
 
-def describe_leaks(leaks: Mapping[str, str]) -> str:
+def _training_sets(collection: Collection, split: str, tests: HeldOutTests) -> list[PuzzleSet]:
+    if isinstance(collection, JsonTasks):
+        return [collection.training_set(tests)]
+    sets = [PuzzleSet(collection, arrays) for arrays in collection.arrays_of(split)]
+    for each in sets if tests and collection.kind == "arc" else ():
+        # A group's puzzles are variants of one task, so the first tells. Few are worth decoding.
+        walk = each.walk(each.arrays.groups[:-1])
+        suspects = np.hstack([groups[tests.suspects(canvases[:, 0])] for groups, _, canvases in walk])
+        for group in np.unique(suspects).tolist():
+            name, task = each.task(group)
+            if owners := tests.given_away(answered(task)):
+                each.leaks[name] = min(owners.values())
+                each.undrawn.append(group)
+    return sets
+
+
+def _test_sets(collection: Collection, split: str, demos: str, strict: bool = True) -> list[PuzzleSet]:
+    if isinstance(collection, JsonTasks):
+        return [collection.test_set()]
+    rule = collection.metadata(split).get("demos", demos) if demos == "auto" else demos
+    training = collection.arrays_of("train") if rule != "own" and "train" in collection.splits else []
+    sets = [
+        PuzzleSet(collection, arrays, [each for each in training if each.length == arrays.length])
+        for arrays in collection.arrays_of(split)
+    ]
+    for each in sets if strict else ():
+        ids, where = each.arrays.run_ids, each.arrays.where
+        if rule == "train" and not each.namesakes.all():
+            lacking = f"the train split lacks the ids {some(ids[each.namesakes == 0])}"
+            raise DataError(f'{lacking}, so it has no demos for them. Use demos="auto".', place=where)
+        if rule == "auto" and each.namesakes.max() > 1:
+            raise DataError(
+                f"several puzzles of the train split have the ids {some(ids[each.namesakes > 1])}. Pass "
+                'demos="own" if each test puzzle holds its demos, or demos="train" to take the first\'s.',
+                place=where,
+            )
+    return sets
+
+
+def _describe(leaks: Mapping[str, str]) -> str:
     named = some(f"{name} (of {owner})" for name, owner in leaks.items())
     which = f"{counted(len(leaks), 'task that gives', 'tasks that give')} away a held-out test"
     return f"Training leaves out {which}: {named}. Only drop_leaks=False trains on such tasks."
@@ -405,42 +396,13 @@ def holds_tests(split: str) -> bool:
     return "train" not in split
 
 
-def kind_of(metadata: Mapping[str, Any]) -> str:
-    length, vocabulary = metadata["seq_len"], metadata["vocab_size"]
-    if math.isqrt(length) ** 2 == length and vocabulary == VOCABULARY:
-        return "arc"
-    return {(81, 11): "sudoku", (900, 6): "maze"}.get((length, vocabulary), "other")
-
-
-def all_ids(arrays: Arrays) -> np.ndarray:
-    return arrays.ids(np.arange(arrays.groups[-1]))
-
-
-def count_rows(arrays: Arrays) -> int:
-    return int(arrays.starts(arrays.groups[-1:])[0])
-
-
-def first_rows(arrays: Arrays) -> tuple[np.ndarray, np.ndarray]:
-    """The first row and the number of rows of each group's first puzzle."""
-    first = arrays.starts(arrays.groups[:-1])
-    return first, arrays.starts(arrays.groups[:-1] + 1) - first
-
-
 def totals(sets: Sequence[Arrays]) -> dict[str, Any]:
     puzzles = sum(int(arrays.groups[-1]) for arrays in sets)
     return {
         "total_groups": sum(len(arrays.groups) - 1 for arrays in sets),
         "total_puzzles": puzzles,
-        "mean_puzzle_examples": sum(map(count_rows, sets)) / puzzles,
+        "mean_puzzle_examples": sum(arrays.rows for arrays in sets) / puzzles,
     }
-
-
-def _suspects(arrays: Arrays, tests: HeldOutTests) -> list[int]:
-    """The groups that are worth decoding. A group's puzzles are variants of one task, so the first tells."""
-    first, counts = first_rows(arrays)
-    rows, groups = ranges(first, counts), np.arange(len(first)).repeat(counts)
-    found = [tests.suspects(arrays.read(rows[at : at + CHUNK])[0]) for at in range(0, len(rows), CHUNK)]
-    return np.unique(groups[np.concatenate(found)]).tolist()
 
 
 def _offsets(collections: Sequence[Collection], declared: Sequence[int]) -> tuple[list[int], int]:

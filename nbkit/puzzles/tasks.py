@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,19 +39,21 @@ class Task(NamedTuple):
     test: list[Pair]
 
 
-class LoadedTasks(dict[str, Task]):
-    """Tasks by id, which remember those that their files hold out."""
+TRAINING, HELD_OUT, LEFT_OUT = range(3)  # what a task is for, by where it lies
 
-    held_out: frozenset[str] = frozenset()
+
+class LoadedTasks(dict[str, Task]):
+    """Tasks by id, which remember what each is for."""
+
+    roles: Mapping[str, int]
 
 
 Tasks = Mapping[str, Task]
 PathOrTasks = StrPath | Tasks
-_Raw = tuple[str, Any, bool]  # a task as a file has it: its id, its JSON, and whether it is held out
 
 
 def load_tasks(path: StrPath, *, max_size: int = SIDE, on_bad_task: str = "error") -> dict[str, Task]:
-    """Read ARC tasks, and return them by id. A loader that is given the result holds out what the path does.
+    """Read ARC tasks, and return them by id. A loader splits the result as it would the path.
 
         tasks = load_tasks("arc/training")
         tasks["007bbfb7"].train[0].input
@@ -66,40 +68,38 @@ def load_tasks(path: StrPath, *, max_size: int = SIDE, on_bad_task: str = "error
     check_int("max_size", max_size)
     skipping = check_choice("on_bad_task", on_bad_task, ("error", "skip")) == "skip"
     skipped: list[DataError] = []
-    found = _read(*_files(path, whole=True), max_size, skipped if skipping else None)
+    found = _read(_files(path, whole=True), max_size, skipped if skipping else None)
     if not found:
         raise skipped[0]
     if skipped:
         warn(f"Skipped {counted(len(skipped), 'bad task')}. The first is {skipped[0]}")
-    tasks = LoadedTasks(merge((name, task) for name, task, _ in found))
-    held_out = {name for name, _, is_held_out in found if is_held_out}
-    tasks.held_out = frozenset(name for name in tasks if name in held_out or own_id(name) in held_out)
+    tasks, guarded = LoadedTasks(merge((name, task) for name, task, _ in found)), defaultdict(list)
+    for name, task, role in found:
+        guarded[own_id(name)] += [(task, role)] if role != TRAINING else []
+    tasks.roles = {
+        name: role for name in tasks for copy, role in guarded[own_id(name)] if fuller(tasks[name], copy)
+    }
     return tasks
 
 
-def divide(given: PathOrTasks, max_size: int, skipped: list[DataError] | None = None) -> tuple[Tasks, Tasks]:
-    """The tasks to train on and those that are held out. A bad one is an error, or goes to `skipped`."""
+def divide(
+    given: PathOrTasks, max_size: int, skipped: list[DataError] | None = None, as_in: str | None = None
+) -> list[dict[str, Task]]:
+    """The tasks of each role. A bad one is an error, or goes to `skipped`. `as_in` is an earlier release."""
     if not isinstance(given, Mapping):
-        files, held_files = _files(given, whole=False)
-        if held_files and not halves(given):
-            warn(
-                f"Held out, as named for evaluation: {some(held_files)}. Training sees only the demos that "
-                "go with their tests. To train on all of a file, give its path."
-            )
-        found = _read(files, held_files, max_size, skipped)
+        found = _read(_files(given, as_in=as_in), max_size, skipped)
     elif _is_pairs(fields_of(given).get("train")):
         raise DataError('This is one task, with no id. Give {"its id": task}.')
     else:
-        held = given.held_out if isinstance(given, LoadedTasks) else ()
-        found = [(str(name), _task(given[name], f"task {name}", max_size), name in held) for name in given]
-    training = merge((name, task) for name, task, is_held_out in found if not is_held_out)
-    return training, merge((name, task) for name, task, is_held_out in found if is_held_out)
+        roles = given.roles if isinstance(given, LoadedTasks) and not as_in else {}
+        found = [(str(key), _task(given[key], f"task {key}", max_size), roles.get(key, 0)) for key in given]
+    return [merge((name, task) for name, task, role in found if role == each) for each in range(3)]
 
 
 def as_tasks(given: PathOrTasks, max_size: int) -> Tasks:
-    """All the tasks, held out or not."""
+    """All the tasks, whatever they are for."""
     if isinstance(given, Mapping):
-        return divide(dict(given), max_size)[0]
+        return divide(dict(given), max_size)[TRAINING]
     return load_tasks(given, max_size=max_size)
 
 
@@ -152,9 +152,9 @@ def without_stand_ins(task: Task) -> Task:
     return Task(task.train, [Pair(test.input, None) for test in task.test]) if all(is_black_cell) else task
 
 
-def halves(path: StrPath) -> tuple[list[Path], list[Path]] | None:
+def halves(path: StrPath, within: Iterable[str] = ("", "data")) -> tuple[list[Path], list[Path]] | None:
     """The training and the evaluation tasks of ARC's own folder, a clone's root or Kaggle's folder."""
-    for folder in filter(os.path.isdir, (local_path(path), local_path(path) / "data")):
+    for folder in filter(os.path.isdir, map(local_path(path).joinpath, within)):
         training, evaluation = (
             sorted([*folder.glob(name), *folder.glob(f"*{name}*challenges.json")], key=Path.as_posix)
             for name in ("training", "evaluation")
@@ -164,32 +164,33 @@ def halves(path: StrPath) -> tuple[list[Path], list[Path]] | None:
     return None
 
 
-def _files(path: StrPath, whole: bool) -> tuple[list[Path], list[Path]]:
-    """A path's files of tasks, and those that are held out.
+def _files(path: StrPath, whole: bool = False, as_in: str | None = None) -> dict[Path, int]:
+    """A path's files of tasks, each with its role.
 
     Unless `whole`, ARC's halves are read alone, as Kaggle's test file beside them copies training tasks.
     """
 
+    def may_hold_tasks(entry: Path) -> bool:
+        if os.path.isdir(entry):  # a build's JSON describes it
+            return is_visible(entry) and not any(entry.glob("*/*__inputs.npy"))
+        is_data = entry.suffix.lower() == ".json" if as_in else RECORD_FILE.fullmatch(entry.name)
+        return is_visible(entry) and bool(is_data) and entry.name != "sample_submission.json"
+
     def below(*parts: StrPath) -> list[Path]:
-        files = [file for part in parts for file in find_files(part, _may_hold_tasks)]
+        files = [file for part in parts for file in find_files(part, may_hold_tasks)]
         answers = set(map(_solutions_of, files))
         return [file for file in files if file not in answers]
 
-    if both := halves(path):
+    if both := halves(path, [""]) if as_in == "0.1" else halves(path):
         training, evaluation = both
         files = below(training[0].parent) if whole else below(*training, *evaluation)
+        roles = dict.fromkeys(below(*evaluation), HELD_OUT)
     else:
         files = below(path)
+        roles = dict.fromkeys([] if as_in else held_out_among(files), LEFT_OUT)
     if not files:
         raise DataError("there are no .json files here. Give the path of ARC tasks or arrays.", place=path)
-    return files, below(*evaluation) if both else held_out_among(files)
-
-
-def _may_hold_tasks(entry: Path) -> bool:
-    if os.path.isdir(entry):
-        return is_visible(entry) and not any(entry.glob("*/*__inputs.npy"))  # a build's JSON describes it
-    is_data = RECORD_FILE.fullmatch(entry.name) and entry.name != "sample_submission.json"
-    return is_visible(entry) and bool(is_data)
+    return dict.fromkeys(files, TRAINING) | roles
 
 
 def _solutions_of(file: Path) -> Path | None:
@@ -198,8 +199,8 @@ def _solutions_of(file: Path) -> Path | None:
 
 
 def _read(
-    files: list[Path], held_files: list[Path], max_size: int, skipped: list[DataError] | None
-) -> list[tuple[str, Task, bool]]:
+    files: dict[Path, int], max_size: int, skipped: list[DataError] | None
+) -> list[tuple[str, Task, int]]:
     @contextlib.contextmanager
     def skipping() -> Iterator[None]:
         try:
@@ -209,9 +210,9 @@ def _read(
                 raise
             skipped.append(error)
 
-    found, held = [], set(held_files)
+    found = []
     with Progress("reading tasks", " files", len(files)) as bar:
-        for file in files:
+        for file, role in files.items():
             with skipping():
                 entries, answers = _entries(file), _answers(file)
                 is_description = file.name == "metadata.json" and len(files) > 1  # as RE-ARC has
@@ -221,7 +222,7 @@ def _read(
                 for name, raw, is_held_out in entries:
                     with skipping():
                         task = _task(raw, f"{file}, task {name}", max_size, answers.get(name))
-                        found.append((name, task, is_held_out or file in held))
+                        found.append((name, task, HELD_OUT if is_held_out else role))
             bar.update()
     return found
 
@@ -234,7 +235,8 @@ def _answers(file: Path) -> dict[str, Any]:
     return answers
 
 
-def _entries(file: Path) -> list[_Raw]:
+def _entries(file: Path) -> list[tuple[str, Any, bool]]:
+    """Each task's id and JSON, and whether the file holds it out."""
     stem, by_row = _ENDING.sub("", file.name), bool(_ROWS_FILE.fullmatch(file.name))
     try:
         raw: Any = None if by_row else read_json(file)

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from nbkit.core.order import derive_key, permute, random_below
+from nbkit.puzzles.arrays import Arrays
 from nbkit.puzzles.grids import BLACK, COLOURS, EDGE, SYMMETRIES, VOCABULARY, Variant, square, turn
 from nbkit.puzzles.tasks import Pair, Tasks
 
@@ -40,9 +41,6 @@ class Augmentations:
         self._used_first = np.argsort(~used[:, 1:], axis=1, kind="stable") + 1
         ways = np.array([math.perm(COLOURS - 1, count) for count in range(COLOURS)])
         self._distinct = len(SYMMETRIES) * ways[used[:, 1:].sum(axis=1)]
-
-    def ids(self, tasks: np.ndarray, variants: np.ndarray) -> np.ndarray:
-        return 1 + variants * len(self.names) + tasks
 
     def draw(self, tasks: np.ndarray, variants: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Symmetries [n] and colour maps [n, 10].
@@ -71,88 +69,58 @@ class Augmentations:
         return [Variant(self.names[task], symmetry, tuple(mapping)) for task, symmetry, mapping in drawn]
 
 
-class VariantArrays:
-    """A group for each run of pairs, and a puzzle for each variant. It answers as `MappedArrays` does.
+class VariantArrays(Arrays):
+    """A group for each run of pairs, and a puzzle for each variant, whose id is 1 + variant * tasks + task.
 
-    `runs` are in the order of `augmentations.names`. With `shift`, a variant's pairs move to random places,
-    but for one. That one shows the model a grid at the top left, where test grids lie.
+    With `shift`, a variant's pairs move to random places, but for one. That one shows the model a grid at
+    the top left, where test grids lie.
     """
 
-    per_example = False
+    where, vocabulary = "the ARC tasks", VOCABULARY
 
     def __init__(
-        self,
-        augmentations: Augmentations,
-        runs: Sequence[tuple[str, Sequence[Pair]]],
-        side: int,
-        *,
-        shift: bool,
+        self, augmentations: Augmentations, runs: Sequence[tuple[str, Sequence[Pair]]], side: int, shift: bool
     ) -> None:
-        self.augmentations, self.side, self.shift = augmentations, side, shift
-        self.where, self.length, self.vocabulary = "the ARC tasks", side * side, VOCABULARY
-        numbers = {name: number for number, name in enumerate(augmentations.names)}
-        self._tasks = np.array([numbers[name] for name, _ in runs], np.int64)
-        self._counts = np.array([len(pairs) for _, pairs in runs] + [0])
-        self._firsts = np.cumsum(self._counts) - self._counts
-        self.groups = np.arange(len(runs) + 1) * augmentations.variants
+        self.augmentations, self.side, self.shift, self.length = augmentations, side, shift, side * side
+        self.variants, self.id_step = augmentations.variants, len(augmentations.names)
+        ids = {name: number for number, name in enumerate(augmentations.names, 1)}
+        self.run_ids = np.array([ids[name] for name, _ in runs], np.int64)
+        self.starts = np.cumsum([0] + [len(pairs) for _, pairs in runs])
+        self.groups = np.arange(len(runs) + 1) * self.variants
         grids = [grid for _, pairs in runs for pair in pairs for grid in pair]
         self._shapes = np.array([(0, 0) if grid is None else grid.shape for grid in grids]).reshape(-1, 2, 2)
         self._canvases = np.array([self._top_rows(grid) for grid in grids], object).reshape(-1, 2)
 
-    def starts(self, puzzles: np.ndarray) -> np.ndarray:
-        groups, variants = np.divmod(puzzles, self.augmentations.variants)
-        return self._firsts[groups] * self.augmentations.variants + variants * self._counts[groups]
-
-    def puzzles_of(self, rows: np.ndarray) -> np.ndarray:
-        groups, variants, _ = self._locate(rows)
-        return groups * self.augmentations.variants + variants
-
-    def ids(self, puzzles: np.ndarray) -> np.ndarray:
-        groups, variants = np.divmod(puzzles, self.augmentations.variants)
-        return self.augmentations.ids(self._tasks[groups], variants)
-
-    def find(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        variants, tasks = np.divmod(ids - 1, len(self.augmentations.names))
-        groups = np.minimum(self._tasks.searchsorted(tasks), len(self._tasks) - 1)
-        first = self.starts(groups * self.augmentations.variants + variants)
-        return first, self._counts[groups] * (self._tasks[groups] == tasks)
-
-    def read(self, rows: np.ndarray) -> Sequence[np.ndarray]:
-        groups, variants, indices = self._locate(rows)
-        tasks, pairs = self._tasks[groups], self._firsts[groups] + indices
+    def read(self, puzzles: np.ndarray, pairs: np.ndarray) -> Sequence[np.ndarray]:
+        runs, variants = np.divmod(puzzles, self.variants)
+        tasks, stored = self.run_ids[runs] - 1, self.starts[runs] + pairs
         symmetries, colours = self.augmentations.draw(tasks, variants)
-        shapes = self._shapes[pairs]  # row, input or output, height or width
+        shapes = self._shapes[stored]  # row, input or output, height or width
         shapes = np.where(SYMMETRIES[symmetries, :1, None], shapes[..., ::-1], shapes)
-        corners = np.zeros((len(rows), 2), np.int64)
+        corners = np.zeros((len(runs), 2), np.int64)
         if self.shift:
             keys = self.augmentations.keys[tasks] + (variants << 32).astype(np.uint64)
-            still = (variants == 0) | (indices == random_below(keys, 0, self._counts[groups]))
+            still = (variants == 0) | (
+                pairs == random_below(keys, 0, self.starts[runs + 1] - self.starts[runs])
+            )
             room = self.side + 1 - shapes.max(axis=1)
-            corners = random_below(keys[:, None], 2 * indices[:, None] + [1, 2], room) * ~still[:, None]
-        translations = np.zeros((len(rows), 256), np.uint8)
+            corners = random_below(keys[:, None], 2 * pairs[:, None] + [1, 2], room) * ~still[:, None]
+        translations = np.zeros((len(runs), 256), np.uint8)
         translations[:, BLACK:VOCABULARY] = colours + BLACK
-        as_bytes = translations.view("V256").ravel().tolist()
-        pair = []
+        as_bytes, both = translations.view("V256").ravel().tolist(), []
         for role in range(2):
             # Translating bytes needs no array of indices, and touches only the rows that the grid has.
-            painted = list(map(bytes.translate, self._canvases[pairs, role], as_bytes))
+            painted = list(map(bytes.translate, self._canvases[stored, role], as_bytes))
             canvases = np.array(painted, f"S{self.length}").view(np.uint8).reshape(-1, self.length)
-            pair.append(_place(square(canvases), symmetries, shapes[:, role], corners))
-        return pair
+            both.append(_place(square(canvases), symmetries, shapes[:, role], corners))
+        return both
 
     @cached_property
     def digest(self) -> str:
-        digest = hashlib.sha256(b"".join(self._canvases.flat))
-        for array in (self.augmentations.keys, self._tasks, self._counts, self._shapes):
+        digest, counts = hashlib.sha256(b"".join(self._canvases.flat)), np.append(np.diff(self.starts), 0)
+        for array in (self.augmentations.keys, self.run_ids - 1, counts, self._shapes):
             digest.update(array.astype("<u8").tobytes())
         return digest.hexdigest()[:16]
-
-    def _locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each row's group, variant and place among the pairs."""
-        groups = self._firsts.searchsorted(rows // self.augmentations.variants, "right") - 1
-        within_group = rows - self._firsts[groups] * self.augmentations.variants
-        variants, indices = np.divmod(within_group, self._counts[groups])
-        return groups, variants, indices
 
     def _top_rows(self, grid: np.ndarray | None) -> bytes:
         if grid is None:

@@ -11,15 +11,15 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from nbkit.analysis.puzzles.audit import BETWEEN, LEAK, REPEAT, Audit, audit, puzzle_kind
-from nbkit.analysis.puzzles.catalog import CHANGES, Catalog, Pick
+from nbkit.analysis.puzzles.catalog import CHANGES, Catalog, Pick, Puzzle
 from nbkit.core.errors import DataError, counted
 from nbkit.core.files import SAMPLES, StrPath, find_files
 from nbkit.plots import puzzles as plots
 from nbkit.plots.grids import Sheet, Style, plot_sheet
 from nbkit.plots.style import escape
 from nbkit.puzzles.arrays import array_folder
-from nbkit.puzzles.loader import PuzzleDataset, Sampler, default_pairs
-from nbkit.puzzles.split import PuzzlePaths, Split, holds_tests, listed
+from nbkit.puzzles.loader import PuzzleDataset, Sampler
+from nbkit.puzzles.split import PuzzlePaths, Split, listed
 from nbkit.widgets.browser import Browser, button, checkbox, counter, dropdown
 from nbkit.widgets.chart import Chart
 from nbkit.widgets.panel import findings_html, note, row, tabs
@@ -28,6 +28,13 @@ from nbkit.widgets.sheet_view import PuzzlePanel, SheetView, loader_options, sho
 _MOST_PAIRS = 12
 _TABS = ("Task", "Model's view", "Dataset", "Audit")
 _TASK, _MODEL, _DATASET, _AUDIT = range(4)
+
+
+class _Preview(PuzzleDataset):
+    """A notebook's settings serve any kind and number of puzzles, as the inspector fits them to the data."""
+
+    def _check(self, sampler: Sampler) -> None:
+        pass
 
 
 class PuzzleInspector(PuzzlePanel):
@@ -65,8 +72,18 @@ class PuzzleInspector(PuzzlePanel):
         # While `step` and `row` are followed: the selection that they led to, and its item (padding: None).
         self._arrival: tuple[object, Pick | None] | None = None
         self._catalog: Catalog
+        self._puzzle: Puzzle | None = None
         with self._opening():
-            self._open(SAMPLES / "puzzles" if puzzles is None else puzzles, options)
+            puzzles = SAMPLES / "puzzles" if puzzles is None else puzzles
+            self._options = loader_options(puzzles, options)
+            self._dataset = (
+                puzzles if isinstance(puzzles, PuzzleDataset) else _Preview(puzzles, **self._options)
+            )
+            split = self._dataset.sampler.split
+            self._kind, is_arc = split.kind, split.kind == "arc"
+            self._ranges = {"side": self.size, "colours": self.colours, "demos": self.demos} if is_arc else {}
+            self.sequence.value = self._dataset.output_mode == "sequence" or not is_arc
+            self.split.options, self.split.value = split.collections[0].splits, split.name
             self._audit = _AuditTab(self._dataset, against)
             self._lay_out()
             self._load_split()
@@ -78,7 +95,7 @@ class PuzzleInspector(PuzzlePanel):
 
     def loader(self) -> PuzzleDataset:
         """The loader whose batches the model's view shows: the one that was given, or else a new one."""
-        if self._options is None:
+        if not isinstance(self._dataset, _Preview):
             return self._dataset
         sampler = self._catalog.sampler
         shown: dict[str, Any] = {"split": sampler.split.name, "epochs_per_iter": sampler.repeats}
@@ -92,42 +109,6 @@ class PuzzleInspector(PuzzlePanel):
         if self.tabs.selected_index == _AUDIT:
             return plot_sheet(self._audit.sheet(), self._style, self._audit.headline()[0])
         return plot_sheet(self._sheet(), self._style, self._describe())
-
-    def _open(self, puzzles: PuzzleDataset | PuzzlePaths, options: dict[str, Any]) -> None:
-        self._options: dict[str, Any] | None = loader_options(puzzles, options)
-        if isinstance(puzzles, PuzzleDataset):
-            self._dataset, self._options, options = puzzles, None, {"output_mode": puzzles.output_mode}
-        else:
-            # These two modes take any kind and number of puzzles. `_sampler` puts the real ones back.
-            lenient: dict[str, Any] = {"test_set_mode": True, "output_mode": "sequence"}
-            self._dataset = PuzzleDataset(puzzles, **self._options | lenient)
-        split = self._dataset.sampler.split
-        self._kind, is_arc = split.kind, split.kind == "arc"
-        self._ranges = {"side": self.size, "colours": self.colours, "demos": self.demos} if is_arc else {}
-        self.sequence.disabled = self.undo.disabled = not is_arc
-        self.sequence.value = options.get("output_mode") == "sequence" or not is_arc
-        self.split.options, self.split.value = split.collections[0].splits, split.name
-
-    def _sampler(self, name: str) -> Sampler:
-        """The loader's sampler for a split. A small set is gone through until it fills a batch."""
-        sampler, given = self._dataset.sampler, self._options or {}
-        split = sampler.split
-        if name == split.name and self._options is None:
-            return sampler
-        split = split if name == split.name else Split(split.collections, name, split.demos, split.drop_leaks)
-        pairs = sampler.pairs if self._options is None else given.get("pairs")
-        in_order = given.get("test_set_mode") if name == self._dataset.split else None
-        share = self._dataset.test_batch_size or max(1, sampler.batch_size // sampler.ranks)
-        sampler = replace(
-            sampler,
-            split=split,
-            evaluating=holds_tests(name) if in_order is None else in_order,
-            pairs=pairs or default_pairs(split, given.get("output_mode", "v3")),
-            test_batch_size=sampler.test_batch_size if in_order else share,
-        )
-        sampler = replace(sampler, repeats=max(sampler.repeats, sampler.least_repeats))
-        sampler.check()
-        return sampler
 
     def _lay_out(self) -> None:
         def for_arc(*controls: w.Widget) -> tuple[w.Widget, ...]:
@@ -158,8 +139,15 @@ class PuzzleInspector(PuzzlePanel):
         self._show(self.tabs, row(top, filters, self._browser), *body, saver)
 
     def _load_split(self) -> None:
+        """A small set is gone through until it fills a batch."""
+        sampler, name = self._dataset.sampler, self.split.value
         try:
-            self._catalog = Catalog(self._sampler(self.split.value))
+            if name != (opened := sampler.split).name:
+                split = Split(opened.collections, name, opened.demos, opened.drop_leaks)
+                sampler = replace(sampler, split=split, test_set_mode=None)
+            sampler = replace(sampler, repeats=max(sampler.repeats, sampler.least_repeats))
+            sampler.check()
+            self._catalog = Catalog(sampler)
         except ValueError:
             if hasattr(self, "_catalog"):
                 self.split.value = self._catalog.sampler.split.name
@@ -201,11 +189,12 @@ class PuzzleInspector(PuzzlePanel):
         self._draw()
 
     def _offer_variants_and_pairs(self, variant: int) -> None:
-        titles = ["all"]
+        titles, self._puzzle = ["all"], None
         if self._selection:
             task = self._selection[0]
             self.variant.max, self.variant.value = self._catalog.count_variants(task) - 1, variant
-            titles += plots.titles(self._catalog.puzzle(task, self.variant.value).examples)
+            self._puzzle = self._catalog.puzzle(task, self.variant.value)
+            titles += plots.titles(self._puzzle, self._dataset.max_demos)
         if titles != list(self.pair.options):
             with self.pair.hold_sync():
                 self.pair.options, self.pair.value = titles, "all"
@@ -255,7 +244,7 @@ class PuzzleInspector(PuzzlePanel):
         pairs = [plots.grids(self._catalog.first_pair(task), self._kind) for task in tasks.index]
         cards = list(map(plots.card, tasks["name"], pairs))
         self._gallery.show(Sheet(cards), self._style, first=self._browser.first)
-        roles = self._catalog.puzzle(*self._selection[:2]).note if self._selection else ""
+        roles = self._puzzle.note if self._puzzle else ""
         self._heading.value = f'{escape(self._describe())}<div class="nbkit-muted">{escape(roles)}</div>'
         sheet = self._sheet()
         self._view.show(sheet, self._style, self._describe())
@@ -263,28 +252,26 @@ class PuzzleInspector(PuzzlePanel):
         self._more.value = note(f"The Task tab's pair menu has {hidden:,} more.") if hidden else ""
 
     def _sheet(self) -> Sheet:
-        if not self._selection or self._shows_padding:
+        if not self._puzzle or not self._selection or self._shows_padding:
             return Sheet()
-        examples, variant, _, _ = self._catalog.puzzle(*self._selection[:2])
         if self.tabs.selected_index == _MODEL:
             pick = (self._arrival and self._arrival[1]) or self._catalog.pick(*self._selection)
-            item = self._catalog.item(pick, not self.sequence.value)
-            return plots.model_sheet(examples, pick, item, self._kind, variant, self._most_pairs)
-        titled = zip(plots.titles(examples), examples, strict=True)
+            fed, mask = self._catalog.fed(pick, not self.sequence.value)
+            return plots.model_sheet(self._puzzle, pick, fed, mask, self._kind, self._most_pairs)
+        titled = zip(self.pair.options[1:], self._puzzle.pairs, strict=True)
         chosen = [(title, each) for title, each in titled if self.pair.value in ("all", title)]
-        undo = variant if self.undo.value else None
+        undo = self._puzzle.variant if self.undo.value else None
         pairs = [(title, plots.grids(each, self._kind, undo)) for title, each in chosen[: self._most_pairs]]
         return plots.task_sheet(pairs, self.compare.value)
 
     def _describe(self) -> str:
-        if not self._selection:
+        if not self._puzzle or not self._selection:
             return "No task matches the search and the filters."
         if self._shows_padding:
             return "Padding, id 0: this row is past the last test, and has no cell in the loss."
-        task, number, _ = self._selection
-        name, puzzle = self._catalog.tasks.name.iloc[task], self._catalog.puzzle(task, number)
-        text = f"{name}, variant {number:,} (the last is {self.variant.max:,}), id {puzzle.id}"
-        return f"{text}: {plots.origin(puzzle.variant)}" if self._kind == "arc" else text
+        name, number = self._catalog.tasks.name.iloc[self._selection[0]], self.variant.value
+        text = f"{name}, variant {number:,} (the last is {self.variant.max:,}), id {self._puzzle.id}"
+        return f"{text}: {plots.origin(self._puzzle.variant)}" if self._kind == "arc" else text
 
 
 class _AuditTab(w.VBox):

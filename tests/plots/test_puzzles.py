@@ -50,13 +50,13 @@ def test_svg_fills_each_cell_once_and_can_show_digits():
 
 def test_sudokus_show_their_digits_and_mazes_their_walls():
     def drawn(kind):
-        [example] = catalog(SAMPLES / "puzzles" / kind, output_mode="sequence").puzzle(0, 0).examples
+        [example] = catalog(SAMPLES / "puzzles" / kind, output_mode="sequence").puzzle(0, 0).pairs
         return example, [
             ElementTree.fromstring(svg(Tile(grid), Style(kind))) for grid in sheets.grids(example, kind)
         ]
 
     example, (clues, solution) = drawn("sudoku")
-    assert len(list(clues.iter("text"))) == (example.input > 1).sum()
+    assert len(list(clues.iter("text"))) == (example[0] > 1).sum()
     digits = np.reshape([int(text.text) for text in solution.iter("text")], (9, 9))
     assert (np.sort(digits) == np.arange(1, 10)).all() and (np.sort(digits.T) == np.arange(1, 10)).all()
     assert [len(picture.findall("path[@fill]")) for picture in drawn("maze")[1]] == [4, 5]
@@ -91,7 +91,7 @@ def test_every_real_puzzle_decodes_to_its_source_task(real_data, layout):
             train, test = sources[name]
             pairs = train if name in held_out and split == "train" else train + test
             for number in range(shown.count_variants(task)):
-                examples, variant, _, _ = shown.puzzle(task, number)
+                examples, _, _, variant, _, _ = shown.puzzle(task, number)
                 undone = [
                     [(grid - 2).tolist() for grid in sheets.grids(each, "arc", variant)] for each in examples
                 ]

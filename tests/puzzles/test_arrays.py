@@ -42,7 +42,7 @@ def test_a_declared_ignore_label_passes_through(tmp_path):
     [
         ("inputs", lambda array: array.astype(object), "not an array of numbers"),
         ("inputs", np.float32, "holds float32"),
-        ("inputs", lambda array: array + 1, "example 1: token 12"),
+        ("inputs", lambda array: array + 1, "example 0: token 12"),
         ("labels", lambda array: array.astype(int) - 256, "token -2"),
         ("labels", lambda array: array[1:], "its shape"),
         ("puzzle_indices", lambda array: array[:-1], "must rise"),

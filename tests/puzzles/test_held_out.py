@@ -1,10 +1,23 @@
+import ast
 import json
+import re
+from pathlib import Path
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
-from nbkit import SAMPLES, DataError, DataWarning, PuzzleDataset, build_puzzles, cli, load_tasks, overlap
+from nbkit import (
+    SAMPLES,
+    DataError,
+    DataWarning,
+    PuzzleDataset,
+    build_puzzles,
+    cli,
+    load_tasks,
+    overlap,
+    score,
+)
 from nbkit.puzzles import leaks
 from tests.puzzles import plain
 from tests.puzzles.plain import write_json
@@ -156,6 +169,31 @@ def test_a_state_from_a_stream_with_the_leak_names_the_argument_that_goes_on(tmp
         PuzzleDataset(paths, **ONE_BATCH, **options).load_state_dict(leaking.state_dict())
 
 
+STORED = json.loads((Path(__file__).parents[1] / "fixtures/v2/puzzle_leaking_states.json").read_text())
+
+
+@pytest.mark.filterwarnings("ignore::nbkit.DataWarning")
+@pytest.mark.parametrize("run", STORED["runs"], ids=lambda run: f"{run['release']} {run['path']}")
+def test_every_leaking_run_of_a_release_goes_on_with_the_arguments_that_the_error_names(tmp_path, run):
+    """Each release's own code saved these states, and the batches that followed them."""
+    for name, task in STORED["files"].items():
+        write_json(tmp_path / name, task)
+    given = load_tasks(tmp_path / run["path"]) if run["loaded"] else tmp_path / run["path"]
+    options = {
+        "global_batch_size": 1,
+        "epochs_per_iter": 2,
+        "img_size": 3,
+        "augment": 2,
+        "output_mode": "sequence",
+    }
+    with pytest.raises(DataError, match="To go on with it") as refusal:
+        PuzzleDataset(given, **options).load_state_dict(run["state"])
+    named = re.findall(r'(\w+)=(\w+|".*")', str(refusal.value))
+    dataset = PuzzleDataset(given, **options, **{name: ast.literal_eval(value) for name, value in named})
+    dataset.load_state_dict(run["state"])
+    assert [[batch["puzzle_id"].item(), *batch["labels"][0].tolist()] for batch in dataset] == run["rest"]
+
+
 @pytest.mark.filterwarnings("ignore:Training leaves out 1 task")
 @pytest.mark.parametrize("flags", [[], ["--drop-leaks"], ["--no-drop-leaks"]])
 def test_the_command_builds_no_leak_unless_told_to(tmp_path, flags):
@@ -197,24 +235,32 @@ def test_a_file_of_splits_holds_out_all_but_training(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["val/held.json", "test.jsonl", "dev_set.json"])
-def test_files_named_for_evaluation_are_held_out_unless_named_directly(tmp_path, name):
-    both = write_json(tmp_path / "train/clean.json", CLEAN), write_json(tmp_path / name, {"held": HELD})
-    with pytest.warns(DataWarning, match="Held out, as named for evaluation"):
-        assert targets(tmp_path) == targets(tmp_path / "**/*.json*") == SAFE
-        [test] = PuzzleDataset(tmp_path, "test", global_batch_size=1)
-        assert test.task_id.tolist() == [2]
-        with pytest.raises(DataError, match="list them in dataset_paths"):
-            PuzzleDataset(tmp_path, **ONE_BATCH).load_state_dict(
-                PuzzleDataset(both, **ONE_BATCH).state_dict()
-            )
-    assert targets(*both)["held"] == HELD["test"][0]["output"]
+def test_files_named_for_evaluation_are_left_out_unless_named_directly(tmp_path, name):
+    clean, held = (
+        write_json(tmp_path / "train/clean.json", CLEAN),
+        write_json(tmp_path / name, {"held": HELD}),
+    )
+    alone = PuzzleDataset(clean, augment=3, **ONE_BATCH).state_dict()
+    for given in (tmp_path, tmp_path / "**/*.json*", load_tasks(tmp_path)):
+        with pytest.warns(DataWarning, match="Left out, as named for evaluation.* of held"):
+            assert PuzzleDataset(given, augment=3, **ONE_BATCH).state_dict() == alone
+        with pytest.raises(DataError, match="give those as `held_out`"):
+            PuzzleDataset(given, "test")
+    assert targets(tmp_path, held_out=held) == SAFE
+    assert targets(clean, held)["held"] == targets(tmp_path, held)["held"] == HELD["test"][0]["output"]
+    assert score({"held": [{"attempt_1": HELD["test"][0]["output"]}]}, tmp_path) == (1, 1, 1)
 
 
-def test_a_bare_list_of_pairs_in_val_is_never_trained_on(tmp_path):
-    write_json(tmp_path / "train/clean.json", CLEAN["train"])
-    write_json(tmp_path / "val/held.json", HELD["train"])
-    with pytest.warns(DataWarning, match="Held out, as named for evaluation"):
-        assert list(targets(tmp_path)) == ["clean"]
+@pytest.mark.filterwarnings("ignore:Left out, as named", "ignore:Renamed")
+@pytest.mark.parametrize("held", [HELD, HELD["train"]], ids=["task", "bare list"])
+def test_a_namesake_in_val_is_left_out_and_its_test_is_guarded(tmp_path, held):
+    write_json(tmp_path / "train/a.json", CLEAN)
+    write_json(tmp_path / "val/a.json", held)
+    assert targets(tmp_path) == targets(load_tasks(tmp_path)) == {"a": SAFE["clean"]}
+    if held is HELD:
+        write_json(tmp_path / "train/copy.json", REORDERED)
+        with pytest.warns(DataWarning, match=r"copy \(of a\)"):
+            assert list(targets(tmp_path)) == ["a"]
 
 
 def test_re_arcs_metadata_is_no_task(tmp_path):

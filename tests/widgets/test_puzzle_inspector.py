@@ -94,12 +94,12 @@ def test_the_models_view_has_the_pairs_that_the_loader_draws(path, augment):
         inspector.step.value, inspector.row.value = step, row
         blocks = inspector._sheet().blocks
         fed = [*batch.train_out[row], batch.test_out[row]]
-        stored = inspector._catalog.puzzle(inspector.index.value - 1, inspector.variant.value).examples
+        stored = inspector._catalog.puzzle(inspector.index.value - 1, inspector.variant.value).pairs
         for block, classes in zip(blocks, (grid.argmax(0).numpy() for grid in fed), strict=False):
             tokens = np.where(classes < 10, classes + 2, 0)
             assert np.array_equal(block.tiles[-1].tokens, tokens)
             if "padded" not in block.title:
-                named = stored[int(block.title.split()[-1])].output
+                named = stored[int(block.title.split()[-1])][1]
                 assert np.array_equal(named * (named >= 2), tokens)
         assert sum("pair" in block.title for block in blocks) == len(stored)
         targets.add(blocks[2].title)

@@ -15,18 +15,10 @@ from nbkit.core.errors import DataError, Finding, counted, gathered_warnings, so
 from nbkit.core.files import StrPath, is_held_out, is_visible, local_path
 from nbkit.core.progress import Progress
 from nbkit.formats.records import RECORD_FILE
-from nbkit.puzzles.arrays import MappedArrays, array_folder, map_integers, splits_of
+from nbkit.puzzles.arrays import CHUNK, ArrayFolder, MappedArrays, array_folder, map_integers, splits_of
 from nbkit.puzzles.grids import BLACK, SIDE, square
 from nbkit.puzzles.leaks import HeldOutTests, Match, matches
-from nbkit.puzzles.split import (
-    CHUNK,
-    ArrayFolder,
-    PuzzlePaths,
-    all_ids,
-    count_rows,
-    holds_tests,
-    listed,
-)
+from nbkit.puzzles.split import PuzzlePaths, PuzzleSet, holds_tests, listed
 from nbkit.puzzles.tasks import ANY_SIZE, Pair, PathOrTasks, Tasks, answered, as_tasks, divide, halves, merge
 
 _MOST_LISTED = 20
@@ -154,7 +146,8 @@ def audit(paths: PuzzlePaths, max_size: int = SIDE, against: PuzzlePaths = ()) -
                     findings.extend(_check_arrays(collection))
                     parts = _divide_arrays(collection) if collection.kind == "arc" else ()
                 else:
-                    parts = divide(path, max_size, errors)
+                    training, held_out, left_out = divide(path, max_size, errors)
+                    parts = training, held_out | left_out
             except DataError as error:
                 errors.append(error)
         for tasks, is_half in zip(parts, (False, True), strict=False):
@@ -233,7 +226,8 @@ def _check_tasks(where: str, tasks: Tasks) -> Iterator[Finding]:
 def _divide_arrays(folder: ArrayFolder) -> tuple[Tasks, Tasks]:
     """The training tasks and the held-out ones, whose demos are in the train split too."""
     held_out = tests_of(folder)
-    sets = [each for split in folder.splits if not holds_tests(split) for each in folder.training_sets(split)]
+    splits = [split for split in folder.splits if not holds_tests(split)]
+    sets = [PuzzleSet(folder, arrays) for split in splits for arrays in folder.arrays_of(split)]
     stored = (each.task(group) for each in sets for group in each.drawn)
     return merge((name, task) for name, task in stored if name not in held_out), held_out
 
@@ -242,15 +236,16 @@ def _check_arrays(folder: ArrayFolder) -> Iterator[Finding]:
     """Opening checks the indices, and reading checks the vocabulary."""
     for split in folder.splits:
         for arrays in folder.arrays_of(split):
-            puzzles = arrays.groups[-1]
-            sizes = f"{len(arrays.groups) - 1:,} groups, {puzzles:,} puzzles, {count_rows(arrays):,} examples"
+            sizes = (
+                f"{len(arrays.groups) - 1:,} groups, {arrays.groups[-1]:,} puzzles, {arrays.rows:,} examples"
+            )
             yield Finding("info", arrays.where, f"{folder.kind} arrays: {sizes}")
             yield from _check_grids(arrays, folder.kind == "arc", split)
             yield from _check_ids(folder, arrays, folder.metadata(split))
 
 
 def _check_ids(folder: ArrayFolder, arrays: MappedArrays, metadata: Mapping[str, Any]) -> Iterator[Finding]:
-    ids = all_ids(arrays)
+    ids = arrays.run_ids
     limits = {
         "num_puzzle_identifiers": metadata.get("num_puzzle_identifiers"),
         "identifiers.json": len(folder.names),
@@ -259,7 +254,7 @@ def _check_ids(folder: ArrayFolder, arrays: MappedArrays, metadata: Mapping[str,
         if limit and ids.max() >= limit:
             yield Finding("error", arrays.where, f"id {ids.max():,} is past the {limit:,} of {name}")
     if arrays.per_example:
-        expected = np.repeat(ids, np.diff(arrays.starts(np.arange(len(ids) + 1))))
+        expected = ids.repeat(np.diff(arrays.starts))
         if len(odd := np.flatnonzero(map_integers(arrays.files["puzzle_identifiers"], 1) != expected)):
             yield Finding("error", arrays.where, f"the id changes within a puzzle, at examples {some(odd)}")
     # Variants of one task may share an id by design, but two tasks must not, unless each test is a group.
@@ -270,19 +265,17 @@ def _check_ids(folder: ArrayFolder, arrays: MappedArrays, metadata: Mapping[str,
 
 
 def _check_grids(arrays: MappedArrays, is_arc: bool, split: str) -> Iterator[Finding]:
-    total, shifted, ragged = count_rows(arrays), 0, []
-    with Progress("checking", " pairs", total) as bar:
-        for start in range(0, total, CHUNK):
-            rows = np.arange(start, min(start + CHUNK, total))
-            pair = arrays.read(rows)
+    shifted, ragged = 0, []
+    with Progress("checking", " pairs", arrays.rows) as bar:
+        for at, pair in enumerate(arrays.chunks()):
             if is_arc:
                 coloured = square(np.stack(pair)) >= BLACK
                 cells = coloured.sum(axis=(2, 3), dtype=np.int32)
                 # A label may be empty, as it is where the answer is not known. An input may not.
                 bad = (cells != _span(coloured, 2) * _span(coloured, 3)) & (cells > 0)
-                ragged += rows[bad.any(axis=0) | (cells[0] == 0)].tolist()
+                ragged += (at * CHUNK + np.flatnonzero(bad.any(axis=0) | (cells[0] == 0))).tolist()
                 shifted += int(np.count_nonzero((cells[1] > 0) & ~coloured[1, :, 0, 0]))
-            bar.update(len(rows))
+            bar.update(len(pair[0]))
     if ragged:
         yield Finding("error", arrays.where, f"a grid is empty or no rectangle: {some(ragged)}")
     if shifted and holds_tests(split):

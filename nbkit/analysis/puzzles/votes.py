@@ -19,7 +19,7 @@ from nbkit.core.files import StrPath, matching, write_text
 from nbkit.core.progress import Progress
 from nbkit.puzzles.grids import BLACK, VOCABULARY, Variant, box_of, decode, from_channels, square
 from nbkit.puzzles.loader import PuzzleDataset
-from nbkit.puzzles.split import Collection, JsonTasks, PuzzlePaths, open_collections
+from nbkit.puzzles.split import Collection, JsonTasks, PuzzlePaths, held_out_tasks, open_collections
 from nbkit.puzzles.tasks import ANY_SIZE, Task, Tasks, merge, without_stand_ins
 
 Predictions = StrPath | Mapping[str, Any] | Iterable[Mapping[str, Any]] | Callable[[Any], Any]
@@ -108,10 +108,8 @@ def vote(predictions: Predictions, puzzles: PuzzleDataset | PuzzlePaths) -> Vote
         pairs = tasks[variant.task].test if variant.task in tasks else []
         asked = [(variant.task, at) for at, pair in enumerate(pairs) if np.array_equal(pair.input, question)]
         seen += 1
-        if not asked:
-            unmatched += 1
-        if question.size < grid.size == sampler.split.length:
-            unbounded += 1
+        unmatched += not asked
+        unbounded += question.size < grid.size == sampler.split.length
         for test in asked:
             tally = tallies[test][grid.shape, grid.tobytes()]
             tally[0] += 1
@@ -158,7 +156,7 @@ def evaluated(puzzles: PuzzleDataset | PuzzlePaths, held_out: PuzzlePaths = ()) 
 
 
 def tests_of(collection: Collection, demos: str = "auto") -> dict[str, Task]:
-    """The held-out tasks, whole: in TOPAS's layout each of a task's tests is a group."""
+    """The held-out tasks, each with all its tests."""
     if collection.kind != "arc":
         raise DataError(
             f"this holds {collection.kind} puzzles. Only ARC tasks are voted on, scored and compared, so "
@@ -166,7 +164,7 @@ def tests_of(collection: Collection, demos: str = "auto") -> dict[str, Task]:
             place=collection.where,
         )
     tasks: dict[str, Task] = {}
-    for name, task in collection.held_out_tasks(demos):
+    for name, task in held_out_tasks(collection, demos):
         tasks.setdefault(name, Task(task.train, [])).test.extend(task.test)
     return tasks
 
@@ -197,31 +195,25 @@ def _ranked(tally: Tally) -> list[tuple[np.ndarray, int]]:
 
 def _answers(predictions: Predictions, puzzles: PuzzleDataset) -> Iterator[tuple[Any, ...]]:
     """Each row's variant, its input and its prediction with that undone, and the model's confidence."""
+    if isinstance(predictions, str | os.PathLike):
+        for path in matching(predictions) or [Path(predictions)]:
+            try:
+                yield from _answers(_load(path), puzzles)
+            except DataError as error:
+                raise DataError(error.problem, place=error.place or path) from None
+        return
+    split, batches = (
+        puzzles.sampler.split,
+        _predict(predictions, puzzles) if callable(predictions) else predictions,
+    )
     with Progress("voting", " predictions") as bar:
-        for inputs, outputs, ids, confidences in _rows(predictions, puzzles):
+        for inputs, outputs, ids, confidences in _read_batches(batches, split.length):
             rows = np.flatnonzero(ids)  # padding has the blank id
-            for row, variant in zip(rows, puzzles.sampler.split.variants(ids[rows]), strict=True):
+            for row, variant in zip(rows, split.variants(ids[rows]), strict=True):
                 top, left, _, _ = box_of(inputs[row] >= BLACK)
                 grids = (variant.undo(decode(canvas, top, left)) for canvas in (inputs[row], outputs[row]))
                 yield variant, *grids, confidences[row]
             bar.update(len(rows))
-
-
-def _rows(predictions: Predictions, puzzles: PuzzleDataset) -> Iterator[tuple[np.ndarray, ...]]:
-    """Canvases of inputs and outputs, with their ids and confidences, some rows at a time."""
-    length = puzzles.sampler.split.length
-    if callable(predictions):
-        yield from _read_batches(_predict(predictions, puzzles), length)
-    elif not isinstance(predictions, str | os.PathLike):
-        yield from _read_batches(predictions, length)
-    elif not (paths := matching(predictions)):
-        raise DataError("no file matches this. Check the path.", place=predictions)
-    else:
-        for path in paths:
-            try:
-                yield from _read_batches(_load(path), length)
-            except DataError as error:
-                raise DataError(error.problem, place=path) from None
 
 
 @torch.no_grad()
@@ -238,13 +230,16 @@ def _predict(model: Callable[[Any], Any], puzzles: PuzzleDataset) -> Iterator[di
 
 def _load(path: Path) -> Any:
     """Tensors and arrays only: a pickle of anything else could run code."""
+    if not path.exists():
+        raise DataError("no file matches this. Check the path.")
     try:
         with zipfile.ZipFile(path) as archive:  # which torch.save and np.savez both write
             is_npz = all(name.endswith(".npy") for name in archive.namelist())
         if is_npz:
             with np.load(path, allow_pickle=False) as arrays:
                 return dict(arrays)
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        return saved if isinstance(saved, list | tuple) else [saved]
     except Exception:  # a damaged archive fails in many ways
         raise DataError(
             "this is damaged, or holds more than numbers and so could run code. Give a file that has a dict "
