@@ -7,6 +7,7 @@ module tells them apart.
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,18 @@ from nbkit.core.order import ranges
 from nbkit.puzzles.arrays import CHUNK, ArrayFolder, Arrays, array_folder
 from nbkit.puzzles.grids import BLACK, COLOURS, PAD, SIDE, VOCABULARY, Variant, cropped, square
 from nbkit.puzzles.leaks import HeldOutTests, share_a_pair
-from nbkit.puzzles.tasks import Pair, PathOrTasks, Task, answered, as_tasks, divide, fuller, merge, own_id
+from nbkit.puzzles.tasks import (
+    Pair,
+    PathOrTasks,
+    Task,
+    Tasks,
+    answered,
+    as_tasks,
+    divide,
+    fuller,
+    merge,
+    own_id,
+)
 from nbkit.puzzles.variants import Augmentations, VariantArrays
 
 PuzzlePaths = PathOrTasks | Iterable[PathOrTasks]
@@ -54,14 +66,16 @@ class JsonTasks:
         if copies := len(training) - len(others):
             tasks_are = counted(copies, "training task is", "training tasks are")
             warn(f"{tasks_are} held out too. Only the held-out copy is kept.")
-        self.left_out: dict[str, Task] = {}
-        for own, _, left_out in parts:
+
+        def is_named(name: str, task: Task, own: Tasks) -> bool:
             elsewhere = [self.held_out, *(part for part, _, _ in parts if part is not own)]
-            for name, task in left_out.items():
-                if not any(name in part and fuller(part[name], task) for part in elsewhere):
-                    self.left_out[name] = task
+            return any(name in part and fuller(part[name], task) for part in elsewhere)
+
+        self.left_out = merge(
+            item for own, _, left in parts for item in left.items() if not is_named(*item, own)
+        )
         self.tasks = dict(sorted(merge([*self.held_out.items(), *others]).items()))
-        self.leaks = self._without_leaks(HeldOutTests(held_out_tasks(self)))[1] if renumber else {}
+        self.leaks = self._without_leaks(HeldOutTests(held_out_tasks(self).items()))[1] if renumber else {}
         for name in self.leaks.keys() - self.held_out.keys():
             del self.tasks[name]
         if not self.tasks:
@@ -169,7 +183,7 @@ class PuzzleSet:
             self.namesakes += found
         self._test_starts = np.append(0, np.where(all_tests | (self.namesakes > 0), own, 1).cumsum())
 
-    @property
+    @cached_property
     def drawn(self) -> np.ndarray:
         """The groups that training draws from."""
         return np.delete(np.arange(len(self.arrays.groups) - 1), self.undrawn)
@@ -282,7 +296,7 @@ class Split:
             by_collection = [_test_sets(each, name, demos) for each in collections]
         else:
             searched = () if drop_leaks is False else collections
-            tests = HeldOutTests(task for each in searched for task in held_out_tasks(each, demos))
+            tests = HeldOutTests(task for each in searched for task in held_out_tasks(each, demos).items())
             if drop_leaks and not tests:
                 raise ValueError("drop_leaks needs held-out tasks: name them with held_out")
             by_collection = [_training_sets(each, name, tests) for each in collections]
@@ -326,14 +340,17 @@ class Split:
         raise DataError(f"No puzzle here has the id {unknown}. Use the data and the `augment` it came from.")
 
 
-def held_out_tasks(collection: Collection, demos: str = "auto") -> Iterator[tuple[str, Task]]:
-    """The tasks whose tests training must not see. In TOPAS's layout each of a task's tests is a group."""
+def held_out_tasks(collection: Collection, demos: str = "auto") -> dict[str, Task]:
+    """The tasks whose tests training must not see."""
     if isinstance(collection, JsonTasks):
-        yield from (*collection.held_out.items(), *collection.left_out.items())
-    elif collection.kind == "arc":
-        for split in filter(holds_tests, collection.splits):
-            for each in _test_sets(collection, split, demos, strict=False):
-                yield from map(each.task, range(len(each.arrays.groups) - 1))
+        return merge([*collection.held_out.items(), *collection.left_out.items()])
+    tasks: dict[str, Task] = {}
+    for split in filter(holds_tests, collection.splits if collection.kind == "arc" else ()):
+        for each in _test_sets(collection, split, demos, strict=False):
+            for name, task in map(each.task, range(len(each.arrays.groups) - 1)):
+                # In TOPAS's layout each of a task's tests is a group.
+                tasks.setdefault(name, Task(task.train, [])).test.extend(task.test)
+    return tasks
 
 
 def _training_sets(collection: Collection, split: str, tests: HeldOutTests) -> list[PuzzleSet]:

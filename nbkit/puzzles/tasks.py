@@ -73,9 +73,11 @@ def load_tasks(path: StrPath, *, max_size: int = SIDE, on_bad_task: str = "error
         raise skipped[0]
     if skipped:
         warn(f"Skipped {counted(len(skipped), 'bad task')}. The first is {skipped[0]}")
-    tasks, guarded = LoadedTasks(merge((name, task) for name, task, _ in found)), defaultdict(list)
+    tasks = LoadedTasks(merge((name, task) for name, task, _ in found))
+    guarded = defaultdict(list)
     for name, task, role in found:
-        guarded[own_id(name)] += [(task, role)] if role != TRAINING else []
+        if role != TRAINING:
+            guarded[own_id(name)].append((task, role))
     tasks.roles = {
         name: role for name in tasks for copy, role in guarded[own_id(name)] if fuller(tasks[name], copy)
     }

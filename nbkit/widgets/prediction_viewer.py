@@ -9,20 +9,12 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from nbkit.analysis.puzzles.score import (
-    Score,
-    Submission,
-    is_submission,
-    outcomes,
-    read_attempts,
-    totals,
-    wrong_cells,
-)
-from nbkit.analysis.puzzles.votes import Attempts, Predictions, Votes, evaluated, vote, write_submission
+from nbkit.analysis.puzzles import predictions
+from nbkit.analysis.puzzles.predictions import Predictions, Run, Score, Submission, Votes
 from nbkit.core.errors import counted
 from nbkit.core.files import StrPath
 from nbkit.plots import puzzles as plots
-from nbkit.plots.grids import Block, Sheet, plot_sheet
+from nbkit.plots.puzzles import Block, Sheet, plot_sheet
 from nbkit.plots.style import escape
 from nbkit.puzzles.grids import BLACK
 from nbkit.puzzles.loader import PuzzleDataset
@@ -30,8 +22,6 @@ from nbkit.puzzles.split import PuzzlePaths
 from nbkit.widgets.browser import Browser, checkbox, dropdown
 from nbkit.widgets.panel import note, row, table
 from nbkit.widgets.sheet_view import PuzzlePanel, SheetView, loader_options, short_names
-
-Run = Submission | Votes | Predictions
 
 _TOTALS = (
     "Per task<br><small>mean share of a task's tests: Kaggle, ARC Prize, TRM</small>",
@@ -59,10 +49,10 @@ class PredictionViewer(PuzzlePanel):
 
     def __init__(
         self,
-        run: Run,
+        run: Submission | Votes | Predictions,
         puzzles: PuzzleDataset | PuzzlePaths | None = None,
         *,
-        baseline: Run | None = None,
+        baseline: Submission | Votes | Predictions | None = None,
         names: Sequence[str | None] = (),
         **options: Any,
     ) -> None:
@@ -115,43 +105,37 @@ class PredictionViewer(PuzzlePanel):
 
     def write_submission(self, path: StrPath) -> None:
         """Write the run to `path` in Kaggle's format, with two attempts at every test."""
-        write_submission(self._attempts["run"], path)
+        self._runs["run"].save(path)
 
-    def _read(self, runs: Mapping[str, Any], puzzles: Any, options: dict[str, Any]) -> None:
-        voted = {role: run for role, run in runs.items() if isinstance(run, Votes)}
-        unvoted = {role: run for role, run in runs.items() if role not in voted and not is_submission(run)}
+    def _read(self, runs: dict[str, Any], puzzles: Any, options: dict[str, Any]) -> None:
+        voted = [run for run in runs.values() if isinstance(run, Votes)]
+        unvoted = [
+            role
+            for role, run in runs.items()
+            if not isinstance(run, Votes) and not predictions.is_submission(run)
+        ]
         if puzzles is None and (unvoted or not voted):
             raise ValueError("pass the tasks too: PredictionViewer(run, puzzles)")
-        if puzzles is None:
-            self._tasks = next(iter(voted.values())).tasks
-        else:
-            self._tasks = evaluated(puzzles, options.get("held_out", ()))
+        held_out, is_model = options.get("held_out", ()), callable(runs["run"])
+        self._tasks = tasks = voted[0].tasks if puzzles is None else predictions.evaluated(puzzles, held_out)
         if unvoted and not isinstance(puzzles, PuzzleDataset):
-            options["split"] = "test"
-            if not any(map(callable, unvoted.values())):
-                options["output_mode"] = "sequence"  # which takes a canvas of any size
-            puzzles = PuzzleDataset(puzzles, **options)
-        voted |= {role: vote(run, puzzles) for role, run in unvoted.items()}
-        self.votes = voted.get("run")
-        found = {
-            role: voted[role].leaders() if role in voted else read_attempts(run, self._tasks)
+            # Saved predictions need only the ids, and sequences take a canvas of any size.
+            mode: dict[str, Any] = {} if any(map(callable, runs.values())) else {"output_mode": "sequence"}
+            puzzles = PuzzleDataset(puzzles, **options | mode | {"split": "test"})
+        runs |= {role: predictions.vote(runs[role], puzzles) for role in unvoted}
+        self._runs: dict[str, Run] = {
+            role: run if isinstance(run, Votes) else predictions.read_submission(run, tasks)
             for role, run in runs.items()
         }
-        if self.votes and callable(runs["run"]) and len(runs) == 1:
-            found["baseline"] = {test: [grid, None] for test, grid in self.votes.as_written.items()}
-            self._names["baseline"] = "no voting"
-        tests = [(name, index) for name, task in self._tasks.items() for index in range(len(task.test))]
-        self._attempts: dict[str, Attempts] = {
-            role: {test: attempts.get(test, [None, None]) for test in tests}
-            for role, attempts in found.items()
-        }
-        tables = {role: outcomes(attempts, self._tasks) for role, attempts in self._attempts.items()}
-        self._tests = tables["run"].assign(was_right=tables.get("baseline", tables["run"]).right)
-        if self.votes:
+        self._tests = self._runs["run"].outcomes(tasks)
+        if isinstance(runs["run"], Votes):
+            self.votes = runs["run"]
             self._tests = self._tests.merge(self.votes.table(), how="left")
+            if is_model and len(runs) == 1:
+                self._runs["baseline"], self._names["baseline"] = self.votes.unvoted, "no voting"
+        self._tests["was_right"] = self._runs.get("baseline", self._runs["run"]).outcomes(tasks).right
         if self._tests.wrong_cells.notna().all():
-            shortfalls = {role: votes.shortfall for role, votes in voted.items()}
-            self.scores = {role: totals(each, shortfalls.get(role, "")) for role, each in tables.items()}
+            self.scores = {role: run.score(tasks) for role, run in self._runs.items()}
 
     def _summary(self) -> str:
         if not self.scores:
@@ -190,10 +174,7 @@ class PredictionViewer(PuzzlePanel):
         """The input beside the better attempt."""
         tests = self._tasks[test.task].test
         question, answer = tests[test.test]
-        made = [grid for grid in self._attempts["run"][test.task, test.test] if grid is not None]
-        if answer is not None:
-            made.sort(key=lambda grid: wrong_cells(grid, answer))
-        pair = [question + BLACK, made[0] + BLACK if made else np.zeros((0, 0), int)]
+        pair = [grid + BLACK for grid in (question, test.nearest) if grid is not None]
         title = f"{test.task}, test {test.test}" if len(tests) > 1 else test.task
         if answer is None:
             return plots.card(title, pair)
@@ -202,8 +183,9 @@ class PredictionViewer(PuzzlePanel):
     def _sheet(self) -> Sheet:
         if (test := self._browser.current) is None:
             return Sheet()
-        runs = [(self._names[role], each[test.task, test.test]) for role, each in self._attempts.items()]
-        ranked = self.votes.ranked.get((test.task, test.test), []) if self.votes else []
+        key = test.task, test.test
+        runs = [(self._names[role], run.attempts.get(key, [None, None])) for role, run in self._runs.items()]
+        ranked = self.votes.ranked.get(key, []) if self.votes else []
         return plots.prediction_sheet(self._tasks[test.task].test[test.test], runs, ranked)
 
     def _describe(self) -> str:
@@ -213,7 +195,7 @@ class PredictionViewer(PuzzlePanel):
             return f"{test.task}, test {test.test}: answer unknown."
         wrong = f"{counted(test.wrong_cells, 'cell')} wrong"
         if np.isinf(test.wrong_cells):
-            wrong = "no attempt has the right shape" if test.attempted else "no attempt was made"
+            wrong = "no attempt was made" if test.nearest is None else "no attempt has the right shape"
         text = f"{test.task}, test {test.test}: {'right' if test.right else wrong}."
         if self.votes and test.answer_votes > 0:
             share = f"{test.answer_votes:,.0f} of {counted(test.votes, 'vote')}"
@@ -221,7 +203,7 @@ class PredictionViewer(PuzzlePanel):
         return f"{text} The true answer got none of {counted(test.votes, 'vote')}." if self.votes else text
 
 
-def _name_runs(runs: Mapping[str, Run], given: Sequence[str | None]) -> dict[str, str]:
+def _name_runs(runs: Mapping[str, object], given: Sequence[str | None]) -> dict[str, str]:
     if isinstance(given, str) or len(given) > 2:
         raise ValueError(
             f'names is one for the run and one for the baseline, as ("new", "old"), not {given!r}'

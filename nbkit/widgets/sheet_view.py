@@ -12,16 +12,13 @@ import traitlets
 
 from nbkit.core.errors import near_match
 from nbkit.core.files import StrPath
-from nbkit.plots import grids
-from nbkit.plots.grids import GAP, LARGEST_CELL, LETTER, MARGIN, RULED_CELL, Block, Sheet, Style, Tile
+from nbkit.plots.puzzles import PIXELS, Block, Sheet, Style, Tile, key_of, svg
 from nbkit.plots.style import save_figure, sendable
 from nbkit.puzzles.arrays import array_folder
 from nbkit.puzzles.loader import PuzzleDataset
 from nbkit.puzzles.split import PuzzlePaths, listed
 from nbkit.widgets.browser import Browser, Saver, checkbox
 from nbkit.widgets.panel import Panel, View, module
-
-_PIXELS = {"margin": MARGIN, "gap": GAP, "letter": LETTER, "largest": LARGEST_CELL, "ruled": RULED_CELL}
 
 
 class SheetView(View):
@@ -45,9 +42,9 @@ class SheetView(View):
     def show(self, sheet: Sheet, style: Style, title: str = "", first: int = 1) -> None:
         """`title` heads an enlarged grid, which hides the rest of the panel. Cards count from `first`."""
         style = style._replace(digits=False) if self.cards else style
-        self._scene = _PIXELS | {
+        self._scene = PIXELS | {
             "blocks": [_block(block, style) for block in sheet.blocks],
-            "key": grids.key_of(sheet, style),
+            "key": key_of(sheet, style),
             "least": 1 if self.cards else style.least_cell,
             "title": sendable(title),
             "first": first,
@@ -110,7 +107,7 @@ def _block(block: Block, style: Style) -> dict[str, Any]:
 def _tile(tile: Tile, style: Style) -> dict[str, Any]:
     height, width = tile.tokens.shape
     return {
-        "svg": grids.svg(tile, style),
+        "svg": svg(tile, style),
         "caption": sendable(tile.caption),
         "tone": tile.tone,
         "share": tile.share,

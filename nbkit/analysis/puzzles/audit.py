@@ -9,8 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
-from nbkit.analysis.puzzles.score import outcomes, read_attempts, start_of, totals
-from nbkit.analysis.puzzles.votes import evaluated, tests_of
+from nbkit.analysis.puzzles.predictions import evaluated, read_submission, start_of
 from nbkit.core.errors import DataError, Finding, counted, gathered_warnings, some
 from nbkit.core.files import StrPath, is_held_out, is_visible, local_path
 from nbkit.core.progress import Progress
@@ -18,7 +17,7 @@ from nbkit.formats.records import RECORD_FILE
 from nbkit.puzzles.arrays import CHUNK, ArrayFolder, MappedArrays, array_folder, map_integers, splits_of
 from nbkit.puzzles.grids import BLACK, SIDE, square
 from nbkit.puzzles.leaks import HeldOutTests, Match, matches
-from nbkit.puzzles.split import PuzzlePaths, PuzzleSet, holds_tests, listed
+from nbkit.puzzles.split import PuzzlePaths, PuzzleSet, held_out_tasks, holds_tests, listed
 from nbkit.puzzles.tasks import ANY_SIZE, Pair, PathOrTasks, Tasks, answered, as_tasks, divide, halves, merge
 
 _MOST_LISTED = 20
@@ -62,9 +61,11 @@ def overlap(tasks_a: PathOrTasks, tasks_b: PathOrTasks | None = None) -> pd.Data
     """
 
     def tasks_of(path: PathOrTasks) -> Tasks:
-        if folder := array_folder(path):
-            return merge(item for part in _divide_arrays(ArrayFolder(folder)) for item in part.items())
-        return as_tasks(path, ANY_SIZE)
+        if not (folder := array_folder(path)):
+            return as_tasks(path, ANY_SIZE)
+        if tasks := merge(item for part in _divide_arrays(ArrayFolder(folder)) for item in part.items()):
+            return tasks
+        raise DataError("only ARC tasks are compared. Give ARC JSON or arrays.", place=folder)
 
     found = matches(tasks_of(tasks_a), None if tasks_b is None else tasks_of(tasks_b))
     return pd.DataFrame([match[:3] for match in found], columns=["left", "right", "kind"])
@@ -114,17 +115,17 @@ def check_submission(path: StrPath, puzzles: Sequence[StrPath] = ()) -> list[Fin
     where = os.fspath(path)
     try:
         with gathered_warnings():  # the puzzles have a check of their own
-            names = {name for name, _ in read_attempts(path)}
+            names = {name for name, _ in read_submission(path).attempts}
             answering = [each for each in puzzles if _has_tests_of(each, names)]
             tasks = evaluated(answering or puzzles) if puzzles else None
         with gathered_warnings() as doubts:
-            attempts = read_attempts(path, tasks)
+            run = read_submission(path, tasks)
     except DataError as error:
         return [_failure(error, where)]
-    made = [grid for grids in attempts.values() for grid in grids if grid is not None]
-    summary = f"a submission: {counted(len(made), 'attempt')} at {counted(len(attempts), 'test')}"
+    made = [grid for grids in run.attempts.values() for grid in grids if grid is not None]
+    summary = f"a submission: {counted(len(made), 'attempt')} at {counted(len(run.attempts), 'test')}"
     if tasks and all(test.output is not None for task in tasks.values() for test in task.test):
-        result = totals(outcomes(attempts, tasks))
+        result = run.score(tasks)
         summary += f". It scores {result.per_task:.2%} per task. {result.incomplete}".rstrip(". ")
     findings = [Finding("warning", where, doubt.removeprefix(f"{where}: ")) for doubt in doubts]
     return [Finding("info", where, summary), *findings]
@@ -144,7 +145,7 @@ def audit(paths: PuzzlePaths, max_size: int = SIDE, against: PuzzlePaths = ()) -
                 if folder := array_folder(path):
                     collection = ArrayFolder(folder)
                     findings.extend(_check_arrays(collection))
-                    parts = _divide_arrays(collection) if collection.kind == "arc" else ()
+                    parts = _divide_arrays(collection)
                 else:
                     training, held_out, left_out = divide(path, max_size, errors)
                     parts = training, held_out | left_out
@@ -225,7 +226,9 @@ def _check_tasks(where: str, tasks: Tasks) -> Iterator[Finding]:
 
 def _divide_arrays(folder: ArrayFolder) -> tuple[Tasks, Tasks]:
     """The training tasks and the held-out ones, whose demos are in the train split too."""
-    held_out = tests_of(folder)
+    if folder.kind != "arc":
+        return {}, {}
+    held_out = held_out_tasks(folder)
     splits = [split for split in folder.splits if not holds_tests(split)]
     sets = [PuzzleSet(folder, arrays) for split in splits for arrays in folder.arrays_of(split)]
     stored = (each.task(group) for each in sets for group in each.drawn)
