@@ -25,7 +25,7 @@ from .mixture.batch import TokenBatch as TokenBatch
 from .mixture.corpus import Corpus as Corpus
 from .mixture.loader import MixtureLoader as MixtureLoader
 from .mixture.spec import MIXTURES as MIXTURES
-from .plots.training import plot_losses as plot_losses
+from .plots.tokens import plot_losses as plot_losses
 from .plots.weights import plot_agreement as plot_agreement
 from .plots.weights import plot_effects as plot_effects
 from .prompts.dataset import RLJSONLDataset as RLJSONLDataset

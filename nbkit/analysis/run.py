@@ -130,7 +130,7 @@ def _parts(source: Source, shard: Shard, start: int, stop: int) -> Iterator[tupl
     low, high = max(start - _CONTEXT_TOKENS, 0), min(stop + _CONTEXT_TOKENS, shard.tokens)
     tokens = shard.read(low, high)
     edges = source.edges(shard, low, high, tokens)
-    loops = [(low + each.start, low + each.stop) for each in find_loops(tokens, edges - low)]
+    loops = [(low + first, low + last) for first, last, _ in find_loops(tokens, edges - low)]
     cuts = [edge for edge in edges.tolist() if start < edge < stop]
     cuts = [cut for cut in cuts if not any(a < cut < b for a, b in loops)]  # a run of EOS is one loop
     for first, last in itertools.pairwise([start, *cuts, stop]):

@@ -5,26 +5,41 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import pandas as pd
 
 from nbkit.analysis.prompts import check_prompts
 from nbkit.analysis.puzzles.audit import check_puzzles, check_submission, puzzle_kind
-from nbkit.analysis.tokens.check import Checker, name_of, summarise
+from nbkit.analysis.tokens.check import DOCUMENT_KINDS, Checker, name_of, summarise, worst_first
 from nbkit.analysis.tokens.contamination import contamination, describe_matches, likely_field, read_items
+from nbkit.analysis.tokens.places import excerpts, place_of
+from nbkit.analysis.tokens.stats import SAMPLE_TOKENS, Distributions
 from nbkit.core.errors import DataError, Finding, Level, counted, gathered_warnings, some
-from nbkit.core.files import find_files, is_visible
+from nbkit.core.files import find_files, is_visible, write_text
 from nbkit.core.quantities import format_count, parse_count
 from nbkit.formats.fields import Field
 from nbkit.formats.records import ARROW_FILE, CSV_FILE, is_named_as_rows
 from nbkit.formats.tokenizer import Tokenizer
 from nbkit.mixture.shards import ENDINGS, at_path_or_prefix
+from nbkit.plots.style import escape, to_themed_svg
+from nbkit.plots.tokens import plot_distributions, plot_divergence
 from nbkit.runtime.jobs import Ranks, torchrun
 from nbkit.tokenizing.clean import REMOVED
 
 _JSON_FORMAT = 1
-_MOST_LISTED = 20
+_MOST_LISTED, _EXAMPLES = 20, 5
+_STYLE = """
+:root { color-scheme: light dark; --nbkit-ink: CanvasText; --nbkit-paper: Canvas; }
+body { max-width: 960px; margin: 24px auto; font: 14px/1.45 system-ui; overflow-wrap: anywhere; }
+svg { display: block; max-width: 100%; height: auto; margin: 16px 0; fill: var(--nbkit-ink); }
+th, td { padding-right: 16px; text-align: right; }
+p, pre { margin: 3px 0; padding: 3px 8px; }
+pre { max-height: 160px; overflow-y: auto; white-space: pre-wrap; background: #8881; }
+span { opacity: 0.6; }
+.warning { background: #e8892b33; }
+.error { background: #d6453d33; }
+"""
 
 
 def check(args: argparse.Namespace) -> int:
@@ -66,9 +81,7 @@ def check(args: argparse.Namespace) -> int:
     else:
         print(*map(": ".join, findings), verdict, sep="\n")
     if args.html:
-        from nbkit.cli.report import write_report  # only this needs matplotlib
-
-        write_report(args.html, some(args.paths), verdict, findings, checked)
+        write_text(args.html, _page(f"{some(args.paths)}: {verdict}", findings, checked))
     return int(levels["error"] > 0)
 
 
@@ -156,3 +169,35 @@ def _compare(files: list[Path], benchmark: str, items: Any, field: Field) -> lis
 def _items_line(level: Level, where: str, benchmark: str, found: list[int], items: int) -> Finding:
     text = f"has {len(found) or 'none'} of the {counted(items, 'item')} of {benchmark}."
     return Finding(level, where, f"{text} Counting from 0: {some(found, items)}." if found else text)
+
+
+def _page(title: str, findings: list[Finding], checked: list[tuple[Checker, pd.DataFrame]]) -> str:
+    """What --html writes. It has no script, and asks for no other file."""
+    html = [f'<!doctype html><meta charset="utf-8"><title>{escape(title)}</title><style>{_STYLE}</style>']
+    html.append(f"<h1>{escape(title)}</h1>")
+    for level, where, text in sorted(findings, key=lambda each: -get_args(Level).index(each.level)):
+        html.append(f'<p class="{level}"><b>{escape(where)}</b>: {escape(text)}</p>')
+    for checker, found in checked:
+        if checker.corpus.sizes:
+            html += _section(checker, found)
+    return "\n".join(html)
+
+
+def _section(checker: Checker, found: pd.DataFrame) -> Iterator[str]:
+    """A split's counts, charts and example documents."""
+    corpus, faulty = checker.corpus, worst_first(found[found["kind"].isin(DOCUMENT_KINDS)])
+    counts = {"tokens": corpus.sizes, "read": found.attrs["read"], "documents": found.attrs["documents"]}
+    counts |= {kind: faulty["source"][faulty["kind"] == kind].value_counts() for kind in DOCUMENT_KINDS}
+    table = pd.DataFrame(counts).fillna(0).map("{:,.0f}".format).rename(index=escape)
+    yield f"<h2>{escape(corpus.split)}</h2>{table.to_html(border=0, escape=False)}"
+    measured = Distributions(corpus, min(SAMPLE_TOKENS, max(*found.attrs["read"].values(), 1)))
+    alone = {name: {name: 1.0} for name in corpus.sizes}
+    yield to_themed_svg(plot_distributions(measured, alone, checker.tokenizer))
+    if len(alone) > 1:
+        yield to_themed_svg(plot_divergence(measured.divergence))
+    for kind, rows in faulty.groupby("kind", sort=False):
+        examples = excerpts(rows.drop_duplicates("detail")[:_EXAMPLES], corpus, checker.tokenizer)
+        yield f"<h3>{kind}: {len(examples)} of {len(rows):,}</h3>"
+        for each in examples.itertuples():
+            yield f"<p>{escape(each.detail)}<br><span>{escape(place_of(each))}</span></p>"
+            yield f"<pre><span>{escape(each.before)}</span>{escape(each.after)}</pre>"

@@ -1,19 +1,30 @@
-"""Pictures of what is in each source."""
+"""Pictures of token data: what is in each source, and the losses of a run on it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, PercentFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, PercentFormatter
 
 from nbkit.analysis.tokens.stats import Distributions, Weights
+from nbkit.core.errors import counted
 from nbkit.core.quantities import format_count, format_percent
 from nbkit.formats.tokenizer import Tokenizer
-from nbkit.plots.style import add_marks, add_rule, label, literal, new_figure, source_colours, unthemed
+from nbkit.plots.style import (
+    BLUE,
+    RED,
+    add_marks,
+    add_rule,
+    label,
+    literal,
+    new_figure,
+    source_colours,
+    unthemed,
+)
 
 MIX = "(the mix)"
 
@@ -21,6 +32,7 @@ _MOST_NAMED = 16  # in a legend
 _MOST_TICKS = 32
 _MOST_WRITTEN = 8  # sources in a heat map that has room for its numbers
 _POINTS = 120  # along a curve
+_MOST_STRETCHES = 900  # of a long curve: about one a pixel
 
 
 def visible(token: str) -> str:
@@ -51,10 +63,8 @@ def plot_distributions(
     figure = new_figure(2.9)
     ranks_axes, lengths_axes = figure.subplots(1, 2)
     seen = np.concatenate([each.index for each in lengths.values()])
-    shortest, longest = (
-        max(seen.min(initial=min((T or 32) / 2, 16)), 1),
-        1.5 * seen.max(initial=max(T or 0, 4096)),
-    )
+    shortest = max(seen.min(initial=min((T or 32) / 2, 16)), 1)
+    longest = 1.5 * seen.max(initial=max(T or 0, 4096))
     grid = np.unique(np.geomspace(shortest, longest, _POINTS).round().astype(int))
     is_crowded = len(shares) > _MOST_NAMED
     for name in sorted(shares, key=lambda name: name == chosen):
@@ -78,12 +88,7 @@ def plot_distributions(
     ranks_axes.yaxis.set_major_formatter(FuncFormatter(lambda share, _: format_percent(share)))
     lengths_axes.yaxis.set_major_formatter(PercentFormatter(1))
     label(ranks_axes, "Token frequency by rank", "rank", "share of tokens")
-    label(
-        lengths_axes,
-        "Documents against T" if T else "Documents",
-        "document length",
-        "tokens in documents this short",
-    )
+    label(lengths_axes, "Document lengths", "document length", "tokens in documents this short")
     figure.legend(loc="outside right upper", fontsize=8, frameon=False, labelspacing=0.25, handlelength=1.2)
     return figure
 
@@ -104,7 +109,9 @@ def plot_divergence(table: pd.DataFrame) -> Figure:
         axes.set(xlabel=f"{count} sources, with alike ones side by side", xticks=[], yticks=[])
     values, names = table.to_numpy(), list(table.index)
     if count <= _MOST_WRITTEN:
-        _write_values(axes, values)
+        for (row, column), value in np.ndenumerate(values):
+            colour = unthemed("black" if value > 0.6 else "white")
+            axes.text(column, row, f"{value:.2f}", ha="center", va="center", fontsize=8, color=colour)
     rows, columns = np.nonzero(~np.eye(count, dtype=bool))
     squares = list(zip(rows, columns, strict=True))
     tips = [f"{names[row]} and {names[column]}\n{values[row, column]:.2f} bits" for row, column in squares]
@@ -149,7 +156,47 @@ def _readings(lengths: pd.Series) -> list[tuple[float, str]]:
     return list(texts.drop_duplicates().items())
 
 
-def _write_values(axes: Axes, values: np.ndarray) -> None:
-    for (row, column), value in np.ndenumerate(values):
-        colour = unthemed("black" if value > 0.6 else "white")
-        axes.text(column, row, f"{value:.2f}", ha="center", va="center", fontsize=8, color=colour)
+def plot_losses(losses: pd.DataFrame) -> Figure:
+    """Training loss against the step, with a curve for each source.
+
+    `losses` has a row a step and a column a source, and NaN where a step did not train on that source.
+
+        plot_losses(pd.DataFrame({"web": [4.1, 3.6, 3.3], "code": [3.9, None, 2.8]}))
+    """
+    figure = new_figure(3.2)
+    axes = figure.subplots()
+    colours = source_colours(map(str, losses.columns))
+    for source, column in losses.items():
+        name, curve = str(source), column.dropna()
+        axes.plot(curve.index, curve, ".-", color=colours[name], linewidth=1, ms=3, label=literal(name, 22))
+        tips = [f"step {step:,}: loss {loss:.3f}" for step, loss in curve.items()]
+        add_marks(axes, curve.index, curve, tips, title=name, colour=colours[name])
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    label(axes, "Training loss by source", "step", "loss")
+    if 0 < len(colours) <= _MOST_NAMED:
+        figure.legend(loc="outside right upper", fontsize=8, frameon=False)
+    return figure
+
+
+def plot_run(losses: pd.Series, spikes: Sequence[int]) -> Figure:
+    """One loss against the step, with its spikes marked. A click selects a step."""
+    figure = new_figure(1.9)
+    axes = figure.subplots()
+    finite = losses[np.isfinite(losses)]
+    heights = losses.clip(upper=finite.max() if len(finite) else 0)  # a loss that is NaN stands at the top
+    # A long run keeps the highest and the lowest point of each stretch, which is all that a screen can show.
+    stretches = heights.groupby(np.arange(len(heights)) * _MOST_STRETCHES // len(heights))
+    marked = heights[list(spikes[:_MOST_STRETCHES])]
+    shown = heights[sorted({*stretches.idxmin(), *stretches.idxmax()})]
+    axes.plot(shown.index, shown, color=BLUE, linewidth=1, marker="." if len(shown) < 50 else "")
+    axes.plot(marked.index, marked, "o", color=RED, markersize=5)
+    # Points near a spike give way to it, so that the pointer need not be exact.
+    reach = (heights.index[-1] - heights.index[0]) / 150
+    ordinary = shown[[bool((abs(marked.index - step) > reach).all()) for step in shown.index]]
+    for points, title in ((ordinary, ""), (marked, "Spike")):
+        tips = [f"step {step:,}: loss {losses[step]:.4g}".replace("inf", "NaN") for step in points.index]
+        keys = list(map(str, points.index))
+        add_marks(axes, points.index, points, tips, shape="column", title=title, key=keys)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    label(axes, f"{literal(losses.name, 60)}, with {counted(len(spikes), 'spike')}", "step")
+    return figure

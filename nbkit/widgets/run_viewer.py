@@ -1,6 +1,5 @@
 """From a loss curve to the text that each step was trained on."""
 
-import itertools
 from typing import Any
 
 import ipywidgets as w
@@ -8,11 +7,11 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from nbkit.analysis.run import as_it_ran, find_spikes, first_step_of, parts_of_batches, read_losses
-from nbkit.analysis.tokens.contamination import place_of
+from nbkit.analysis.tokens.places import place_of, spell
 from nbkit.core.errors import check_int, counted
 from nbkit.mixture.loader import MixtureLoader
 from nbkit.plots.style import escape
-from nbkit.plots.training import plot_run
+from nbkit.plots.tokens import plot_run
 from nbkit.widgets.browser import Browser, Clickable, button, counter, dropdown
 from nbkit.widgets.chart import Chart
 from nbkit.widgets.panel import Panel, note, row
@@ -95,11 +94,10 @@ class RunViewer(Panel):
         self.step.layout.width = "140px"
         listed = [(f"at {step:,}", step) for step in self.spikes[:_MOST_LISTED]]
         self.spike = dropdown("Spike", [("–", None), *listed])
-        self.add_looping = button("Add the looping", "Add this step's looping documents to those to clean")
-        self.add_all = button("Add all", "Add every document that the filters let through")
+        self.add_looping = button("Take out loops", "Clean the data of this step's looping documents")
         self.browser = Browser("document", per_page=PER_PAGE, kind="source", select=False)
         self.review = Review(self, self._corpus, self._tokenizer)
-        controls = row(self.spike, self.step, self.browser, self.add_looping, self.add_all)
+        controls = row(self.spike, self.step, self.browser, self.add_looping)
         self._on(self.chart, lambda: self._go_to(self.chart.selected), "selected")
         self._on(self.spike, lambda: self._go_to(self.spike.value))
         self._on(self.step, self._show_step)
@@ -107,7 +105,6 @@ class RunViewer(Panel):
         self._on(self.review.page, self._draw_page, "clicked")
         self._on(self.page, lambda: self._toggle(int(self.page.clicked["choice"])), "clicked")
         self._on(self.add_looping, lambda: self._add(self.rows[self.rows["looping"] > 0]))
-        self._on(self.add_all, lambda: self._add(self.browser.found))
         self._show(self.chart, controls, self._summary, self.page, self.review)
 
     def _batches(self, step: int) -> range:
@@ -180,11 +177,10 @@ class RunViewer(Panel):
         [shard] = [each for each in self._corpus.shards(part.source) if each.path == part.file]
         start = max(part.loops[0][0] - _LEAD_TOKENS, 0) if part.loops else 0
         stop = min(start + _SHOWN_TOKENS, part.tokens)
-        inner = {cut for loop in part.loops for cut in loop if start < cut < stop}
-        html = ""
-        for first, last in itertools.pairwise([start, *sorted(inner), stop]):
-            ids = shard.read(part.offset + first, part.offset + last).tolist()
-            text = self._tokenizer.decode(ids) if self._tokenizer else "".join(f"{each} " for each in ids)
-            text = escape(text).replace("\n", "↵")
-            html += f"<mark>{text}</mark>" if any(a <= first < b for a, b in part.loops) else text
+        cuts = sorted({cut for loop in part.loops for cut in loop if start < cut < stop})
+        ids, html = shard.read(part.offset + start, part.offset + stop), ""
+        texts = spell(ids, [cut - start for cut in cuts], self._tokenizer)
+        for first, text in zip([start, *cuts], texts, strict=True):
+            shown = escape(text).replace("\n", "↵")
+            html += f"<mark>{shown}</mark>" if any(a <= first < b for a, b in part.loops) else shown
         return "…" * (start > 0) + html + "…" * (stop < part.tokens)

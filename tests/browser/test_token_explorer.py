@@ -18,6 +18,7 @@ def on_page(chart, scene, x, y):
     return box["x"] + scale * x, box["y"] + scale * y
 
 
+@pytest.mark.slow
 def test_pointing_at_curves_the_rule_and_squares_outlasts_the_rest_of_the_notebook(lab):
     with lab.open("notebooks/02_token_distributions.ipynb", theme="dark", to_widget=True) as tab:
         mouse, chart = tab.page.mouse, tab.panel.locator(".nbkit-chart:visible")
@@ -62,6 +63,7 @@ def test_pointing_at_curves_the_rule_and_squares_outlasts_the_rest_of_the_notebo
         assert tab.ask(count) == before
 
 
+@pytest.mark.slow
 def test_searching_by_typing_and_by_clicking_tokens(lab):
     with lab.open("from nbkit.widgets import TokenExplorer\nexplorer = TokenExplorer()\nexplorer") as tab:
         box, marks = tab.panel.get_by_label("Search", exact=True).first, tab.panel.locator(".nbkit-hit mark")

@@ -375,6 +375,7 @@ sys.exit(cli.main(sys.argv[1:]))
 """
 
 
+@pytest.mark.slow
 def test_ranks_share_out_files_and_one_large_file_and_give_the_same_shards(
     folder, out, tmp_path, capsys, small_parts
 ):

@@ -65,7 +65,7 @@ def test_a_document_is_kept_under_every_kind_that_lists_it(data, tmp_path):
 
 def test_a_sample_is_no_all_clear_and_writes_nothing_until_all_is_checked(data, tmp_path):
     explorer = TokenExplorer(data_dir=data, sample=64)
-    assert "in this sample" in explorer._verdict.value and "nbkit-good" not in explorer._verdict.value
+    assert "in this sample" in explorer._status.value and "nbkit-good" not in explorer._status.value
     write(explorer, tmp_path / "clean")
     assert "Check all the data" in str(explorer.error)
     explorer.check_all.click()

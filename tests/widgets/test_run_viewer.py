@@ -97,6 +97,7 @@ def test_a_document_is_taken_out_and_put_back_by_a_click(data):
     assert viewer.places["offset"].tolist() == [viewer.rows["offset"][1]]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_gives_the_runs_stream_and_accumulation(data, tmp_path):
     from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 

@@ -11,14 +11,14 @@ import pytest
 from nbkit import SAMPLES, Corpus, DataWarning, MixtureLoader, cli, tokenize
 from nbkit.mixture import search
 from nbkit.plots.style import to_png
-from nbkit.widgets import TokenExplorer, token_search
+from nbkit.widgets import TokenExplorer, token_explorer
 from tests.mixture import formats
 
 
 def test_the_controls_change_what_is_shown():
     explorer = TokenExplorer({"code_go": 1}, sample="30K")
     assert explorer.summary.loc["(the mix)", "entropy"] == explorer.summary.loc["code_go", "entropy"]
-    assert "Sampled:" in explorer._body.children[1].value
+    assert "statistics are of" in explorer._body.children[1].value
     picture = explorer._curves._scene
     explorer.source.value = "code_rust"
     explorer.T.value = 100
@@ -138,7 +138,7 @@ def test_a_long_search_shows_its_progress_and_can_be_stopped(tmp_path, monkeypat
     monkeypatch.setattr(search, "_CHUNK_TOKENS", 10)
     at_full_speed = explorer.corpus.search
     monkeypatch.setattr(explorer.corpus, "search", lambda *query: slowly(at_full_speed(*query)))
-    monkeypatch.setattr(token_search, "_REDRAW_SECONDS", -1)
+    monkeypatch.setattr(token_explorer, "_REDRAW_SECONDS", -1)
     explorer.search.value = "<id 500>"
     assert waiting.wait(30) and "<b>10 hits" in page.status.value
     page.scan.stop.click()

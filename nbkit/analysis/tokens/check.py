@@ -13,16 +13,23 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from nbkit.analysis.tokens.contamination import NO_TOKENIZER, Benchmark, opening_of, place_of
-from nbkit.analysis.tokens.faults import LOOP_MARGIN, Documents, duplicates, find_loops, respelt
+from nbkit.analysis.tokens.contamination import NO_TOKENIZER, Benchmark, opening_of
+from nbkit.analysis.tokens.faults import (
+    LOOP_MARGIN,
+    Documents,
+    Search,
+    Validation,
+    duplicates,
+    find_loops,
+    respelt,
+)
+from nbkit.analysis.tokens.places import place_of, spell
 from nbkit.analysis.tokens.stats import Chunk, Span, spans
-from nbkit.analysis.tokens.validation import Search, Validation
 from nbkit.core.errors import DataError, Finding, Level, counted
 from nbkit.core.files import held_out_among, is_held_out
 from nbkit.core.progress import Progress
 from nbkit.core.quantities import format_percent, parse_count
 from nbkit.formats.fields import Field
-from nbkit.formats.tokenizer import Tokenizer
 from nbkit.mixture.corpus import Corpus, corpus_arguments
 from nbkit.mixture.shards import find_shards
 from nbkit.mixture.spec import is_path
@@ -34,7 +41,6 @@ SHARD_KINDS = ("format", "vocabulary", "tokenizer", "eos")
 _MOST_IDS = 1 << 24  # far past any vocabulary
 _LONGEST_DOCUMENT = 1 << 20  # tokens. A shorter sample of a shard may hold no EOS by chance
 _MOST_RESPELT = 0.02  # the right tokenizer changes no ids, unless a text was encoded in parts
-_SHOWN_BEFORE, _SHOWN_AFTER = 60, 400  # tokens
 
 
 def check(
@@ -277,27 +283,3 @@ def summarise(found: pd.DataFrame, corpus: Corpus) -> list[Finding]:
         text += f"One is in {place_of(document)}: {first.detail}"
         findings.append(Finding("info" if is_held_out(corpus.split) else "warning", where, text))
     return findings
-
-
-def excerpts(places: pd.DataFrame, corpus: Corpus, tokenizer: Tokenizer | None) -> pd.DataFrame:
-    """The places with their documents, and the text `before` and `after` each."""
-    documents = corpus.documents(places, most_tokens=0).assign(before="", after="")
-    for _, shard, rows, offsets in corpus.by_shard(places):
-        for row, offset in zip(rows.tolist(), offsets.tolist(), strict=True):
-            start, size = map(int, documents[["start", "tokens"]].iloc[row])
-            first, last = max(offset - _SHOWN_BEFORE, start), min(offset + _SHOWN_AFTER, start + size)
-            before, after = spell(shard.read(first, last), [offset - first], tokenizer)
-            documents.iloc[row, -2] = f"…{before}" if first > start else before
-            documents.iloc[row, -1] = f"{after}…" if last < start + size else after
-    return documents
-
-
-def spell(ids: np.ndarray, cuts: Sequence[int], tokenizer: Tokenizer | None) -> list[str]:
-    """The text of some tokens, in pieces. It is decoded whole, since a cut may lie inside a character."""
-
-    def text_to(stop: int) -> str:
-        text = tokenizer.decode(ids[:stop]) if tokenizer else "".join(f"<id {each}>" for each in ids[:stop])
-        return text.strip("\N{REPLACEMENT CHARACTER}")
-
-    whole, ends = text_to(len(ids)), [len(text_to(cut)) for cut in cuts]
-    return [whole[start:stop] for start, stop in itertools.pairwise([0, *ends, len(whole)])]

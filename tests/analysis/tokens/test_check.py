@@ -216,6 +216,7 @@ def test_real_code_and_prose_come_back_nearly_empty(real_data, tmp_path):
     assert set(found["source"]) <= {"code"} and len(found) < 0.03 * len(code)
 
 
+@pytest.mark.slow
 def test_two_ranks_find_what_one_does(tmp_path):
     rng = np.random.default_rng(0)
     val, licence = [noise(rng, 300) for _ in range(3)], noise(rng, 200)

@@ -4,6 +4,7 @@ import json
 import random
 import re
 import textwrap
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -24,7 +25,7 @@ from nbkit import (
 )
 from nbkit.analysis.tokens import contamination as module
 from nbkit.analysis.tokens import stats
-from nbkit.analysis.tokens.matcher import Hashes, RunIndex
+from nbkit.analysis.tokens.faults import Hashes, RunIndex
 from nbkit.formats.tokenizer import Tokenizer
 from nbkit.widgets import show_matches
 from tests.mixture import formats
@@ -35,6 +36,10 @@ TOKENIZER = Tokenizer(SAMPLES / "tok/tokenizer")
 def prose(seed, words=30):
     rng = random.Random(seed)
     return " ".join("".join(rng.choices("etaoinshrdlu", k=rng.randint(2, 7))) for _ in range(words))
+
+
+def among(texts, benchmark, **options):
+    return contamination([{"text": text} for text in texts], benchmark, **options)
 
 
 def plain_matches(documents, items, least=0.5):
@@ -126,19 +131,17 @@ def test_the_index_finds_every_occurrence_of_runs_of_any_length(length):
 def test_runs_must_lie_together_and_numbers_and_letters_in_order():
     words = prose(0, 40).split()
     fifths = [" ".join(words[at : at + 8]) for at in range(0, 40, 8)]
-    assert contamination(fifths, [" ".join(words)]).empty
-    assert contamination([f" {prose(1, 60)} ".join(fifths)], [" ".join(words)]).empty
-    assert contamination([f" {prose(1, 20)} ".join(fifths)], [" ".join(words)])["share"].tolist() == [1]
-    assert contamination(
-        ["What is 21 + 43?", "It came form there"], ["What is 12 + 34?", "It came from there"]
-    ).empty
+    assert among(fifths, [" ".join(words)]).empty
+    assert among([f" {prose(1, 60)} ".join(fifths)], [" ".join(words)]).empty
+    assert among([f" {prose(1, 20)} ".join(fifths)], [" ".join(words)])["share"].tolist() == [1]
+    assert among(["What is 21 + 43?", "It came form there"], ["What is 12 + 34?", "It came from there"]).empty
 
 
 @pytest.mark.parametrize("count", [3, 40])
 def test_what_the_items_share_does_not_count(count):
     instruction, questions = prose("rules", 80), [prose(number, 20) for number in range(count)]
     data = [instruction, f"{instruction} {prose('other')}", questions[1], f"{instruction} {questions[2]}"]
-    found = contamination(data, [f"{instruction} {each}" for each in questions])
+    found = among(data, [f"{instruction} {each}" for each in questions])
     assert found[["item", "row", "share"]].values.tolist() == [[1, 2, 1], [2, 3, 1]]
 
 
@@ -153,7 +156,7 @@ def test_items_of_a_template_short_ones_and_equal_ones():
         f"好{items[-1]}吗",
     ]
     with pytest.warns(DataWarning, match=r"Not looked for: 1 item \(21\)"):
-        found = contamination(data, items)
+        found = among(data, items)
     assert found[["item", "row"]].values.tolist() == [[4, 0], [20, 2], [22, 0], [23, 4]]
     assert found.attrs["items"] == 23
 
@@ -217,7 +220,7 @@ def test_shards_may_be_a_folder_or_a_file(tmp_path):
 
 def test_the_display_marks_what_is_shared_and_keeps_text_as_text():
     start, end = f"<b>{prose(0, 12)}", prose(1, 12)
-    found = contamination([f"<script> {start} 6 {end}"], [f"{start} 5 {end}", prose(2)])
+    found = among([f"<script> {start} 6 {end}"], [f"{start} 5 {end}", prose(2)])
     html = show_matches(found)._repr_html_()
     assert re.findall(r"<mark[^>]*>(.*?)</mark>", html) == [f"&lt;b&gt;{prose(0, 12)}", end] * 2
     assert "<script>" not in html and "1 of the benchmark's 2 items" in repr(show_matches(found))
@@ -234,7 +237,7 @@ def test_planted_gsm8k_questions_are_found_and_few_others(real_data, tmp_path, t
 
 def test_a_loader_is_refused_and_not_read_without_end():
     with MixtureLoader("train", {"math": 1}, 8, 2, steps=3) as loader:
-        for arguments in [(loader, [prose(0)]), ([prose(0)], loader)]:
+        for arguments in [(loader, [prose(0)]), ([{"text": prose(0)}], loader)]:
             with pytest.raises(ValueError, match="MixtureLoader"):
                 contamination(*arguments)
         assert loader.step == 0
@@ -245,13 +248,13 @@ def test_a_loader_is_refused_and_not_read_without_end():
     "text", ["小明有十七个苹果他给了小红三个", "see what is in the file called notes.txt"]
 )
 def test_texts_may_come_in_any_holder_and_script(holder, text):
-    assert contamination(holder([text]), holder([text]))["share"].tolist() == [1]
+    assert among([text], holder([text]))["share"].tolist() == [1]
 
 
 def test_plain_text_is_refused(tmp_path):
     (tmp_path / "items.txt").write_text(prose(0))
     with pytest.raises(DataError, match=r"items\.txt"):
-        contamination([prose(0)], tmp_path / "items.txt")
+        among([prose(0)], tmp_path / "items.txt")
 
 
 def test_shards_may_be_named_as_a_mixture_names_them():
@@ -269,20 +272,20 @@ def test_short_items_are_found_wherever_they_occur_whole(seed):
     rng = random.Random(seed)
     items = sorted({" ".join(rng.choices("abc", k=rng.randint(4, 7))) for _ in range(8)})
     documents = [" ".join(rng.choices("abc", k=rng.randint(1, 40))) for _ in range(300)]
-    found = contamination(documents, items, limit=None)
+    found = among(documents, items, limit=None)
     plain = {(i, d) for i, item in enumerate(items) for d, text in enumerate(documents) if item in text}
     assert plain and set(zip(found["item"], found["prompt"], strict=True)) == plain
 
 
 def test_a_short_item_is_not_pieced_together_from_the_openings_of_others():
     items = ["a b c d e", "f g h i j", "d e f g"]
-    assert set(contamination(["a b c d e x x f g h i j"], items)["item"]) == {0, 1}
+    assert set(among(["a b c d e x x f g h i j"], items)["item"]) == {0, 1}
 
 
 @pytest.mark.parametrize("benchmark", [None, {"question": ["a b c d e"]}])
 def test_a_benchmark_of_another_kind_is_refused(benchmark):
     with pytest.raises(ValueError, match=r"must be a file|Check the path"):
-        contamination([prose(0)], benchmark)
+        among([prose(0)], benchmark)
 
 
 def test_a_tokenizer_that_cannot_have_made_the_shards_is_refused(tmp_path):
@@ -297,7 +300,7 @@ def test_a_bad_row_of_a_benchmark_is_an_error(tmp_path):
     (tmp_path / "b.jsonl").write_text(json.dumps({"text": prose(0)}) + '\n{"text": \n')
     for benchmark, place in [(tmp_path / "b.jsonl", "line 2"), (pd.Series([None, prose(0)]), "record 1")]:
         with pytest.raises(DataError, match=place):
-            contamination([prose(0)], benchmark)
+            among([prose(0)], benchmark)
 
 
 def test_every_copy_in_the_prompts_is_listed():
@@ -308,20 +311,18 @@ def test_every_copy_in_the_prompts_is_listed():
 def test_texts_are_not_taken_for_paths_nor_paths_for_texts(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "b.jsonl").write_text(json.dumps({"text": prose(0)}))
-    for first in ("b.jsonl", "*", "x=1;y=2;z=3"):
-        assert contamination([first, prose(0)], [prose(0)])["prompt"].tolist() == [1]
-    assert len(contamination([prose(0)], ["b.jsonl"])) == 1
-    with pytest.raises(DataError, match="typo"):
-        contamination([prose(0)], ["b.jsonl", "typo.jsonl"])
-    (tmp_path / "b").mkdir()
-    with pytest.raises(DataError, match="a text or a path"):
-        contamination(["b"], [prose(0)])
+    assert among([prose(0)], ["x=1;y=2;z=3", prose(0)])["item"].tolist() == [1]
+    assert len(contamination(["b.jsonl"], [Path("b.jsonl")])) == 1
+    with pytest.raises(DataError, match=r"Path\('b.jsonl'\)"):
+        among([prose(0)], ["data/gsm8k/typo.jsonl", "b.jsonl"])
+    with pytest.raises(DataError, match="Check the path"):
+        contamination([prose(0)], [prose(0)])
 
 
 def test_a_benchmarks_folder_keeps_its_test_file(tmp_path):
     for number, name in enumerate(("test", "train")):
         (tmp_path / f"{name}.jsonl").write_text(json.dumps({"text": prose(number)}))
-    assert contamination([prose(0)], tmp_path)["item"].tolist() == [0]
+    assert among([prose(0)], tmp_path)["item"].tolist() == [0]
 
 
 def test_a_match_in_shards_shows_where_its_document_came_from(tmp_path):
