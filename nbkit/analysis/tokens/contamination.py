@@ -177,7 +177,7 @@ class Benchmark:
     def __init__(self, rows: Any, field: Field, tokenizer: Tokenizer | None, share: float = _SHARE) -> None:
         self.texts, self._share, self._speller = read_items(rows, field), share, _speller(tokenizer)
         items = tokenizer.encode(self.texts) if tokenizer else list(map(_code_points, self.texts))
-        by_words, short = dict[bytes, list[int]](), []
+        by_words, short = dict[bytes, list[int]](), list[int]()
         for number, tokens in enumerate(items):
             words, _ = self._speller.words(np.array(tokens, np.int64))
             (short if len(words) < _FEWEST_WORDS else by_words.setdefault(words.tobytes(), [])).append(number)
