@@ -168,7 +168,7 @@ def _compare(files: list[Path], benchmark: str, items: Any, field: Field) -> lis
 
 def _items_line(level: Level, where: str, benchmark: str, found: list[int], items: int) -> Finding:
     text = f"has {len(found) or 'none'} of the {counted(items, 'item')} of {benchmark}."
-    return Finding(level, where, f"{text} Counting from 0: {some(found, items)}." if found else text)
+    return Finding(level, where, f"{text} Counting from 0: {some(found, _MOST_LISTED)}." if found else text)
 
 
 def _page(title: str, findings: list[Finding], checked: list[tuple[Checker, pd.DataFrame]]) -> str:

@@ -20,7 +20,7 @@ import filelock
 import numpy as np
 
 from nbkit.core.errors import DataError, check_choice, check_int, some, warn
-from nbkit.core.files import StrPath, local_path, replace_folder, stamp, write_text
+from nbkit.core.files import StrPath, local_path, replace_folder, replacing, stamp, write_text
 from nbkit.core.order import derive_key
 from nbkit.core.progress import Progress
 from nbkit.formats.chat import Chat, text_of
@@ -105,14 +105,11 @@ def tokenize(
 
     with contextlib.ExitStack() as stack:
 
-        def start(size: int) -> bool:
+        def start(_: None) -> bool:
             stack.enter_context(_locked(tok))
-            is_new = not (tok / "meta.json").exists()
-            if is_new:
-                _start_folder(tok, given, inputs, size)
-            return is_new
+            return _start_folder(tok, given, vocab_size, inputs)
 
-        [is_new] = ranks.share_out(start, [vocab_size or VOCAB_SIZE])
+        [is_new] = ranks.share_out(start, [None])
         own, meta = _open_folder(tok, given, vocab_size, is_new)
         jobs = [_Job(tok, source, own, meta) for source in inputs]
         _run(jobs, ranks)
@@ -213,15 +210,25 @@ def _locked(tok: Path) -> filelock.AcquireReturnProxy:
     return lock.acquire(poll_interval=0.5)
 
 
-def _start_folder(tok: Path, given: Tokenizer | None, inputs: list[Input], vocab_size: int) -> None:
-    """Save the tokenizer, and meta.json."""
-    if any(path.is_file() for split in SPLITS for path in tok.glob(f"{split}/*/*")):
+def _start_folder(tok: Path, given: Tokenizer | None, vocab_size: int | None, inputs: list[Input]) -> bool:
+    """Save the tokenizer and meta.json, if the folder is new. Returns whether it is.
+
+    Until it has shards the tokenizer may be chosen again, as after a first try that failed.
+    """
+    meta = read_meta(tok / "meta.json")
+    has_shards = any(path.is_file() for split in SPLITS for path in tok.glob(f"{split}/*/*"))
+    if has_shards and not meta:
         raise DataError("shards but no meta.json: their tokenizer is unknown. Use a new folder.", place=tok)
+    if meta and (has_shards or "tokenizer_name" not in meta or not (given or vocab_size)):
+        return False
+    vocab_size = vocab_size or VOCAB_SIZE
     with Progress("Training a tokenizer", " documents", iterable=_training_texts(inputs)) as texts:
         tokenizer = given or Tokenizer.train(texts, vocab_size)
     if tokenizer.eos_id is None:
         raise DataError(f"{tokenizer.name} has no EOS token to end documents with. Set its eos_token.")
-    tokenizer.save(tok / "tokenizer")
+    (tok / "meta.json").unlink(missing_ok=True)  # so that no kill leaves it beside another tokenizer
+    with replacing(tok / "tokenizer") as draft:
+        tokenizer.save(draft)
     meta = {
         "format": META_FORMAT,
         "eos_id": tokenizer.eos_id,
@@ -234,6 +241,7 @@ def _start_folder(tok: Path, given: Tokenizer | None, inputs: list[Input], vocab
     if before := tokenizer.frame[0]:
         meta["bos_id"] = before[0]
     write_text(tok / "meta.json", json.dumps(meta, indent=2) + "\n")
+    return True
 
 
 def _open_folder(

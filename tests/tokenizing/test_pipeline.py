@@ -91,6 +91,13 @@ def test_a_trained_tokenizer_is_kept_for_later_sources(folder, out):
             tokenize({"c": PLAIN}, out, **other)
 
 
+def test_the_tokenizer_of_a_first_try_that_failed_can_be_changed(out):
+    with pytest.raises(DataError, match="no chat template"):
+        tokenize({"a": CHAT}, out, vocab_size=300)
+    tokenize({"a": CHAT}, out, tokenizer=TOKENIZER)
+    assert Corpus(out).vocab_size == 1024 and both(out)[0].startswith("<|im_start|>")
+
+
 def test_a_large_vocabulary_gets_uint32(folder, out):
     wide = tokenizers.Tokenizer.from_file(str(TOKENIZER / "tokenizer.json"))
     definition = json.loads(wide.to_str())
