@@ -35,7 +35,7 @@ from nbkit.plots.style import (
 )
 from nbkit.puzzles.grids import BLACK, EDGE, PAD, SYMMETRY_NAMES, Box, Variant, box_of, cropped, turn
 from nbkit.puzzles.leaks import upright
-from nbkit.puzzles.loader import NO_DEMO
+from nbkit.puzzles.loader import NO_PAIR
 from nbkit.puzzles.tasks import Pair
 
 ARC = (
@@ -216,7 +216,7 @@ def model_sheet(puzzle: Puzzle, pick: Pick, fed: np.ndarray, mask: np.ndarray, k
 
     blocks = []
     for at, pair in enumerate(slots):
-        if pair == NO_DEMO:
+        if pair == NO_PAIR:
             tiles = [
                 Tile(_NO_GRID, "no demo left", share),
                 *(Tile(grid, "all padding", share) for grid in fed[at]),

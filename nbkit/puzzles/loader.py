@@ -32,7 +32,7 @@ from nbkit.puzzles.split import (
 from nbkit.runtime.device import Compact, Device
 from nbkit.runtime.loader import Loader, Settings, Stream
 
-PAD_CLASS, NO_DEMO = COLOURS, -1
+PAD_CLASS, NO_PAIR = COLOURS, -1
 _BLOCK = 1024  # pairs read at once, which spreads the cost of each NumPy call over several batches
 _LONG_LIST = 16  # pairs; an ARC task has fewer, and a generator such as RE-ARC makes hundreds
 # The ways in which a saved run may have treated leaks, as `drop_leaks` and `leaks_as_in`.
@@ -277,8 +277,8 @@ class Draws(NamedTuple):
 
     set: PuzzleSet
     puzzles: np.ndarray
-    targets: np.ndarray
-    demos: np.ndarray  # [item, slot], with NO_DEMO for padding
+    targets: np.ndarray  # NO_PAIR for a row of padding, which has the id 0 and no cell in the loss
+    demos: np.ndarray  # [item, slot], with NO_PAIR for a slot of padding
 
 
 class Buffers:
@@ -406,59 +406,40 @@ class Sampler(Stream):
                 each.close()
 
     def batches(self, epoch: int, positions: range) -> Iterator[Compact]:
-        for draws, size in self.plan(epoch, positions):
-            block = self.read(draws, size)
-            for start in range(0, size, self.rows):
+        for block in map(self.read, self.plan(epoch, positions)):
+            for start in range(0, len(block[0]), self.rows):
                 yield self.compact([array[start : start + self.rows] for array in block])
 
-    def plan(self, epoch: int, positions: range) -> Iterator[tuple[list[Draws], int]]:
-        """The items at some positions, a few batches at a time, and how many rows those have with padding."""
+    def plan(self, epoch: int, positions: range) -> Iterator[list[Draws]]:
+        """The items at some positions, a few batches at a time. An epoch numbers its items set after set."""
         per_block = math.ceil(_BLOCK / (1 + len(self._slots)) / self.rows)
-        firsts = np.cumsum([0, *self.lengths]).tolist()
-        if self.evaluating:
-            own_rows = (self.rank * self.rows if self.test_batch_size else 0) + np.arange(self.rows)
-            for steps in _blocks(positions, per_block):
-                tests = (steps[:, None] + own_rows).ravel()
-                by_set = zip(
-                    self.split.sets, np.split(tests, tests.searchsorted(firsts[1:])), firsts, strict=False
-                )
-                draws = [self.with_first_demos(each, *each.tests(at - first)) for each, at, first in by_set]
-                yield [each for each in draws if len(each.puzzles)], len(tests)
-            return
-        for number, (each, first, length) in enumerate(
-            zip(self.split.sets, firsts, self.lengths, strict=False)
-        ):
-            here = range(positions.start - first, min(positions.stop - first, length), positions.step)
-            positions = positions[len(here) :]
-            if here:
-                for draw in self._shuffled(
-                    each, _blocks(here, per_block), epoch * len(self.lengths) + number
-                ):
-                    yield [draw], len(draw.puzzles)
+        per_position = 1 if self.evaluating else self.batch_size
+        takes_turns = self.evaluating and not self.test_batch_size
+        own_rows = np.arange(self.rows) + (0 if takes_turns else self.rank * self.rows)
+        firsts = per_position * np.cumsum([0, *self.lengths[:-1]])
+        orders: dict[int, np.ndarray] = {}
+        for start in range(0, len(positions), per_block):
+            items = (
+                per_position * np.array(positions[start : start + per_block])[:, None] + own_rows
+            ).ravel()
+            block = []
+            for at, own in enumerate(np.split(items, items.searchsorted(firsts[1:]))):
+                each, earlier_passes = self.split.sets[at], epoch * len(firsts) + at
+                if len(own) and self.evaluating:
+                    block.append(self._tests(each, own - firsts[at]))
+                elif len(own):
+                    if at not in orders:
+                        orders[at] = self._shuffle(each, earlier_passes)
+                    block.append(self._draw(each, orders[at], own - firsts[at], earlier_passes))
+            yield block
 
-    def with_first_demos(self, each: PuzzleSet, puzzles: np.ndarray, targets: np.ndarray) -> Draws:
-        demos = each.count(puzzles)[0][:, None]
-        return Draws(each, puzzles, targets, np.where(self._slots < demos, self._slots, NO_DEMO))
-
-    def read(self, draws: Sequence[Draws], size: int) -> list[np.ndarray]:
-        """The arrays that `compact` takes. Rows past the items have the blank id and no cell in the loss."""
-        parts = [self._tokens(each) for each in draws]
-        if missing := size - sum(len(each.puzzles) for each in draws):
-            row: list[Any]
-            if self.one_hot:
-                blank = square(np.full(self.split.length, EDGE, np.uint8))
-                demos = blank[None].repeat(self.max_demos, axis=0)
-                row = [demos, demos, blank, blank, np.ones(self.max_demos, bool), np.int32(0), blank >= BLACK]
-            else:
-                inputs = np.full(self.split.length, PAD, np.uint8)
-                row = [inputs, np.full_like(inputs, self.split.ignored_label, np.int32), np.int64(0)]
-            parts.append([np.repeat([each], missing, axis=0) for each in row])
-        return (
-            parts[0] if len(parts) == 1 else [np.concatenate(column) for column in zip(*parts, strict=True)]
-        )
+    def read(self, block: Sequence[Draws]) -> list[np.ndarray]:
+        """The arrays that `compact` takes, with a row an item."""
+        parts = list(map(self._grids if self.one_hot else self._sequences, block))
+        return parts[0] if len(parts) == 1 else list(map(np.concatenate, zip(*parts, strict=True)))
 
     def compact(self, arrays: Sequence[np.ndarray]) -> Compact:
-        widen = partial(_one_hot, self.channels, self.buffers) if self.one_hot else _sequences
+        widen = partial(_one_hot, self.channels, self.buffers) if self.one_hot else _as_dict
         return Compact(tuple(arrays), None, widen)
 
     def _default_pairs(self) -> str:
@@ -472,49 +453,55 @@ class Sampler(Stream):
         wanted = (not self.one_hot or is_list(each) for each in sets if not each.arrays.per_example)
         return "random" if any(wanted) else "last"
 
-    def _shuffled(
-        self, each: PuzzleSet, blocks: Iterator[np.ndarray], earlier_passes: int
-    ) -> Iterator[Draws]:
-        """The generator that picks the puzzles, and the order of its draws, are TOPAS's."""
+    def _shuffle(self, each: PuzzleSet, earlier_passes: int) -> np.ndarray:
+        """A pass's puzzles. The generator, and the order of its draws, are TOPAS's."""
         generator = np.random.Generator(np.random.Philox(self.seed + earlier_passes + 1))
-        bounds, drawn = each.arrays.groups, each.drawn
-        groups = np.concatenate([generator.permutation(drawn) for _ in range(self.repeats)])
-        order = generator.integers(bounds[groups], bounds[groups + 1])
-        own_rows = self.rank * self.rows + np.arange(self.rows)
-        for steps in blocks:
-            items = (steps[:, None] * self.batch_size + own_rows).ravel()
-            puzzles = order[items]
-            counts = each.count(puzzles)[1]
-            if self.draws_pairs:
-                keys = random_bits(derive_key(self.seed, "pairs", earlier_passes), items)
-                pairs = _shuffle_starts(keys, counts, 1 + len(self._slots))
-                yield Draws(each, puzzles, pairs[:, 0], pairs[:, 1:])
-            else:
-                yield self.with_first_demos(each, puzzles, counts - 1)
+        groups = np.concatenate([generator.permutation(each.drawn) for _ in range(self.repeats)])
+        return generator.integers(each.arrays.groups[groups], each.arrays.groups[groups + 1])
 
-    def _tokens(self, draws: Draws) -> list[np.ndarray]:
-        each, puzzles, targets, demos = draws
+    def _draw(self, each: PuzzleSet, order: np.ndarray, items: np.ndarray, earlier_passes: int) -> Draws:
+        puzzles = order[items]
+        demos, counts = each.count(puzzles)
+        if not self.draws_pairs:
+            return Draws(each, puzzles, counts - 1, self._first(demos))
+        keys = random_bits(derive_key(self.seed, "pairs", earlier_passes), items)
+        pairs = _shuffle_starts(keys, counts, 1 + len(self._slots))
+        return Draws(each, puzzles, pairs[:, 0], pairs[:, 1:])
+
+    def _tests(self, each: PuzzleSet, items: np.ndarray) -> Draws:
+        is_real = items < each.test_count
+        puzzles, targets = each.tests(items * is_real)
+        demos = each.count(puzzles)[0] * is_real
+        return Draws(each, puzzles, np.where(is_real, targets, NO_PAIR), self._first(demos))
+
+    def _first(self, demos: np.ndarray) -> np.ndarray:
+        return np.where(self._slots < demos[:, None], self._slots, NO_PAIR)
+
+    def _sequences(self, draws: Draws) -> list[np.ndarray]:
+        each, puzzles, targets, _ = draws
+        inputs, labels = each.read(puzzles, np.maximum(targets, 0))
         ids = each.arrays.ids(puzzles) + each.offset
-        if not self.one_hot:
-            return [*each.read(puzzles, targets), ids]
-        # One read gets the demos and then the targets. In these grids, EDGE stands for all that is no colour.
-        padded, blank = demos == NO_DEMO, np.full(self.split.length, EDGE, np.uint8)
-        owners = np.append(puzzles.repeat(self.max_demos), puzzles)
-        both = each.read(owners, np.append(np.maximum(demos, 0), targets))
+        if (blank := targets == NO_PAIR).any():
+            labels = labels.astype(np.int32)
+            inputs[blank], labels[blank], ids[blank] = PAD, self.split.ignored_label, 0
+        return [inputs, labels, ids]
+
+    def _grids(self, draws: Draws) -> list[np.ndarray]:
+        """One read gets the demos and then the targets. Here EDGE stands for all that is no colour."""
+        each, puzzles, targets, demos = draws
+        pairs, edges = np.append(demos, targets), np.full(self.split.length, EDGE, np.uint8)
+        both = each.read(np.append(puzzles.repeat(self.max_demos), puzzles), np.maximum(pairs, 0))
         for tokens in both:
-            np.maximum(tokens, blank, out=tokens)
-            tokens[: demos.size][padded.ravel()] = EDGE
-        slots = [square(tokens[: demos.size].reshape(*demos.shape, len(blank))) for tokens in both]
+            np.maximum(tokens, edges, out=tokens)
+            tokens[pairs == NO_PAIR] = EDGE
+        slots = [square(tokens[: demos.size].reshape(*demos.shape, len(edges))) for tokens in both]
         tests = [square(tokens[demos.size :]) for tokens in both]
-        return [*slots, *tests, padded, ids.astype(np.int32), tests[1] >= BLACK]
-
-
-def _blocks(positions: range, size: int) -> Iterator[np.ndarray]:
-    return (np.array(positions[start : start + size]) for start in range(0, len(positions), size))
+        ids = (each.arrays.ids(puzzles) + each.offset) * (targets != NO_PAIR)
+        return [*slots, *tests, demos == NO_PAIR, ids.astype(np.int32), tests[1] >= BLACK]
 
 
 def _shuffle_starts(keys: np.ndarray, counts: np.ndarray, length: int) -> np.ndarray:
-    """The first `length` of a shuffle of range(count) for each key, and NO_DEMO past its end.
+    """The first `length` of a shuffle of range(count) for each key, and NO_PAIR past its end.
 
     It is a Lehmer code: each pick counts along what the earlier picks left. So a list of a thousand pairs
     costs no more than one of four. Saved states depend on this recipe, so it must not change.
@@ -524,10 +511,10 @@ def _shuffle_starts(keys: np.ndarray, counts: np.ndarray, length: int) -> np.nda
     for slot in reversed(range(length - 1)):
         later = picks[:, slot + 1 :]
         later += later >= picks[:, slot, None]
-    return np.where(slots < counts[:, None], picks, NO_DEMO)
+    return np.where(slots < counts[:, None], picks, NO_PAIR)
 
 
-def _sequences(inputs: torch.Tensor, labels: torch.Tensor, ids: torch.Tensor) -> dict[str, torch.Tensor]:
+def _as_dict(inputs: torch.Tensor, labels: torch.Tensor, ids: torch.Tensor) -> dict[str, torch.Tensor]:
     return {"inputs": inputs.long(), "labels": labels.long(), "puzzle_id": ids}
 
 

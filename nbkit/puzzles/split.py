@@ -91,7 +91,7 @@ class JsonTasks:
 
     def training_set(self, tests: HeldOutTests) -> "PuzzleSet":
         if self.left_out:
-            warn(f"{self._say_left_out()} To train on such a file, give its own path.")
+            warn(f"{self._say_left_out()} To train on them, give their own path.")
         runs, leaks = self._without_leaks(tests)
         if leaks and not any(runs.values()):
             raise DataError(f"Nothing is left to train on. {_describe(leaks)}")
@@ -101,7 +101,7 @@ class JsonTasks:
 
     def test_set(self) -> "PuzzleSet":
         if self.left_out and not self.held_out:  # or the tests would be those that were trained on
-            raise DataError(f"{self._say_left_out()} Or give their own path, to evaluate on them alone.")
+            raise DataError(f"There is no test split. {self._say_left_out()}")
         demos = [(name, task.train) for name, task in self.tested.items() if task.train]
         tests = self.arrays([(name, task.test) for name, task in self.tested.items()], "test")
         return PuzzleSet(self, tests, [self.arrays(demos, "train")] if demos else [], all_tests=True)
@@ -122,10 +122,8 @@ class JsonTasks:
         return [next(found) if ok else None for ok in known]
 
     def _say_left_out(self) -> str:
-        return (
-            f"Left out, as named for evaluation like val/ or test.jsonl: the files of {some(self.left_out)}. "
-            "To train on their demos and evaluate on their tests, give those as `held_out` to both splits."
-        )
+        which = f"as their files are named for evaluation, like val/ or test.jsonl: {some(self.left_out, 3)}"
+        return f"Left out, {which}. To evaluate on them, give those files as `held_out`."
 
     def _absorb(self, name: str, task: Task) -> bool:
         """A training task with a held-out task's id and one of its pairs is that task, and may lend answers.

@@ -119,9 +119,10 @@ class PredictionViewer(PuzzlePanel):
         held_out, is_model = options.get("held_out", ()), callable(runs["run"])
         self._tasks = tasks = voted[0].tasks if puzzles is None else predictions.evaluated(puzzles, held_out)
         if unvoted and not isinstance(puzzles, PuzzleDataset):
-            # Saved predictions need only the ids, and sequences take a canvas of any size.
-            mode: dict[str, Any] = {} if any(map(callable, runs.values())) else {"output_mode": "sequence"}
-            puzzles = PuzzleDataset(puzzles, **options | mode | {"split": "test"})
+            options["split"] = "test"
+            if not any(map(callable, runs.values())):
+                options["output_mode"] = "sequence"  # which takes a canvas of any size
+            puzzles = PuzzleDataset(puzzles, **options)
         runs |= {role: predictions.vote(runs[role], puzzles) for role in unvoted}
         self._runs: dict[str, Run] = {
             role: run if isinstance(run, Votes) else predictions.read_submission(run, tasks)

@@ -58,6 +58,7 @@ class PuzzlePanel(Panel):
         super().__init__()
         self._browser, self.search, self.index = browser, browser.search, browser.index
         self.digits, self.colour_blind = checkbox("digits"), checkbox("colour-blind palette")
+        self._keep("puzzles", digits=self.digits, colour_blind_palette=self.colour_blind)
         self._gallery, self._view = SheetView(browser, cards=True), SheetView(browser)
         self._heading, self._kind = w.HTML(), "arc"
 

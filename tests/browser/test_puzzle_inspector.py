@@ -13,6 +13,7 @@ pytestmark = pytest.mark.browser
 def test_pointing_stepping_and_enlarging_then_reading_on(lab, tmp_path):
     pair, name = {"input": [list(range(10))], "output": [[1] * 10]}, "b <i>$x$</i>"
     others = {letter: [{"input": [[0]], "output": [[0]]}] for letter in "acde"}
+    others["six"] = [{"input": [[colour]], "output": [[colour] * 9] * 9} for colour in range(1, 7)]
     path = write_json(tmp_path / "set.json", others | {name: [pair] * 2})
     with lab.open(
         "notebooks/03_puzzle_inspection.ipynb", settings=f"PUZZLES = {str(path)!r}", to_widget=True
@@ -43,35 +44,27 @@ def test_pointing_stepping_and_enlarging_then_reading_on(lab, tmp_path):
 
         tab.panel.get_by_text("Model's view").click()
         expect(sheet).to_contain_text("slot 1: padded")
+        dataset = PuzzleDataset(path, augment=1000, epochs_per_iter=11)
+        ids = [int(batch.task_id[0]) for _ in range(4) for batch in dataset]
+        for step in (1, 3):
+            tab.panel.get_by_label("batch", exact=True).fill(str(step))
+            tab.page.keyboard.press("Enter")
+            expect(tab.panel).to_contain_text(f"Row 0 of batch {step}")
+            expect(tab.panel).to_contain_text(f"id {ids[step]}:")
+
+        tab.panel.locator(".nbkit-cards .nbkit-block", has_text="six").click()
+        expect(tab.panel).to_contain_text("six, variant")
+        tab.panel.get_by_label("pair", exact=True).select_option("pair 2")
+        expect(sheet).to_contain_text("test: pair 2")
+        tab.panel.get_by_text("Task", exact=True).click()
+        expect(sheet.locator(".nbkit-blocks .nbkit-grid")).to_have_count(2)
+        before, after = (grid.bounding_box() for grid in sheet.locator(".nbkit-blocks .nbkit-grid").all())
+        assert 0 < after["x"] - before["x"] - before["width"] < 30
+
         tab.panel.get_by_text("Audit", exact=True).click()
         expect(tab.panel).to_contain_text("of 2 pages")
         tab.panel.locator("button[title=next]:visible").click()
         expect(tab.panel).to_contain_text("d and e are the same task")
         tab.run_rest()
-        assert tab.ask("[inspector.index.value, inspector._audit.browser.page.value, len(batch)]") == [
-            4,
-            2,
-            7,
-        ]
-
-
-def test_a_pair_lies_together_and_a_typed_batch_shows_its_draw(lab, tmp_path):
-    pairs = [{"input": [[colour]], "output": [[colour] * 9] * 9} for colour in range(1, 7)]
-    arguments = f"{str(write_json(tmp_path / 'six.json', pairs))!r}, global_batch_size=1, pairs='random'"
-    source = f"import nbkit.widgets\ninspector = nbkit.widgets.PuzzleInspector({arguments})\ninspector"
-    with lab.open(source) as tab:
-        sheet = tab.panel.locator(".nbkit-grids:not(.nbkit-cards)").first
-        tab.panel.get_by_label("pair", exact=True).select_option("pair 2")
-        expect(sheet.locator(".nbkit-grid")).to_have_count(2)
-        before, after = (grid.bounding_box() for grid in sheet.locator(".nbkit-grid").all())
-        assert 0 < after["x"] - before["x"] - before["width"] < 30
-
-        tab.panel.get_by_text("Model's view").click()
-        expect(sheet).to_contain_text("test: pair 2")
-        dataset = PuzzleDataset(tmp_path / "six.json", global_batch_size=1, pairs="random")
-        colours = [int(batch.test_in[0, :, 0, 0].argmax()) for _ in range(4) for batch in dataset]
-        for step in (1, 3):
-            tab.panel.get_by_label("batch", exact=True).fill(str(step))
-            tab.page.keyboard.press("Enter")
-            expect(tab.panel).to_contain_text(f"Row 0 of batch {step}")
-            expect(sheet).to_contain_text(f"test: pair {colours[step] - 1}")
+        left = tab.ask("[inspector.index.value, inspector._audit.browser.page.value, len(batch)]")
+        assert left == [6, 2, 7]

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from nbkit import SAMPLES, load_tasks
-from tests.notebooks.reader import message_of, run_notebook, text_of
+from tests.notebooks.reader import run_notebook, text_of
 from tests.puzzles.plain import write_json
 
 NO_TOY = "assert 'toy solver' not in viewer._summary()\n"
@@ -18,7 +18,7 @@ class Code(str):
 
 
 def test_a_submission_comes_first_and_by_name(real_data, tmp_path):
-    puzzles = real_data / "arc1/kaggle/arc-agi_evaluation_challenges.json"
+    puzzles = real_data / "arc1/tasks/evaluation"
     tasks = load_tasks(puzzles)
     for name, tests in {"mine/submission.json": slice(1), "theirs/submission.json": slice(None)}.items():
         answers = {
@@ -26,7 +26,8 @@ def test_a_submission_comes_first_and_by_name(real_data, tmp_path):
             for id, task in tasks.items()
         }
         write_json(tmp_path / name, answers)
-    check = NO_TOY + "assert [each.solved for each in viewer.scores.values()] == [0.9525, 1]\n"
+    single = sum(len(task.test) == 1 for task in tasks.values()) / len(tasks)
+    check = NO_TOY + f"assert [each.solved for each in viewer.scores.values()] == [{single}, 1] != [1, 1]\n"
     check += "assert '<b>mine</b>' in viewer._summary() and '<b>theirs</b>' in viewer._summary()"
     run_notebook(
         "07",
@@ -77,7 +78,3 @@ assert viewer.scores["baseline"].solved == 1 and list(viewer.votes.table().votes
     run_notebook(
         "07", tmp_path, check, PUZZLES=tasks / "training", BASELINE="answers", AUGMENT=1, OPTIONS=options
     )
-
-
-def test_a_misspelt_option_gives_one_message(tmp_path):
-    assert "no argument 'dropleaks'" in message_of("07", tmp_path, OPTIONS={"dropleaks": True})

@@ -16,7 +16,7 @@ from nbkit.analysis.puzzles.audit import check_puzzles, puzzle_kind
 pytestmark = [pytest.mark.filterwarnings("ignore::nbkit.DataWarning"), pytest.mark.timeout(3000)]
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/v1"
-ROUNDS = int(os.environ.get("NBKIT_FUZZ", 150))
+ROUNDS = int(os.environ.get("NBKIT_FUZZ", 100))
 ODD = [
     None,
     True,

@@ -242,16 +242,16 @@ def test_files_named_for_evaluation_are_left_out_unless_named_directly(tmp_path,
     )
     alone = PuzzleDataset(clean, augment=3, **ONE_BATCH).state_dict()
     for given in (tmp_path, tmp_path / "**/*.json*", load_tasks(tmp_path)):
-        with pytest.warns(DataWarning, match="Left out, as named for evaluation.* of held"):
+        with pytest.warns(DataWarning, match=r"Left out, as their files are named for evaluation.*: held"):
             assert PuzzleDataset(given, augment=3, **ONE_BATCH).state_dict() == alone
-        with pytest.raises(DataError, match="give those as `held_out`"):
+        with pytest.raises(DataError, match=r"no test split.*`held_out`"):
             PuzzleDataset(given, "test")
     assert targets(tmp_path, held_out=held) == SAFE
     assert targets(clean, held)["held"] == targets(tmp_path, held)["held"] == HELD["test"][0]["output"]
     assert score({"held": [{"attempt_1": HELD["test"][0]["output"]}]}, tmp_path) == (1, 1, 1)
 
 
-@pytest.mark.filterwarnings("ignore:Left out, as named", "ignore:Renamed")
+@pytest.mark.filterwarnings("ignore:Left out", "ignore:Renamed")
 @pytest.mark.parametrize("held", [HELD, HELD["train"]], ids=["task", "bare list"])
 def test_a_namesake_in_val_is_left_out_and_its_test_is_guarded(tmp_path, held):
     write_json(tmp_path / "train/a.json", CLEAN)

@@ -88,6 +88,7 @@ def test_replacing_a_file_takes_another_button(tmp_path):
 
 def test_mistakes_show_in_the_panel(tmp_path):
     assert "cannot be read" in PredictionViewer(tmp_path / "none.json", TASKS)._section.messages.value
+    assert "no argument 'dropleaks'" in str(PredictionViewer(RUN, TASKS, dropleaks=True).error)
     assert "pass the tasks" in PredictionViewer(RUN)._section.messages.value
     assert "Only ARC tasks are" in str(
         PredictionViewer(lambda batch: batch, SAMPLES / "puzzles/sudoku").error

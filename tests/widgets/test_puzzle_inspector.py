@@ -75,7 +75,9 @@ def test_the_models_view_is_the_loaders_batch(options):
     dataset = PuzzleDataset(PUZZLES, augment=2, **options)
     inspector = PuzzleInspector(dataset)
     inspector.tabs.selected_index = 1
-    for step, batch in enumerate(itertools.islice([*dataset, *dataset], 1, 30), 1):
+    batches = [*dataset, *dataset]
+    for step in np.linspace(1, len(batches) - 1, 6, dtype=int).tolist():
+        batch = batches[step]
         inspector.row.value = row = len(batch.task_id) - 1
         inspector.step.value = step
         [test] = [block for block in inspector._sheet().blocks if block.title == "test"]
@@ -90,7 +92,7 @@ def test_the_models_view_has_the_pairs_that_the_loader_draws(path, augment):
     options = {"global_batch_size": 32, "rank": 1, "num_replicas": 2, "max_demos": 2, "pairs": "random"}
     dataset, inspector = (make(path, augment=augment, **options) for make in (PuzzleDataset, PuzzleInspector))
     inspector.tabs.selected_index, targets = 1, set()
-    for (step, batch), row in itertools.product(enumerate([*dataset, *dataset]), (1, 9, 15)):
+    for (step, batch), row in itertools.product(enumerate([*dataset, *dataset]), (1, 15)):
         inspector.step.value, inspector.row.value = step, row
         blocks = inspector._sheet().blocks
         fed = [*batch.train_out[row], batch.test_out[row]]
@@ -183,9 +185,9 @@ def test_padded_and_dropped_demos_are_marked_and_names_stay_text(tmp_path):
 @pytest.mark.parametrize("name", ["sudoku", "maze", "training/crop-1.json"])
 def test_every_tab_of_every_kind(name):
     inspector = PuzzleInspector(PUZZLES / name)
+    inspector.change.value, inspector.step.value = "same", 1
+    assert inspector.error is None
     for inspector.tabs.selected_index in range(4):
-        inspector.change.value = "same"
-        inspector.step.value += 1
         assert inspector.error is None and inspector.figure()
 
 

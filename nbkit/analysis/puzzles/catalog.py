@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from nbkit.puzzles.grids import BLACK, COLOURS, Variant, from_channels, square
-from nbkit.puzzles.loader import NO_DEMO, Draws, Sampler
+from nbkit.puzzles.loader import NO_PAIR, Draws, Sampler
 from nbkit.puzzles.split import JsonTasks, PuzzleSet
 
 CHANGES = ("same", "larger", "smaller", "mixed")
@@ -32,7 +32,7 @@ class Pick(NamedTuple):
     task: int
     variant: int
     target: int
-    demos: list[int]  # the pair in each slot, or NO_DEMO
+    demos: list[int]  # the pair in each slot, or NO_PAIR
 
 
 class Catalog:
@@ -109,17 +109,12 @@ class Catalog:
     def locate(self, step: int, row: int) -> Pick | None:
         """What the loader puts in a row of its `step`th batch. None for a row of padding."""
         epoch, index = divmod(step, len(self.sampler.positions))
-        [(draws, _)] = self._grids.plan(epoch, self.sampler.positions[index : index + 1])
-        for each, puzzles, targets, demos in draws:
-            if row < len(puzzles):
-                group = each.arrays.groups.searchsorted(puzzles[row], "right") - 1
-                task, variant = (
-                    self._firsts[self.sets.index(each)] + group,
-                    puzzles[row] - each.arrays.groups[group],
-                )
-                return Pick(int(task), int(variant), int(targets[row]), demos[row].tolist())
-            row -= len(puzzles)
-        return None
+        [block] = self._grids.plan(epoch, self.sampler.positions[index : index + 1])
+        draws, at = [(draws, at) for draws in block for at in range(len(draws.puzzles))][row]
+        each, puzzle, target, demos = draws.set, draws.puzzles[at], draws.targets[at], draws.demos[at]
+        group = each.arrays.groups.searchsorted(puzzle, "right") - 1
+        task, variant = self._firsts[self.sets.index(each)] + group, puzzle - each.arrays.groups[group]
+        return None if target == NO_PAIR else Pick(int(task), int(variant), int(target), demos.tolist())
 
     def pick(self, task: int, variant: int, target: int | None) -> Pick:
         """An item that the loader could make of a variant, with that pair as its target if it can be one."""
@@ -128,14 +123,14 @@ class Catalog:
         if target is None or (target < first_test and not self.sampler.draws_pairs):
             target = first_test
         demos = [at for at in range(first_test + (target < first_test)) if at != target]
-        return Pick(task, variant, target, (demos + [NO_DEMO] * slots)[:slots])
+        return Pick(task, variant, target, (demos + [NO_PAIR] * slots)[:slots])
 
     def fed(self, pick: Pick, one_hot: bool) -> tuple[np.ndarray, np.ndarray]:
         """Ask the loader for an item. Returns its slots and its target as tokens again, and its loss mask."""
         each, _, puzzle = self._find(pick.task, pick.variant)
         sampler = self._grids if one_hot else self._sequences
         draws = Draws(each, puzzle, np.array([pick.target]), np.array([pick.demos], int))
-        batch = sampler.compact(sampler.read([draws], 1)).expand()
+        batch = sampler.compact(sampler.read([draws])).expand()
         if not one_hot:
             pairs = square(np.stack([batch["inputs"], batch["labels"]], axis=1))
             return pairs, pairs[0, 1] != sampler.split.ignored_label

@@ -105,13 +105,14 @@ def test_faults_in_arrays(tmp_path, file, place, value, level, text):
 
 def test_real_arrays(real_data):
     folders = [real_data / "puzzle_arrays" / name for name in ("trm", "hrm", "topas", "sudoku", "maze")]
-    info = texts(folders, "info")
+    findings = check_puzzles(folders)
+    info = "\n".join(each.text for each in findings)
     assert info.count("arc arrays: 36 groups, 144 puzzles, 656 examples") == 3
     assert info.count("arc arrays: 12 groups, 48 puzzles, 56 examples") == 3
-    assert all(f"both have {count} tasks" in texts(folders[:2], "warning") for count in (24, 12))
-    assert texts(folders[:1], "warning").count("a leak") == 1
-    assert "a leak: 40853293 gives away a test of 070dd51e" in texts(folders[:1], "warning")
-    assert not texts(folders, "error")
+    assert all(f"both have {count} tasks" in info for count in (24, 12))
+    assert "error" not in {each.level for each in findings}
+    warnings = texts(folders[:1], "warning")
+    assert warnings.count("a leak") == 1 and "a leak: 40853293 gives away a test of 070dd51e" in warnings
 
 
 def test_what_arc_agi_1s_two_sets_share(real_data):
