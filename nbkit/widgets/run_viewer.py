@@ -12,14 +12,13 @@ from nbkit.core.errors import check_int, counted
 from nbkit.mixture.loader import MixtureLoader
 from nbkit.plots.style import escape
 from nbkit.plots.tokens import plot_run
-from nbkit.widgets.browser import Browser, Clickable, button, counter, dropdown
+from nbkit.widgets.browser import Browser, Clickable, button, counter
 from nbkit.widgets.chart import Chart
 from nbkit.widgets.panel import Panel, note, row
 from nbkit.widgets.review import PER_PAGE, Review, document_html
 
 _SHOWN_TOKENS, _LEAD_TOKENS = 400, 24  # of a part, and of what comes before its first loop
 _SEARCHED_TOKENS = 4 << 20  # of the steps that one point of the curve covers
-_MOST_LISTED = 200  # spikes
 
 
 class RunViewer(Panel):
@@ -92,14 +91,11 @@ class RunViewer(Panel):
         self.page.add_class("nbkit-parts")
         self.step = counter("Step", self._first, int(self.losses.index[-1]))
         self.step.layout.width = "140px"
-        listed = [(f"at {step:,}", step) for step in self.spikes[:_MOST_LISTED]]
-        self.spike = dropdown("Spike", [("–", None), *listed])
         self.add_looping = button("Take out loops", "Clean the data of this step's looping documents")
         self.browser = Browser("document", per_page=PER_PAGE, kind="source", select=False)
         self.review = Review(self, self._corpus, self._tokenizer)
-        controls = row(self.spike, self.step, self.browser, self.add_looping)
-        self._on(self.chart, lambda: self._go_to(self.chart.selected), "selected")
-        self._on(self.spike, lambda: self._go_to(self.spike.value))
+        controls = row(self.step, self.browser, self.add_looping)
+        self._on(self.chart, self._follow_click, "selected")
         self._on(self.step, self._show_step)
         self._on([self.browser, self.review.keep_all, self.review.keep_none], self._draw_page)
         self._on(self.review.page, self._draw_page, "clicked")
@@ -127,9 +123,9 @@ class RunViewer(Panel):
             return steps[0]
         return max(steps, key=lambda step: parts_of_batches(loader, self._batches(step))["looping"].sum())
 
-    def _go_to(self, point: int | str | None) -> None:
-        if point is not None:
-            self.step.value = self._likeliest(int(point))
+    def _follow_click(self) -> None:
+        if self.chart.selected is not None:
+            self.step.value = self._likeliest(int(self.chart.selected))
             self._show_step()
 
     def _show_step(self) -> None:
@@ -138,7 +134,6 @@ class RunViewer(Panel):
         rows = self.rows = parts_of_batches(self._loader, batches)
         point, looping = covered[-1], int((rows["looping"] > 0).sum())
         self.chart.selected = str(point)
-        self.spike.value = point if point in self.spikes[:_MOST_LISTED] else None
         self.add_looping.disabled = not looping
         which = f"batch {batches[0]:,}" if len(batches) == 1 else f"batches {batches[0]:,} to {batches[-1]:,}"
         text = f"Step {step:,} is the loader's {which}: {counted(len(rows.groupby(['batch', 'row'])), 'row')}"

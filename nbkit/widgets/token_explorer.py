@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from nbkit.analysis.tokens.check import Checker, summarise
 from nbkit.analysis.tokens.places import describe_place, spell
 from nbkit.analysis.tokens.stats import SAMPLE_TOKENS, Distributions
-from nbkit.core.errors import check_choice, check_int, counted, warn
+from nbkit.core.errors import DataError, check_choice, check_int, counted, warn
 from nbkit.core.files import StrPath, local_path
 from nbkit.core.quantities import format_count, format_percent, parse_count
 from nbkit.formats.fields import Field
@@ -170,6 +170,8 @@ class TokenExplorer(Panel):
         if self.review.is_sample:
             self._scan.end()
             self._show_found(self._checker.run())
+        for broken in self.found[self.found["kind"] == "format"].itertuples():
+            raise DataError(broken.detail, place=broken.file)  # what cannot be read cannot be called clean
         return self.review.copy()
 
     def figure(self) -> Figure:
@@ -254,7 +256,8 @@ class TokenExplorer(Panel):
         self._search_page.look_for(self.search.value)
 
     def _review_hits(self) -> None:
-        self.review.add(self._search_page.places(), f"has “{self._search_page.name}”")
+        page = self._search_page
+        self.review.add_hits(page.query, f"has “{page.name}”", page.only)
         self.tabs.selected_index = _CHECKS_TAB
 
     def _check_all(self, advance: Any) -> None:
@@ -410,8 +413,8 @@ class Scan(Section):
 class SearchPage(Section):
     def __init__(self, corpus: Corpus, tokenizer: Tokenizer | None, colours: Mapping[str, str]) -> None:
         self._corpus, self._tokenizer, self._colours = corpus, tokenizer, colours
-        self._query: Any = None  # a text, or ids
-        self._only: str | None = None  # the source whose hits are shown
+        self.query: Any = None  # a text, or ids
+        self.only: str | None = None  # the source whose hits are shown
         self.scan, self.status = Scan(sum(corpus.sizes.values())), w.HTML(layout={"flex": "1"})
         self.take_out = button("Take these out…", "List the documents that have these hits under Checks")
         self.by_source, self.lines = Clickable().add_class("nbkit-counts"), w.HTML().add_class("nbkit-hits")
@@ -425,20 +428,20 @@ class SearchPage(Section):
         self._counts = pd.DataFrame(0, list(self._corpus.sizes), ["hits", "read"])
         self._shown: dict[str, list[str]] = {name: [] for name in self._corpus.sizes}
         self.status.value, self.by_source.value, self.lines.value = note(_HINT), "", ""
-        self._only, self.take_out.layout.display = None, "none"
-        self._query = self.name = typed
+        self.only, self.take_out.layout.display = None, "none"
+        self.query = self.name = typed
         if _IDS.fullmatch(typed):
-            self._query = [int(number) for number in re.findall(r"\d+", typed)]
-            self.name = "".join(visible(piece(self._tokenizer, token)) for token in self._query)
+            self.query = [int(number) for number in re.findall(r"\d+", typed)]
+            self.name = "".join(visible(piece(self._tokenizer, token)) for token in self.query)
         if typed:
-            chunks = self._corpus.search(self._query, self._tokenizer)
+            chunks = self._corpus.search(self.query, self._tokenizer)
             self.status.value = "Searching…"
             self.scan.start(partial(self._gather, chunks), self._draw)
 
     def choose_source(self) -> None:
         """Show the hits of the source that was clicked, or of all if it was clicked again."""
         choice = self._counts.index[int(self.by_source.clicked["choice"])]
-        self._only = None if choice == self._only else choice
+        self.only = None if choice == self.only else choice
         self._draw()
 
     def final_counts(self) -> pd.Series:
@@ -447,11 +450,6 @@ class SearchPage(Section):
             if self.scan.read < self.scan.total:
                 warn("The search stopped before the end of the data, so these counts are too low.")
         return self._counts["hits"].copy()
-
-    def places(self) -> pd.DataFrame:
-        """Every hit, or those of the chosen source. The scan keeps only a few, so the data is read again."""
-        found = self._corpus.find(self._query, None, tokenizer=self._tokenizer)
-        return found[found["source"] == self._only] if self._only else found
 
     def _gather(self, chunks: Iterable[Hits], advance: Callable[[int], None]) -> None:
         for source, shard, read, offsets, lengths in chunks:
@@ -470,7 +468,7 @@ class SearchPage(Section):
             f'in {part}{format_count(scan.total)} tokens. <span class="nbkit-muted">{advice}</span>'
         )
         if hits:
-            lists = [lines for name, lines in self._shown.items() if self._only in (None, name)]
+            lists = [lines for name, lines in self._shown.items() if self.only in (None, name)]
             by_turns = [line for turn in itertools.zip_longest(*lists) for line in turn if line]
             self.lines.value = f'<div class="nbkit-scrolling">{"".join(by_turns[:_SHOWN_HITS])}</div>'
             self.by_source.value, self.take_out.layout.display = self._counts_html(), None
@@ -480,7 +478,7 @@ class SearchPage(Section):
         rates, rows = 1e6 * self._counts["hits"] / self._counts["read"].clip(lower=1), []
         for name, hits in self._counts["hits"].sort_values(ascending=False, kind="stable").items():
             bar = f"--bar:{rates[name] / rates.max():.0%};--colour:{self._colours[name]}66"
-            label = f"<b>{escape(name)}</b>" if name == self._only else escape(name)
+            label = f"<b>{escape(name)}</b>" if name == self.only else escape(name)
             choice = f'data-choice="{rates.index.get_loc(name)}" tabindex="0" title="{escape(name)}"'
             rows.append([f'<span {choice} style="{bar}">{label}</span>', f"{hits:,}", f"{rates[name]:,.1f}"])
         return f'<div class="nbkit-scrolling">{table(["Source", "Hits", "Per 1M"], rows)}</div>'

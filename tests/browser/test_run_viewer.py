@@ -8,7 +8,7 @@ pytestmark = pytest.mark.browser
 
 def test_a_click_on_the_toy_runs_spike_leads_to_a_clean_copy(lab):
     apart = "import os, toy_run; os.mkdir('toy'); os.chdir('toy')"  # other tests write a clean copy too
-    with lab.open(NOTEBOOKS / "09_read_a_run.ipynb", theme="dark", settings=apart, to_widget=True) as tab:
+    with lab.open(NOTEBOOKS / "09_read_a_run.ipynb", settings=apart, to_widget=True) as tab:
         panel = tab.panel
         expect(panel.locator(".nbkit-parts mark").first).to_contain_text("BUY NOW >>>")
         dot = panel.locator(".nbkit-chosen-marks circle").bounding_box()

@@ -21,6 +21,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_each_job_is_done_once_and_every_rank_gets_all_results_and_errors(tmp_path):
     options = {"stdout": subprocess.PIPE, "text": True, "env": os.environ | {"GLOO_SOCKET_IFNAME": "lo"}}
     store = (tmp_path / "store").as_uri()

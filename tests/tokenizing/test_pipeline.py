@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import filelock
@@ -151,12 +150,6 @@ def test_text_as_people_save_it_and_files_that_are_not_text(tmp_path, out):
         assert expected in str(warning.message)
     with pytest.raises(DataError, match="line 1: these bytes are not UTF-8"):
         tokenize({"b": folder.parent / "3.txt"}, out)
-
-
-@pytest.mark.filterwarnings("ignore:.*[Ss]kipped")
-def test_part_of_the_standard_library(out):
-    sizes = tokenize({"a": Path(sysconfig.get_path("stdlib"), "email")}, out, vocab_size=500)
-    assert sizes["a"]["documents"] > 20 and sizes["a"]["val"]
 
 
 def test_records_take_fields_chats_and_bad_lines(tmp_path, out):

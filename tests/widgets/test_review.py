@@ -87,15 +87,16 @@ def test_with_a_folder_the_choices_outlast_the_explorer_and_no_copy_is_replaced(
     first = explorer.cleaned()
     explorer.review.browser.kind.value = "repetition"
     explorer.review.keep_all.click()
-    explorer.review.add(explorer.corpus.find("casino"), "spam")
+    explorer.search.value = "casino"
+    explorer._search_page.take_out.click()
     second = TokenExplorer(data_dir=data, out=out).cleaned()
     assert second == explorer.cleaned() and texts_in(second) == [*GOOD, LOOP]
     assert texts_in(first)[:-2] == GOOD
 
     (tmp_path / "web.jsonl").write_text(
-        "\n".join(json.dumps({"text": each}) for each in [*GOOD, *GOOD[::-1]])
+        "\n".join(json.dumps({"text": each}) for each in [*GOOD, LOOP, "A casino."])
     )
     with pytest.warns(DataWarning, match="made again"):
         tokenize({"web": tmp_path / "web.jsonl"}, data, val_fraction=0)
     explorer = TokenExplorer(data_dir=data, out=out)
-    assert "3 documents that you chose" in explorer._standing.value and texts_in(explorer.cleaned()) == GOOD
+    assert "1 document that you kept" in explorer._standing.value and texts_in(explorer.cleaned()) == GOOD
