@@ -216,7 +216,7 @@ def _read(
     with Progress("reading tasks", " files", len(files)) as bar:
         for file, role in files.items():
             with skipping():
-                entries, answers = _entries(file), _answers(file)
+                entries, answers = _entries(file, skipped), _answers(file)
                 is_description = file.name == "metadata.json" and len(files) > 1  # as RE-ARC has
                 if not entries and not is_description:
                     hint = "Give the challenges file beside it." if "solutions" in file.name else _SHAPES
@@ -237,7 +237,7 @@ def _answers(file: Path) -> dict[str, Any]:
     return answers
 
 
-def _entries(file: Path) -> list[tuple[str, Any, bool]]:
+def _entries(file: Path, skipped: list[DataError] | None) -> list[tuple[str, Any, bool]]:
     """Each task's id and JSON, and whether the file holds it out."""
     stem, by_row = _ENDING.sub("", file.name), bool(_ROWS_FILE.fullmatch(file.name))
     try:
@@ -247,7 +247,12 @@ def _entries(file: Path) -> list[tuple[str, Any, bool]]:
             raise
         by_row = True  # `datasets` calls such a file .json too
     if by_row:
-        raw = [row.value for row in Records(file).read()]
+        records = Records(file, "skip")  # its own error would advise an argument that no one here takes
+        raw = [row.value for row in records.read()]
+        if skipped is not None:
+            skipped += [DataError(records.first_skipped)] * records.skipped
+        elif records.skipped:
+            raise DataError(records.first_skipped)
     if isinstance(raw, list) and any(map(_is_task, raw)):
         ids = [_id_of(task) if by_row else None for task in raw]  # saved states pin the names of a list's
         return [(name or f"{stem}-{at + 1}", raw[at], False) for at, name in enumerate(ids)]

@@ -133,7 +133,10 @@ class PredictionViewer(PuzzlePanel):
             self.votes = runs["run"]
             self._tests = self._tests.merge(self.votes.table(), how="left")
             if is_model and len(runs) == 1:
-                self._runs["baseline"], self._names["baseline"] = self.votes.unvoted, "no voting"
+                self._runs["baseline"] = Run(
+                    {test: [grid, None] for test, grid in self.votes.as_written.items()}
+                )
+                self._names["baseline"] = "no voting"
         self._tests["was_right"] = self._runs.get("baseline", self._runs["run"]).outcomes(tasks).right
         if self._tests.wrong_cells.notna().all():
             self.scores = {role: run.score(tasks) for role, run in self._runs.items()}

@@ -172,8 +172,10 @@ def test_a_task_or_a_pair_a_line(tmp_path, name, rows, expected):
 
 def test_a_broken_line_is_named(tmp_path):
     (tmp_path / "t.jsonl").write_text(lines(TASK) + '{"train": [\n' + lines(OTHER))
-    with pytest.raises(DataError, match=r"t\.jsonl, line 2"):
+    with pytest.raises(DataError, match=r"t\.jsonl, line 2.*Mend it\.$"):
         load_tasks(tmp_path)
+    with pytest.warns(DataWarning, match="Skipped 1 bad task.*line 2"):
+        assert list(loaded(tmp_path, on_bad_task="skip").values()) == [TASK, OTHER]
 
 
 def test_a_folders_files_of_every_kind_are_read(tmp_path):

@@ -10,8 +10,8 @@ import os
 import re
 import zipfile
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -66,12 +66,13 @@ class Score(_Totals):
         return super().__repr__() + (f" {self.incomplete}" if self.incomplete else "")
 
 
-@dataclass(repr=False)
 class Run:
     """Two attempts at each test, of which one that was not made is None."""
 
-    attempts: dict[Test, list[np.ndarray | None]]
-    shortfall: str
+    shortfall = ""
+
+    def __init__(self, attempts: dict[Test, list[np.ndarray | None]]) -> None:
+        self.attempts = attempts
 
     def submission(self) -> dict[str, list[dict[str, list[list[int]]]]]:
         """Kaggle's format wants both attempts, so one stands in for the other, or else a black cell."""
@@ -119,17 +120,23 @@ class Votes(Run):
     """What `vote` returns. Its `attempts` are the two leaders at each test.
 
     Attributes:
-        shortfall: In words, how many of the loader's rows had no prediction. It is empty if none.
         tasks: The tasks that were voted on, by id.
         ranked: `ranked[task, test]` lists each distinct prediction as (grid, votes), most votes first.
-        unvoted: The run with no voting: its attempt is the prediction for the task as written.
+        as_written: Each test's prediction for the task as written, which is the answer with no voting.
         unasked: The tests for which there was no prediction.
+        shortfall: In words, how many of the loader's rows had no prediction. It is empty if none.
     """
 
     tasks: Tasks
     ranked: dict[Test, list[tuple[np.ndarray, int]]]
-    unvoted: Run
-    unasked: list[Test]
+    as_written: dict[Test, np.ndarray] = field(default_factory=dict)
+    unasked: Sequence[Test] = ()
+    shortfall: str = ""
+
+    def __post_init__(self) -> None:
+        self.attempts = {
+            test: [*(grid for grid, _ in each), None, None][:2] for test, each in self.ranked.items()
+        }
 
     def table(self) -> pd.DataFrame:
         """A row a test: all its votes, the leader's, and the true answer's votes and rank, if it got any."""
@@ -189,7 +196,7 @@ def vote(predictions: Predictions, puzzles: PuzzleDataset | PuzzlePaths) -> Vote
     tests = [(name, index) for name, task in tasks.items() for index in range(len(task.test))]
     # By a grid's shape and cells: its votes, and the sum of their confidences.
     tallies: dict[Test, dict[Any, list[Any]]] = defaultdict(lambda: defaultdict(lambda: [0, 0.0]))
-    unvoted, seen, unmatched, unbounded = Run({}, ""), 0, 0, 0
+    as_written, seen, unmatched, unbounded = {}, 0, 0, 0
     for variant, question, grid, confidence in _answers(predictions, puzzles):
         pairs = tasks[variant.task].test if variant.task in tasks else []
         asked = [(variant.task, at) for at, pair in enumerate(pairs) if np.array_equal(pair.input, question)]
@@ -201,7 +208,7 @@ def vote(predictions: Predictions, puzzles: PuzzleDataset | PuzzlePaths) -> Vote
             tally[0] += 1
             tally[1] += confidence
             if grid.size and variant == Variant(variant.task):
-                unvoted.attempts[test] = [grid, None]
+                as_written[test] = grid
     if unmatched == seen:
         raise DataError(
             f"There are no predictions for a test of these `puzzles`, among {seen:,}. Give those that the "
@@ -230,8 +237,7 @@ def vote(predictions: Predictions, puzzles: PuzzleDataset | PuzzlePaths) -> Vote
         ranked[test] = [
             (np.ndarray(shape, np.uint8, cells), n) for (shape, cells), (n, _) in best_first if cells
         ]
-    leaders = {test: [*(grid for grid, _ in ranked[test]), None, None][:2] for test in tests}
-    return Votes(leaders, shortfall, tasks, ranked, unvoted, unasked)
+    return Votes(tasks, ranked, as_written, unasked, shortfall)
 
 
 def evaluated(puzzles: PuzzleDataset | PuzzlePaths, held_out: PuzzlePaths = ()) -> Tasks:
@@ -420,7 +426,7 @@ def read_submission(submission: Submission, tasks: Tasks | None = None) -> Run:
     if broken:
         not_grids = counted(len(broken), "attempt is not a grid", "attempts are not grids")
         warn(f"{where}: {not_grids}, and will count as wrong. The first is {broken[0]}")
-    return Run(attempts, "")
+    return Run(attempts)
 
 
 def _read_entries(path: StrPath) -> dict[str, Any]:
