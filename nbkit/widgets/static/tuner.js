@@ -9,6 +9,19 @@ import { makeTimeline } from "./tuner_timeline.js";
 const FEW_SOURCES = 8; // whose rows can be taller, for their curves
 const ROW_ACTIONS = ["move", "release", "type", "lock"]; // after which rows keep their places, under the hand
 
+/**
+ * Lab redraws its kernel indicators at each "busy" and "idle", which costs more than all the rest of a move.
+ * It reads a notice after we do, so it is told that the kernel stayed idle.
+ */
+function sendQuietly(model, content, onBusy = () => {}) {
+  function status({ content: notice }) {
+    if (notice.execution_state !== "busy") return;
+    notice.execution_state = "idle";
+    onBusy();
+  }
+  model.send(content, { iopub: { status } });
+}
+
 /** Requests to the kernel. One move is in flight at a time, and of those that wait only the last is sent. */
 function makeChannel(model) {
   const awaited = new Map(); // each request's action, by its id
@@ -22,10 +35,10 @@ function makeChannel(model) {
     const id = String(Math.random()); // another view of this model must not take the answer for its own
     awaited.set(id, action);
     waitingMove = null;
+    if (action !== "move") return model.send({ id, action, values });
     // Jupyter's socket holds an answer until its "busy" notice is acknowledged, which TCP puts off for 40 ms
     // unless the browser has something to send.
-    const acknowledge = ({ content }) => content.execution_state === "busy" && model.send({});
-    model.send({ id, action, values }, action === "move" ? { iopub: { status: acknowledge } } : undefined);
+    sendQuietly(model, { id, action, values }, () => sendQuietly(model, {}));
   }
 
   /** The action of request `id`, if it was ours. The kernel answers in order, so those before it are over too. */
