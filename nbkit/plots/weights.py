@@ -42,6 +42,9 @@ def plot_plan(
     for key, axes in panels.items():
         paint = _tones(shown) if key == "change" else [colours[name] for name in shown.index]
         axes.barh(rows, shown[key], color=paint, xerr=shown["margin"] if key == "change" else None)
+        add_marks(
+            axes, shown[key], rows, [f"{name}: {each:.3g}" for name, each in shown[key].items()], shape="bar"
+        )
         label(axes, titles[key])
     if "epochs" in panels:
         panels["epochs"].axvline(max_epochs, color=RED, linestyle="--", linewidth=1)

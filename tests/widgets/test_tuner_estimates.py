@@ -96,6 +96,7 @@ def test_optimise_respects_importances(law):
         tuner = MixtureTuner(START, law=law, targets=targets)
         tuner.buttons["Optimise"].click()
         assert tuner.weights == pytest.approx(law.best(targets), abs=1e-3)
+        assert column(tuner, "estimate")["texts"][-1] == ""  # a loss less a score has no level
         found.append(tuner.weights["math"])
     assert found[0] > found[1] + 0.2
 

@@ -400,7 +400,8 @@ class Estimates:
 
     def _weigh(self, targets: Targets) -> None:
         with gathered_warnings() as doubts:  # the advice in them is for callers of `best`
-            self._importance, self.in_unlike_units = self.predictor.importance(targets), bool(doubts)
+            self._importance = self.predictor.importance(targets)
+        self.in_unlike_units = bool(doubts) or self._importance.min() < 0 < self._importance.max()
         # A mean of accuracies alone is an accuracy. Beside losses, they count against the mean.
         self.sign = 1.0 if (self._importance > 0).any() else -1.0
 

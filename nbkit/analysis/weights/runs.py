@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -27,16 +27,18 @@ Where = Mapping[str, Any] | None
 
 # These match `_words`, as in eval_val_loss.
 _LOSS = re.compile(r"(.*_)?([a-z]*loss(es)?|bpb|bpc|nll|ppl|perplexity|cross_entropy|bits_per_byte)\d*(_.*)?")
-_SETTING = re.compile(r"(.*_)?(seed|lr|epoch|(run)?time(stamp)?|per_second)(_s)?")
+_SETTING = re.compile(r"(.*_)?(seed|lr|learning_rate|dropout|epoch|(run)?time(stamp)?|per_second)(_s)?")
 _SCALE = re.compile(
     r"(base_)?model(_(name(_or_path)?|size(_[mb])?|type|id|scale|dim))?|size|scale|arch(itecture)?"
     r"|(\w+_)?param(eter)?s?(_(count|[mb]))?"
     r"|(n_|num_)?(hidden_)?layers?|depth|width|d_model|n_embd|hidden_(size|dim)|(token_)?budget|compute"
     r"|((n|num|total|train|training|trained|seen|max|global)_)*(tokens|steps?|iters|flops)(_(seen|[mb]))?"
 )
+_LABEL = re.compile(r"(.*_)?(id|idx|index|number)|run|(run_)?name|trial|experiment|mix(ture)?|job|")
 _IDS = ("run", "run_id", "id")
 
 _ROUNDING = 0.02  # how far from their whole a typical run's weights may sum
+_TRADED = 0.3  # what one source gains the others lose, so their sum varies by less than this of it
 _SAME_SCALE = 1.05  # a ratio: runs stop a few steps apart
 
 
@@ -184,23 +186,23 @@ def _read(table: TableLike, name: str) -> Table:
 
 
 def _labels(table: Table) -> list[str]:
-    """The columns that may tell the runs apart: ids, then names, and last the numbers of the rows."""
-
-    def rank(name: str) -> int:
-        """It is 0 for a column that does not."""
-        words, is_first, values = _words(name), name == next(iter(table.cells)), table.numeric.get(name)
-        if UNNAMED.fullmatch(name):
-            return 3 if values is None else 5
-        if values is not None and (values.isna().all() or (values % 1).any()):
-            return 0
-        if words in (*_IDS, "name", "run_name"):
-            return 1 if words in _IDS else 2
-        if values is None:
-            return 3 if len(set(table.texts(name))) > (1 if is_first else len(table.places) / 2) else 0
-        is_count = is_first and len(values) > 3 and (np.diff(np.sort(values)) == 1).all()
-        return 4 if is_count or re.fullmatch(r"|trial|(.*_)?(index|idx|id|number)", words) else 0
-
-    return sorted(filter(rank, table.cells), key=rank)
+    """The columns that tell the runs apart, the surest first: ids, names, and the numbers of the rows."""
+    first, numeric = next(iter(table.cells)), table.numeric
+    labels = [
+        name
+        for name in table.cells
+        if UNNAMED.fullmatch(name)
+        or (
+            _LABEL.fullmatch(_words(name))
+            and any(table.texts(name))
+            and not np.any(numeric.get(name, 0) % 1 > 0)
+        )
+    ]
+    if not labels and len(set(table.texts(first))) > 3:
+        return [first] if first not in numeric or (np.diff(np.sort(numeric[first])) == 1).all() else []
+    return sorted(
+        labels, key=lambda name: (_words(name) not in _IDS, name in numeric, bool(UNNAMED.match(name)))
+    )
 
 
 def _run_names(table: Table, labels: Sequence[str]) -> pd.Index:
@@ -369,23 +371,23 @@ def _find_sources(table: Table, targets: Sequence[str], known: Sequence[str]) ->
     """The columns that sum to 1 or to 100 in each run, or else to one budget of tokens."""
     numbers = table.numeric.dropna(axis=1, how="all").dropna(how="all").fillna(0)
     numbers = numbers[[name for name in numbers if name not in targets and not SUMMARY.fullmatch(name)]]
-    data = _data_columns(table)
-    is_plain = np.array(
-        [name in data and not _is_loss(name) and not _is_setting(name) for name in numbers], bool
-    )
-    is_fixed = (numbers.nunique() == 1) & numbers.any()
+    plain = [name for name in _data_columns(table) if not _is_loss(name) and not _is_setting(name)]
+    is_plain, is_fixed = numbers.columns.isin(plain), numbers.nunique() == 1
     for shares in (numbers, numbers / 100):
+        expected = shares.filter(_present(known, table))
+        if abs(expected.sum(axis=1).median() - 1) <= _ROUNDING:
+            return list(expected)
         # The sums cannot tell a learning rate from a source within the rounding, so there the name decides.
-        possible = shares.median().between(0, 1) & (is_plain | (shares.max() > _ROUNDING / 10))
-        choices = [shares.filter(_present(known, table)), shares.loc[:, possible & is_plain & ~is_fixed]]
-        choices += [*_likely_parts(shares.loc[:, possible & ~is_fixed]), shares.loc[:, possible & is_plain]]
-        misses = [(each.sum(axis=1) - 1).abs().median() for each in choices]
-        for each, miss in zip(choices, misses, strict=True):  # the first that sums about as well as any
-            if miss <= min(2 * min(misses) + 1e-9, _ROUNDING) and (each.nunique() > 1).sum() > 1:
-                return list(each)
+        shares = shares.loc[:, shares.median().between(0, 1) & (is_plain | (shares.max() > _ROUNDING / 10))]
+        if found := _parts_of_one(shares, plain):
+            if rivals := _parts_of_one(shares.drop(columns=found).filter(plain), plain):
+                raise DataError(
+                    f"{some(found)} sum to a whole, and so do {some(rivals)}. Choose with `sources`."
+                )
+            return found
     is_large = numbers.max() > 1e-4 * numbers.loc[:, is_plain].sum(axis=1).median()
     for counts in (numbers.loc[:, is_large & ~is_fixed & is_plain], numbers.loc[:, is_large & ~is_fixed]):
-        if counts.sum(axis=1).std() < 0.2 * counts.std().max():  # what one gains, the others lose
+        if counts.sum(axis=1).std() < _TRADED * counts.std().max():
             return list(counts)
     raise DataError(
         f"Of {some(numbers, 40) or some(table.cells)}, no columns sum to 1, to 100 or to one budget in each "
@@ -393,13 +395,24 @@ def _find_sources(table: Table, targets: Sequence[str], known: Sequence[str]) ->
     )
 
 
-def _likely_parts(shares: pd.DataFrame) -> Iterator[pd.DataFrame]:
-    """Columns that may sum to 1: by least squares and, should the runs be too few for that, side by side."""
-    if shares.size:
-        yield shares.loc[:, lsq_linear(shares.to_numpy(), np.ones(len(shares)), (0, 1), "bvls").x > 0.5]
-        sums = np.pad(shares.cumsum(axis=1).to_numpy()[:50], [(0, 0), (1, 0)])
-        misses = np.abs(sums[:, None, :] - sums[:, :, None] - 1).mean(axis=0)
-        yield shares.iloc[:, slice(*np.unravel_index(misses.argmin(), misses.shape))]
+def _parts_of_one(shares: pd.DataFrame, plain: list[str]) -> list[str]:
+    """The columns that sum to 1, or none. Of a few guesses, the first that sums about as well as any wins."""
+    fixed = [name for name in shares if shares[name].nunique() == 1 and shares[name].any()]
+    varying = shares.drop(columns=fixed)
+    if not varying.size:
+        return []
+    fitted = lsq_linear(varying.to_numpy(), np.ones(len(varying)), (0, 1), "bvls").x > 0.5
+    # Least squares needs as many runs as columns. With fewer, the weights may still stand side by side.
+    sums = np.pad(varying[:50].cumsum(axis=1), [(0, 0), (1, 0)])
+    spans = np.abs(sums[:, None, :] - sums[:, :, None] - 1).mean(axis=0)
+    start, stop = np.unravel_index(spans.argmin(), spans.shape)
+    guesses = [list(varying.filter(plain)), list(varying.columns[fitted]), list(varying.columns[start:stop])]
+    guesses += [guess + more for more in [*([name] for name in fixed), fixed] for guess in guesses[:2]]
+    misses = [(shares[guess].sum(axis=1) - 1).abs().median() for guess in guesses]
+    for guess, miss in zip(guesses, misses, strict=True):
+        if miss <= min(2 * min(misses) + 1e-9, _ROUNDING) and miss < _TRADED * shares[guess].std().max():
+            return [name for name in shares if name in guess]
+    return []
 
 
 def _is_loss(name: str) -> bool:

@@ -126,3 +126,16 @@ def test_one_bad_cell_is_named_by_its_line(tmp_path, line, cell):
 def test_bad_runs(weights, losses, message):
     with pytest.raises(DataError, match=message):
         read_runs(weights, losses)
+
+
+def test_a_fixed_source_is_told_from_settings_and_scores():
+    table = (0.9 * WEIGHTS).assign(beta=0.95, books=0.1, dropout=0, quiz=[0.3, 0.1, 0.4, 0.1, 0.5])
+    with pytest.warns(DataWarning, match="3 columns: beta, dropout, quiz"):
+        assert list(read_runs(table.join(LOSSES))[0]) == ["web", "code", "books"]
+
+
+def test_two_sets_of_weights_are_refused_until_one_is_chosen():
+    table = WEIGHTS.join((WEIGHTS**2).div((WEIGHTS**2).sum(axis=1), axis=0).add_prefix("decay."))
+    with pytest.raises(DataError, match=r"sum to a whole, and so do.*`sources`"):
+        read_runs(table, LOSSES)
+    assert_clean(*read_runs(table, LOSSES, sources=["web", "code"]))
