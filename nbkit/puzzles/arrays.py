@@ -202,7 +202,8 @@ class MappedArrays(Arrays):
     def read(self, puzzles: np.ndarray, pairs: np.ndarray) -> Sequence[np.ndarray]:
         rows, both = self.starts[puzzles] + pairs, []
         for field, array in self._tokens.items():
-            tokens = array[rows]
+            # `take` is faster, but would copy the whole of an array that is stored by columns.
+            tokens = array.take(rows, axis=0) if array.flags.c_contiguous else array[rows]
             if tokens.max() >= self.vocabulary or (tokens.dtype.kind == "i" and tokens.min() < self._lowest):
                 row, cell = np.argwhere((tokens >= self.vocabulary) | (tokens < self._lowest))[0]
                 raise DataError(

@@ -216,7 +216,7 @@ def test_a_device_is_sent_compact_data_and_widens_it_as_the_cpu_does(options):
     assert all(array.flags.c_contiguous and array.flags.writeable for array in compact.arrays)
     on_cpu = compact.expand()
     with mock.patch.object(torch.Tensor, "is_cpu", False):
-        assert_same([compact.expand()], [on_cpu])
+        assert_same([compact.on_device(*map(torch.from_numpy, compact.arrays))], [on_cpu])
     if "output_mode" not in options:
         assert sum(each.nbytes for each in on_cpu) > 30 * sum(array.nbytes for array in compact.arrays)
         assert (on_cpu.test_in[:, :11].sum(dim=1) == 1).all() and not on_cpu.test_in[:, 11:].any()
