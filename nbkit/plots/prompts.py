@@ -55,7 +55,7 @@ def _histogram(axes: Axes, lengths: np.ndarray, edges: np.ndarray) -> None:
     counts, _ = np.histogram(lengths, edges - 0.5)
     axes.stairs(counts, edges - 0.5, fill=True, color=BLUE)
     axes.set_yscale("symlog", linthresh=1, linscale=0.4)  # the tail is the point, and it is thin
-    axes.set_ylim(0, 3 * int(counts.max()))  # with room for the rule's reading
+    axes.set_ylim(0, 10 * int(counts.max()))  # with room for the rule's reading
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     axes.yaxis.set_minor_locator(NullLocator())
     tips = []

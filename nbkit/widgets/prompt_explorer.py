@@ -206,17 +206,15 @@ class PromptExplorer(Panel):
         why = problems.where(self._cleans.value | problems.isin(UNUSABLE), "")
         for index, is_wanted in self._by_hand.items():
             why[index] = "" if is_wanted else "by hand"
-        return why.mask((fates.reindex(why.index) == "dropped") & (why == ""), "too long")
+        return why.mask(why.index.isin(fates.index[fates != "cut"]) & (why == ""), "too long")
 
     def _save(self, path: Path) -> str:
         survey = self._surveyed(self._survey.rows, None) if self._survey.is_sample else self._survey
         why = self._why_left_out(survey, survey.fates(self.limit.value, self._policy))
         if (why != "").all():
             raise DataError(f"Nothing was saved, as all is left out{_reasons(why)}.")
-        settings: dict[str, Any] = self._options | {
-            "overlong": "error" if self.overlong.value == "error" else "truncate",  # the dropped are gone
-            "truncation_side": self.truncation_side.value,
-        }
+        # Of the long prompts, only those to be cut are left.
+        settings = self._options | {"overlong": "truncate", "truncation_side": self.truncation_side.value}
         kept = survey.rows.select(np.flatnonzero(why == ""))
         dataset = RLJSONLDataset(kept, self._renderer.tokenizer, self.limit.value, **settings)
         dataset.save(path, self._layout.value)
@@ -258,11 +256,9 @@ class PromptExplorer(Panel):
             f"({costs['lost'] / tokens:.1%}). Padding is <b>{costs['padding']:.0%}</b> of a batch, or "
             f"{costs['padding_to_limit']:.0%} with pad_to={limit}."
         )
-        remedy = (
-            "Raise the limit."
-            if "refused" in counts
-            else refusal(counts.get("dropped", 0), total, self._policy)
-        )
+        remedy = refusal(long - counts.get("cut", 0), total, self._policy)
+        if "refused" in counts and self._policy != "error":
+            remedy = "Their special tokens, headers and tools alone are too long. Raise the limit."
         if remedy:
             self._summary.value += _note(f"The dataset will refuse the long prompts. {remedy}", "error")
         self._draw_rows()
@@ -304,7 +300,7 @@ class PromptExplorer(Panel):
 
     def _draw_usable(self, entry: Any) -> None:
         renderer, limit, fate = self._renderer, self.limit.value, self._fates.get(entry.name)
-        self._toggle.disabled = fate == "dropped"
+        self._toggle.disabled = fate not in (None, "cut")
         self._toggle.description = "Leave out" if self._is_saved[entry.name] else "Keep"
         prompt = renderer.read(self._survey.rows[entry.name])
         renderer.encode([prompt])
@@ -313,12 +309,14 @@ class PromptExplorer(Panel):
             kept, fate = whole, f"{limit - len(whole):,} under the limit"
         elif fate == "cut" and (cut := renderer.truncate(prompt, limit, self.truncation_side.value)):
             kept, fate = cut.ids.tolist(), f"cut to {len(cut.ids):,}"
+        else:
+            fate = f"{fate}, so the model never gets it"
         self.text = renderer.tokenizer.decode(kept)
         head = f"<span><b>{escape(entry.place)}</b>: {counted(len(whole), 'token')}, {fate}</span>"
         self._tokens.value = _page(
             f'<div class="nbkit-prompt-head">{head}<span class="nbkit-prompt-key">{_KEY}</span></div>',
             note(f"{entry.problem}: {entry.detail}", "warning") if entry.problem else "",
-            f'<div class="nbkit-text nbkit-tokens">{_cut_html(whole, kept, renderer.tokenizer)}</div>',
+            f'<div class="nbkit-text nbkit-tokens">{_cut_html(whole, kept or whole, renderer.tokenizer)}</div>',
         )
         self._record.value = _page(
             _text_html(json.dumps(prompt.record, indent=2, ensure_ascii=False, default=str))

@@ -1,4 +1,4 @@
-"""TRL's real GRPOTrainer, fed by a PromptLoader."""
+"""TRL's real GRPOTrainer, fed by a PromptLoader or a saved file."""
 
 import json
 import subprocess

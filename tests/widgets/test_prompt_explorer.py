@@ -64,6 +64,8 @@ def test_it_says_what_the_dataset_does_at_every_limit():
         said = {
             fate: int(count) for count, fate in re.findall(r"(\d+) (cut|dropped)", explorer._summary.value)
         }
+        saved = len(rows) - sum(map(int, re.findall(r"(\d+) (?:refused|dropped)", explorer._summary.value)))
+        assert f"Save writes <b>{saved}</b>" in explorer._to_save.value
         try:
             dataset = RLJSONLDataset(rows, TOKENIZER, limit, overlong=overlong)
             list(dataset)
