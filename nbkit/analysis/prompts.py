@@ -141,7 +141,7 @@ class Survey:
             return "special token", f"its text spells out {special}, which becomes the real one."
         turns = prompt.content.messages if isinstance(prompt.content, Chat) else []
         if roles := [turn["role"] for turn in turns if turn["role"] not in _USUAL_ROLES]:
-            return "unknown role", f"a message is from {roles[0]!r}, which a template may leave out."
+            return "unknown role", f"a message is from {roles[0]!r}, which the model may not know."
         if prompt.answer and not _answer(prompt):
             return "empty answer", "its last turn is the assistant's, and says nothing."
         return "", ""

@@ -48,12 +48,17 @@ class Template:
                 )
 
     def ignored(self, chat: Chat) -> list[str]:
-        """The chat's tools, calls and options that the template never reads, and that we do not overrule."""
+        """What of the chat the template never reads: tools, calls, options, or the turns of a rarer role."""
         row = {"tools": chat.tools, **chat.options}
         given = [name for name in row if row[name] not in (None, "", []) and name not in self.options]
         unread = [name for name in given if name in _NOT_FOR_ROWS or name not in self._names]
         if any(each.get("tool_calls") for each in chat.messages) and "tool_calls" not in str(self.source):
             unread.append("tool_calls")
+        for role in sorted({each["role"] for each in chat.messages} - {"system", "user", "assistant"}):
+            reworded = [each | {"content": _EDGE} if each["role"] == role else each for each in chat.messages]
+            with contextlib.suppress(BadRow):  # which shows that it reads them
+                if self.render(chat._replace(messages=reworded)) == self.render(chat):
+                    unread.append(f"turns from {role!r}")
         return unread
 
     def render(self, chat: Chat, **options: Any) -> str:

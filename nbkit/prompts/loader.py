@@ -347,7 +347,8 @@ class Groups:
             named = {str(name if self.by else Path(str(name))): weight for name, weight in weights.items()}
             keys = [name if self.by or name in named else Path(name).name for name in self.names]
             if unknown := sorted(name for name in named.keys() - keys if _number(named[name])):
-                raise ValueError(f"weights has {unknown[0]!r}{near_match(unknown[0], keys)}. {known}")
+                hint = near_match(unknown[0], keys)
+                raise ValueError(f"weights has {unknown[0]!r}{hint}, which no prompt has. {known}")
             if missing := [key for key in keys if key not in named]:
                 raise ValueError(f"weights lacks {some(map(repr, missing))}. Give 0 to leave one out.")
             weights = [named[key] for key in keys]

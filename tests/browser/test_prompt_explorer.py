@@ -2,14 +2,14 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.notebooks.reader import NOTEBOOKS
-from tests.prompts.helpers import CHAT, jsonl, read_jsonl, turn
+from tests.prompts.helpers import PLAIN, jsonl, read_jsonl
 
 pytestmark = pytest.mark.browser
 
 
 def test_drag_type_and_open_problems_then_read_on(lab, tmp_path):
     markup = "<img src=x onerror=alert(1)> costs $x$"
-    rows = [*read_jsonl(CHAT)[:40], *[{"messages": [turn("user", markup)]}] * 2, *[{"other": markup}] * 60]
+    rows = [*read_jsonl(PLAIN)[:40], *[{"text": markup}] * 2, *[{"other": markup}] * 60]
     options = {"on_bad_line": "skip", "overlong": "truncate"}
     settings = f"PATHS = {str(jsonl(tmp_path / 'a.jsonl', rows))!r}\nLIMIT = 200\nOPTIONS = {options}"
     with lab.open(NOTEBOOKS / "04_rl_prompts.ipynb", settings=settings, to_widget=True) as tab:
@@ -50,7 +50,7 @@ def test_drag_type_and_open_problems_then_read_on(lab, tmp_path):
         panel.locator("input[type=text]").last.fill(str(saved))
         panel.get_by_role("button", name="Save").click()
         expect(panel).to_contain_text("Saved 41 of 102 rows")
-        assert read_jsonl(saved)[-1] == {"prompt": [turn("user", markup)], "index": 40}
+        assert read_jsonl(saved)[-1] == {"prompt": markup, "index": 40}
 
         tab.run_rest()
         state = "[explorer.limit.value, explorer.show.value, explorer.position.value, dataset.max_seq_length]"

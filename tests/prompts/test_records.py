@@ -117,6 +117,7 @@ def test_what_lies_beside_the_messages_is_rendered_wherever_they_are(dataset):
     [
         ({"messages": ASK, "tools": [{"name": "f"}]}, "never reads the row's tools"),
         ({"messages": tool_row("f", "a")["messages"]}, "never reads the row's tool_calls"),
+        ({"messages": [*ASK, turn("tool", "1,642")]}, "never reads the row's turns from 'tool'"),
         ({"messages": ASK, "chat_template_kwargs": {"mood": "calm"}}, "never reads the row's mood"),
         ({"messages": ASK, "template_options": {"chat_template": "{{ 1 }}"}}, "the row's chat_template"),
         ({"messages": [*ASK, turn("assistant", "Baikal."), turn("user", " ")]}, "last turn is empty"),
