@@ -214,7 +214,7 @@ class PromptExplorer(Panel):
         if (why != "").all():
             raise DataError(f"Nothing was saved, as all is left out{_reasons(why)}.")
         # Of the long prompts, only those to be cut are left.
-        settings = self._options | {"overlong": "truncate", "truncation_side": self.truncation_side.value}
+        settings = dict(self._options, overlong="truncate", truncation_side=self.truncation_side.value)
         kept = survey.rows.select(np.flatnonzero(why == ""))
         dataset = RLJSONLDataset(kept, self._renderer.tokenizer, self.limit.value, **settings)
         dataset.save(path, self._layout.value)
@@ -312,11 +312,12 @@ class PromptExplorer(Panel):
         else:
             fate = f"{fate}, so the model never gets it"
         self.text = renderer.tokenizer.decode(kept)
+        boxes = _cut_html(whole, kept or whole, renderer.tokenizer)
         head = f"<span><b>{escape(entry.place)}</b>: {counted(len(whole), 'token')}, {fate}</span>"
         self._tokens.value = _page(
             f'<div class="nbkit-prompt-head">{head}<span class="nbkit-prompt-key">{_KEY}</span></div>',
             note(f"{entry.problem}: {entry.detail}", "warning") if entry.problem else "",
-            f'<div class="nbkit-text nbkit-tokens">{_cut_html(whole, kept or whole, renderer.tokenizer)}</div>',
+            f'<div class="nbkit-text nbkit-tokens">{boxes}</div>',
         )
         self._record.value = _page(
             _text_html(json.dumps(prompt.record, indent=2, ensure_ascii=False, default=str))
