@@ -214,7 +214,10 @@ class PromptExplorer(Panel):
         if (why != "").all():
             raise DataError(f"Nothing was saved, as all is left out{_reasons(why)}.")
         # Of the long prompts, only those to be cut are left.
-        settings = dict(self._options, overlong="truncate", truncation_side=self.truncation_side.value)
+        settings: dict[str, Any] = self._options | {
+            "overlong": "truncate",
+            "truncation_side": self.truncation_side.value,
+        }
         kept = survey.rows.select(np.flatnonzero(why == ""))
         dataset = RLJSONLDataset(kept, self._renderer.tokenizer, self.limit.value, **settings)
         dataset.save(path, self._layout.value)
