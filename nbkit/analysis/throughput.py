@@ -91,17 +91,8 @@ def measure_throughput(
     Example:
         print(nbkit.measure_throughput("mixture", "data", step_ms=250, batch_sizes=[32, 64]).verdict())
     """
-    sweep = Sweep(
-        Workload(source, path, **options),
-        depths=depths,
-        batch_sizes=batch_sizes,
-        lengths=lengths,
-        devices=devices,
-        step_ms=step_ms,
-        step_kind=step_kind,
-        steps=steps,
-        repeats=repeats,
-    )
+    workload = Workload(source, path, **options)
+    sweep = Sweep(workload, depths, batch_sizes, lengths, devices, step_ms, step_kind, steps, repeats)
     stop = stop or threading.Event()
     deadline = time.perf_counter() + max_seconds
     total = len(sweep.settings)
@@ -218,10 +209,8 @@ def _judge(result: Throughput, runs: pd.DataFrame) -> tuple[Level, str]:
         return "info", f"{undecided} Not measured: depth {some(unmeasured)}."
     waits = f"the step will wait. At best, with depth {depth}, the loop is {stalled}."
     if batch_ms > result.step_ms:
-        return (
-            "error",
-            f"{waits} A batch takes {batch_ms:.1f} ms, longer than the step, so no depth can hide it.",
-        )
+        cause = f"A batch takes {batch_ms:.1f} ms, longer than the step, so no depth can hide it."
+        return "error", f"{waits} {cause}"
     if stalls.index.max() == 0:
         return "warning", f"{undecided} Prefetching was not tried."
     if high - low > stall:
@@ -230,53 +219,48 @@ def _judge(result: Throughput, runs: pd.DataFrame) -> tuple[Level, str]:
     return "error", f"{waits} {cause}"
 
 
+@dataclass
 class Sweep:
     """Every combination of `measure_throughput`'s settings, checked. `result` has the runs made so far."""
 
-    def __init__(
-        self,
-        workload: "Workload",
-        *,
-        depths: Sequence[int],
-        batch_sizes: Sequence[int],
-        lengths: Sequence[int],
-        devices: Sequence[Device],
-        step_ms: float,
-        step_kind: str,
-        steps: int,
-        repeats: int,
-    ) -> None:
+    workload: "Workload"
+    depths: Sequence[int]
+    batch_sizes: Sequence[int]
+    lengths: Sequence[int]
+    devices: Sequence[Device]
+    step_ms: float
+    step_kind: str
+    steps: int
+    repeats: int
+
+    def __post_init__(self) -> None:
         axes: dict[str, Sequence[Any]] = {
-            "repeat": range(check_int("repeats", repeats)),  # outermost, so drift falls on all settings alike
-            "device": [resolve_device(device) for device in devices],
-            "batch_size": [check_int("batch_sizes", size) for size in batch_sizes],
-            "length": [check_int("lengths", length) for length in lengths],
-            "depth": [check_int("depths", depth, least=0) for depth in depths],
+            "repeat": range(check_int("repeats", self.repeats)),  # outermost, so drift falls on all alike
+            "device": [resolve_device(device) for device in self.devices],
+            "batch_size": [check_int("batch_sizes", size) for size in self.batch_sizes],
+            "length": [check_int("lengths", length) for length in self.lengths],
+            "depth": [check_int("depths", depth, least=0) for depth in self.depths],
         }
         for name, given in axes.items():
             if not given:
                 raise ValueError(f"give at least one {name.replace('_', ' ')}")
-            is_unused = name in {"batch_size", "length"} - workload.settings
+            is_unused = name in {"batch_size", "length"} - self.workload.settings
             axes[name] = [0] if is_unused else list(dict.fromkeys(given))
         self.settings = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
-        self.result = Throughput(
-            pd.DataFrame(),
-            pd.DataFrame(),
-            check_step_ms(step_ms),
-            step_kind=check_choice("the kind of step", step_kind, STEP_KINDS),
-            depths=tuple(axes["depth"]),
-        )
-        self._workload, self._devices, self._steps = workload, axes["device"], check_int("steps", steps)
+        check_int("steps", self.steps)
+        kind = check_choice("the kind of step", self.step_kind, STEP_KINDS)
+        none, depths = pd.DataFrame(), tuple(axes["depth"])
+        self.result = Throughput(none, none, check_step_ms(self.step_ms), step_kind=kind, depths=depths)
 
     def results(self, should_stop: Callable[[], bool]) -> Iterator[Throughput]:
         """After each run, all that is known so far. No loader is open while the caller looks at it."""
-        kind, seconds = self.result.step_kind, self.result.step_ms / 1000
-        step_on = {device: make_step(kind, seconds, device) for device in self._devices}
+        devices = map(resolve_device, self.devices)
+        step_on = {device: _make_step(self.step_kind, self.step_ms / 1000, device) for device in devices}
         runs, timelines = [], []
         for setting in self.settings:
             device = setting["device"]
             try:
-                run, timeline = _run(self._workload, setting, step_on[device], self._steps, should_stop)
+                run, timeline = _run(self.workload, setting, step_on[device], self.steps, should_stop)
             except _Stopped:
                 return
             named = setting | {"device": str(device)}
@@ -378,7 +362,7 @@ class Workload:
             yield batches
 
 
-def make_step(kind: str, seconds: float, device: torch.device) -> Callable[[], None]:
+def _make_step(kind: str, seconds: float, device: torch.device) -> Callable[[], None]:
     """A step that takes about `seconds` when undisturbed.
 
     The busy kinds do a fixed amount of work, not a fixed time, so that what the loader steals shows.
