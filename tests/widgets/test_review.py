@@ -1,5 +1,7 @@
 import json
+import os
 import re
+from pathlib import Path
 
 import pytest
 
@@ -100,3 +102,13 @@ def test_with_a_folder_the_choices_outlast_the_explorer_and_no_copy_is_replaced(
         tokenize({"web": tmp_path / "web.jsonl"}, data, val_fraction=0)
     explorer = TokenExplorer(data_dir=data, out=out)
     assert "1 document that you kept" in explorer._standing.value and texts_in(explorer.cleaned()) == GOOD
+
+
+def test_choices_of_format_1_still_open(tmp_path):
+    shard = write_spoilt(tmp_path) / "tok/train/web/00000.bin"
+    os.utime(shard, ns=(0, 7 * 10**9))
+    stored = (Path(__file__).parents[1] / "fixtures/v3/review.json").read_text()
+    stored = stored.replace('"/data/tok/train/web/00000.bin"', json.dumps(str(shard)))
+    (tmp_path / ".review.json").write_text(stored.replace("[0, ", f"[{shard.stat().st_size}, "))
+    explorer = TokenExplorer(data_dir=tmp_path / "data", against=[GOOD[0]], out=tmp_path)
+    assert texts_in(explorer.cleaned()) == GOOD

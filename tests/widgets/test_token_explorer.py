@@ -29,6 +29,7 @@ def test_the_controls_change_what_is_shown():
     explorer.T.value = 1_000_000
     assert explorer._curves._scene["axes"][1]["rule"]["scale"][-1] > 1_000_000
     assert any("let" in token or "fn" in token for token in explorer.distinctive_tokens["token"])
+    assert (explorer.distinctive_tokens["share"] > explorer.distinctive_tokens["elsewhere"]).all()
     explorer.T.value = 0
     assert "T must be" in explorer._section.messages.value
 

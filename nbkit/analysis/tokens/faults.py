@@ -97,7 +97,7 @@ class Hashes:
 
 @functools.lru_cache(maxsize=4)
 def _powers(bits: int) -> list[np.ndarray]:
-    """The first 2**bits powers of _BASE, and of its inverse."""
+    """The first 2**bits powers of BASE, and of its inverse."""
     factors = (np.insert(np.full((1 << bits) - 1, base, np.uint64), 0, 1) for base in (_BASE, _INVERSE))
     return [each.cumprod() for each in factors]
 
