@@ -1,9 +1,9 @@
 # The public names: lazy_loader reads them from here, as editors and type checkers do.
 from .analysis.puzzles.audit import overlap as overlap
-from .analysis.puzzles.predictions import Score as Score
-from .analysis.puzzles.predictions import Votes as Votes
-from .analysis.puzzles.predictions import score as score
-from .analysis.puzzles.predictions import vote as vote
+from .analysis.puzzles.score import Score as Score
+from .analysis.puzzles.score import score as score
+from .analysis.puzzles.votes import Votes as Votes
+from .analysis.puzzles.votes import vote as vote
 from .analysis.throughput import Throughput as Throughput
 from .analysis.throughput import measure_throughput as measure_throughput
 from .analysis.tokens.check import check as check

@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self, SupportsIndex
 import numpy as np
 import torch
 
-from nbkit.core.errors import DataError, check_choice, check_int, counted, gathered_warnings
+from nbkit.core.errors import DataError, check_choice, check_int, counted
 from nbkit.core.files import StrPath
 from nbkit.core.order import derive_key, random_below, random_bits
 from nbkit.puzzles.arrays import ArrayFolder
@@ -35,8 +35,6 @@ from nbkit.runtime.loader import Loader, Settings, Stream
 PAD_CLASS, NO_PAIR = COLOURS, -1
 _BLOCK = 1024  # pairs read at once, which spreads the cost of each NumPy call over several batches
 _LONG_LIST = 16  # pairs; an ARC task has fewer, and a generator such as RE-ARC makes hundreds
-# The ways in which a saved run may have treated leaks, as `drop_leaks` and `leaks_as_in`.
-_LEAK_RULES = [(None, None), (False, None), (True, None), (None, "0.2"), (True, "0.2"), (None, "0.1")]
 
 Rank = int | Literal["auto"] | None
 
@@ -137,8 +135,8 @@ class PuzzleDataset(Loader["Sampler"]):
         self.img_size, self.num_colors = check_int("img_size", img_size), check_int("num_colors", num_colors)
         self.output_mode = check_choice("output_mode", output_mode, ("v3", "sequence"))
         self.augment = check_int("augment", augment, least=0)
-        self.test_batch_size, self._shift = test_batch_size, shift
-        self._demos = check_choice("demos", demos, ("auto", "train", "own"))
+        self.test_batch_size = test_batch_size
+        check_choice("demos", demos, ("auto", "train", "own"))
         if leaks_as_in is not None:
             check_choice("leaks_as_in", leaks_as_in, ("0.1", "0.2"))
         self._one_at_a_time = bool(test_set_mode) and test_batch_size is None
@@ -153,7 +151,9 @@ class PuzzleDataset(Loader["Sampler"]):
         evaluating = holds_tests(split) if test_set_mode is None else test_set_mode
         if evaluating and rank == num_replicas == "auto":
             rank, num_replicas = 0, 1
-        self._split = self._open_split(drop_leaks, leaks_as_in)
+        how = (augment, img_size, shift, bool(drop_leaks), leaks_as_in)
+        collections = open_collections(self.dataset_paths, self.held_out, *how)
+        self._split = Split(collections, split, demos, False if leaks_as_in else drop_leaks)
         self.metadata = self._split.metadata
         super().__init__(
             {"seed": seed, "pairs": pairs, "test_set_mode": test_set_mode},
@@ -182,11 +182,6 @@ class PuzzleDataset(Loader["Sampler"]):
     def variant(self, identifier: SupportsIndex) -> Variant:
         """The task, symmetry and colours behind `identifier`, a batch's `task_id` or `puzzle_id`."""
         return self._split.variants(np.array([operator.index(identifier)]))[0]
-
-    def _open_split(self, drop_leaks: bool | None, as_in: str | None) -> Split:
-        how = (self.augment, self.img_size, self._shift, bool(drop_leaks), as_in)
-        collections = open_collections(self.dataset_paths, self.held_out, *how)
-        return Split(collections, self.split, self._demos, False if as_in else drop_leaks)
 
     def _open(self, settings: Settings) -> "Sampler":
         share = self.test_batch_size or math.ceil(self.global_batch_size / self.world_size)
@@ -224,26 +219,15 @@ class PuzzleDataset(Loader["Sampler"]):
         saved = state["fingerprint"]
         if saved.get("split") != self.split:
             return {}
-        if not _has_data_of(saved, self._split):
-            raise DataError(f"This state was saved with other data, by its digest. {self._way_back(saved)}")
+        if any(saved.get(key) != digest for key, digest in self._split.digests().items()):
+            raise DataError(
+                "This state was saved with other data, by its digest. If that run trained on a leak, pass "
+                'drop_leaks=False or, if that is not enough, leaks_as_in="0.1" or "0.2": the release that '
+                "began it. Otherwise give the data and drop_leaks that it had, or start without the state."
+            )
         if saved.get("test_set_mode"):
             return {"test_set_mode": True}
         return {"test_set_mode": False, "seed": saved.get("seed"), "pairs": saved.get("pairs", "last")}
-
-    def _way_back(self, saved: Mapping[str, Any]) -> str:
-        """Find the arguments under which these paths give a state's data, by trying them."""
-        for drop_leaks, as_in in _LEAK_RULES:
-            with gathered_warnings(), contextlib.suppress(ValueError):
-                if _has_data_of(saved, self._open_split(drop_leaks, as_in)):
-                    arguments = f"drop_leaks={drop_leaks}" + (f', leaks_as_in="{as_in}"' if as_in else "")
-                    return (
-                        f"That run treated leaks otherwise. To go on with it, give both splits {arguments}."
-                    )
-        return "Give the data that it had then, or start without the state."
-
-
-def _has_data_of(saved: Mapping[str, Any], split: Split) -> bool:
-    return all(saved.get(key) == digest for key, digest in split.digests().items())
 
 
 def create_dataloader(
@@ -439,9 +423,8 @@ class Sampler(Stream):
         return parts[0] if len(parts) == 1 else list(map(np.concatenate, zip(*parts, strict=True)))
 
     def compact(self, arrays: Sequence[np.ndarray]) -> Compact:
-        if self.one_hot:
-            return Compact(tuple(arrays), None, partial(_one_hot, self.channels, self.buffers))
-        return Compact(tuple(arrays), _widened_by_numpy, _as_dict)
+        widen = partial(_one_hot, self.channels, self.buffers) if self.one_hot else _as_dict
+        return Compact(tuple(arrays), None, widen)
 
     def _default_pairs(self) -> str:
         """With "last", a sequence model sees one pair of each task, and any model few of a long list's."""
@@ -517,11 +500,6 @@ def _shuffle_starts(keys: np.ndarray, counts: np.ndarray, length: int) -> np.nda
 
 def _as_dict(inputs: torch.Tensor, labels: torch.Tensor, ids: torch.Tensor) -> dict[str, torch.Tensor]:
     return {"inputs": inputs.long(), "labels": labels.long(), "puzzle_id": ids}
-
-
-def _widened_by_numpy(*arrays: np.ndarray) -> dict[str, torch.Tensor]:
-    """On the CPU, this is faster than torch's own conversion."""
-    return _as_dict(*(torch.from_numpy(array.astype(np.int64)) for array in arrays))
 
 
 def _one_hot(channels: int, buffers: Buffers, *parts: torch.Tensor) -> PuzzleBatch:

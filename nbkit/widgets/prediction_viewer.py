@@ -6,15 +6,14 @@ from typing import Any
 
 import ipywidgets as w
 import numpy as np
-import pandas as pd
 from matplotlib.figure import Figure
 
-from nbkit.analysis.puzzles import predictions
-from nbkit.analysis.puzzles.predictions import Predictions, Run, Score, Submission, Votes
+from nbkit.analysis.puzzles.score import Run, Score, Submission, evaluated, read_submission
+from nbkit.analysis.puzzles.votes import Predictions, Votes, is_submission, vote
 from nbkit.core.errors import counted
 from nbkit.core.files import StrPath
 from nbkit.plots import puzzles as plots
-from nbkit.plots.puzzles import Block, Sheet, plot_sheet
+from nbkit.plots.grids import Block, Sheet, plot_sheet
 from nbkit.plots.style import escape
 from nbkit.puzzles.grids import BLACK
 from nbkit.puzzles.loader import PuzzleDataset
@@ -42,7 +41,7 @@ class PredictionViewer(PuzzlePanel):
     Args:
         run: A submission or its path, what `vote` returns, or the predictions or function that `vote` takes.
         puzzles: The tasks, or the loader or path that the model was fed from. `Votes` bring their own.
-        baseline: A second run, in any of the same forms. A function's is, by default, itself with no voting.
+        baseline: A second run, in any of the same forms.
         names: What to call the run and the baseline. By default, a path has its file's or folder's name.
         **options: Arguments of the `PuzzleDataset` that predictions need, if `puzzles` is a path.
     """
@@ -56,7 +55,7 @@ class PredictionViewer(PuzzlePanel):
         names: Sequence[str | None] = (),
         **options: Any,
     ) -> None:
-        compared = ["gained", "lost"] if baseline is not None or callable(run) else []
+        compared = ["gained", "lost"] if baseline is not None else []
         self.only = dropdown("show", ["all", "wrong", "right", *compared])
         self.order = dropdown("sort by", ["near miss", "task"])
         controls = [self.only, self.order]
@@ -88,17 +87,6 @@ class PredictionViewer(PuzzlePanel):
         """The (task, test) pairs on show, in order. `index` counts along them, from 1."""
         return list(zip(self._browser.found.task, self._browser.found.test, strict=True))
 
-    def answer_places(self) -> pd.DataFrame:
-        """How many tests had their true answer at each place in the run's votes."""
-        tests = self._tests
-        if not self.votes:
-            places = pd.Series(np.where(tests.right, "one of the two attempts", "neither attempt"))
-        else:
-            ranks = {1: "first", 2: "second", 3: "third or lower"}
-            places = tests.answer_rank.clip(upper=3).map(ranks).fillna("no votes")
-        places = places.where(tests.wrong_cells.notna(), "answer unknown").rename("the true answer's place")
-        return places.value_counts().to_frame("tests")
-
     def figure(self) -> Figure:
         """The test on show as a matplotlib figure."""
         return plot_sheet(self._sheet(), self._style, self._describe())
@@ -110,33 +98,25 @@ class PredictionViewer(PuzzlePanel):
     def _read(self, runs: dict[str, Any], puzzles: Any, options: dict[str, Any]) -> None:
         voted = [run for run in runs.values() if isinstance(run, Votes)]
         unvoted = [
-            role
-            for role, run in runs.items()
-            if not isinstance(run, Votes) and not predictions.is_submission(run)
+            role for role, run in runs.items() if not isinstance(run, Votes) and not is_submission(run)
         ]
         if puzzles is None and (unvoted or not voted):
             raise ValueError("pass the tasks too: PredictionViewer(run, puzzles)")
-        held_out, is_model = options.get("held_out", ()), callable(runs["run"])
-        self._tasks = tasks = voted[0].tasks if puzzles is None else predictions.evaluated(puzzles, held_out)
+        held_out = options.get("held_out", ())
+        self._tasks = tasks = voted[0].tasks if puzzles is None else evaluated(puzzles, held_out)
         if unvoted and not isinstance(puzzles, PuzzleDataset):
             options["split"] = "test"
             if not any(map(callable, runs.values())):
                 options["output_mode"] = "sequence"  # which takes a canvas of any size
             puzzles = PuzzleDataset(puzzles, **options)
-        runs |= {role: predictions.vote(runs[role], puzzles) for role in unvoted}
+        runs |= {role: vote(runs[role], puzzles) for role in unvoted}
         self._runs: dict[str, Run] = {
-            role: run if isinstance(run, Votes) else predictions.read_submission(run, tasks)
-            for role, run in runs.items()
+            role: run if isinstance(run, Votes) else read_submission(run, tasks) for role, run in runs.items()
         }
         self._tests = self._runs["run"].outcomes(tasks)
         if isinstance(runs["run"], Votes):
             self.votes = runs["run"]
             self._tests = self._tests.merge(self.votes.table(), how="left")
-            if is_model and len(runs) == 1:
-                self._runs["baseline"] = Run(
-                    {test: [grid, None] for test, grid in self.votes.as_written.items()}
-                )
-                self._names["baseline"] = "no voting"
         self._tests["was_right"] = self._runs.get("baseline", self._runs["run"]).outcomes(tasks).right
         if self._tests.wrong_cells.notna().all():
             self.scores = {role: run.score(tasks) for role, run in self._runs.items()}

@@ -15,7 +15,7 @@ from nbkit.analysis.puzzles.catalog import CHANGES, Catalog, Pick, Puzzle
 from nbkit.core.errors import DataError, counted
 from nbkit.core.files import SAMPLES, StrPath, find_files
 from nbkit.plots import puzzles as plots
-from nbkit.plots.puzzles import Sheet, Style, plot_sheet
+from nbkit.plots.grids import Sheet, Style, plot_sheet
 from nbkit.plots.style import escape
 from nbkit.puzzles.arrays import array_folder
 from nbkit.puzzles.loader import PuzzleDataset, Sampler

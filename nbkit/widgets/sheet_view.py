@@ -12,7 +12,7 @@ import traitlets
 
 from nbkit.core.errors import near_match
 from nbkit.core.files import StrPath
-from nbkit.plots.puzzles import PIXELS, Block, Sheet, Style, Tile, key_of, svg
+from nbkit.plots.grids import PIXELS, Block, Sheet, Style, Tile, key_of, svg
 from nbkit.plots.style import save_figure, sendable
 from nbkit.puzzles.arrays import array_folder
 from nbkit.puzzles.loader import PuzzleDataset

@@ -9,7 +9,7 @@ from matplotlib.image import imread
 from nbkit import SAMPLES, Pair, PuzzleDataset, load_tasks
 from nbkit.analysis.puzzles.catalog import Catalog
 from nbkit.plots import puzzles as sheets
-from nbkit.plots.puzzles import LARGEST_CELL, Block, Row, Sheet, Style, Tile, plot_sheet, svg
+from nbkit.plots.grids import LARGEST_CELL, Block, Row, Sheet, Style, Tile, plot_sheet, svg
 from nbkit.plots.style import to_png
 from tests.puzzles.plain import ARC
 

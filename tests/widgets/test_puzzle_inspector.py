@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from nbkit import SAMPLES, Pair, PuzzleDataset, Task, Variant, load_tasks
-from nbkit.plots.puzzles import MARKER, key_of
+from nbkit.plots.grids import MARKER, key_of
 from nbkit.widgets import PuzzleInspector
 from tests.puzzles.plain import random_task
 

@@ -1,4 +1,4 @@
-// A sheet of grids. plots/puzzles.py says what a block and a tile are; here they are fitted and pointed at.
+// A sheet of grids. plots/grids.py says what a block and a tile are; here they are fitted and pointed at.
 
 import { clamp, commit, element, makeTooltip, onKeys } from "./common.js";
 

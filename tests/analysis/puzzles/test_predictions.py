@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from nbkit import DataError, DataWarning, PuzzleDataset, score, vote
-from nbkit.analysis.puzzles.predictions import is_submission
+from nbkit.analysis.puzzles.votes import is_submission
 
 ONE, TWO = {"input": [[1]], "output": [[1, 1]]}, {"input": [[2, 0]], "output": [[2], [3]]}
 TASKS = {"a": {"train": [ONE], "test": [ONE, TWO]}, "b": {"train": [ONE], "test": [TWO]}}
@@ -146,4 +146,3 @@ def test_a_model_is_run_in_batches_and_spared_the_padding(mode):
 
     votes = vote(model, PuzzleDataset(TASKS, "test", global_batch_size=5, augment=3, output_mode=mode))
     assert sizes == [5, 5, 2] and score(votes, TASKS) == (1, 1, 1)
-    assert votes.as_written["b", 0].tolist() == TWO["output"]

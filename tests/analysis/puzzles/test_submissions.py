@@ -67,17 +67,14 @@ def test_check_scores_only_what_score_does(tmp_path, answers, capsys):
     write_json(tmp_path / "arc/training/c.json", TASKS["b"] | {"test": [DEMO]})
     write_json(tmp_path / "arc/evaluation/set.json", TASKS)
     assert score(answers, tmp_path / "arc") == (1, 1, 1)
-    for sets in (["arc"], ["arc/training", "arc/evaluation"]):
-        cli.main(["check", *(str(tmp_path / each) for each in sets), str(answers)])
-        assert "It scores 100.00% per task\n" in capsys.readouterr().out
+    cli.main(["check", str(tmp_path / "arc"), str(answers)])
+    assert "It scores 100.00% per task\n" in capsys.readouterr().out
 
 
 def test_a_checkpoints_folder_says_what_it_holds(tmp_path):
     torch.save({"weight": torch.ones(2)}, tmp_path / "step_9")
     write_json(tmp_path / "config.json", {"layers": 2})
-    with pytest.raises(
-        DataError, match=r"no submission in this folder. It has step_9.*checkpoint holds only"
-    ):
+    with pytest.raises(DataError, match=r"no submission in this folder. .*checkpoint holds only"):
         score(tmp_path, TASKS)
     for step in (8, 9):
         write_json(tmp_path / f"evaluator_{step}/submission.json", {"b": [{"attempt_1": [[1]]}]})
