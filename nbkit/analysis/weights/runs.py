@@ -404,8 +404,8 @@ def _parts_of_one(shares: pd.DataFrame, plain: list[str]) -> list[str]:
     fitted = lsq_linear(varying.to_numpy(), np.ones(len(varying)), (0, 1), "bvls").x > 0.5
     # Least squares needs as many runs as columns. With fewer, the weights may still stand side by side.
     sums = np.pad(varying[:50].cumsum(axis=1), [(0, 0), (1, 0)])
-    spans = np.abs(sums[:, None, :] - sums[:, :, None] - 1).mean(axis=0)
-    start, stop = np.unravel_index(spans.argmin(), spans.shape)
+    spans = sum(np.abs(run - run[:, None] - 1) for run in sums)
+    start, stop = np.unravel_index(np.argmin(spans), np.shape(spans))
     guesses = [list(varying.filter(plain)), list(varying.columns[fitted]), list(varying.columns[start:stop])]
     guesses += [guess + more for more in [*([name] for name in fixed), fixed] for guess in guesses[:2]]
     misses = [(shares[guess].sum(axis=1) - 1).abs().median() for guess in guesses]
