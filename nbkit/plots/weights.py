@@ -1,6 +1,5 @@
 """Pictures of weights: a plan, which source helps which target, and estimates against real runs."""
 
-import re
 from collections.abc import Collection, Mapping
 
 import numpy as np
@@ -20,7 +19,6 @@ _MOST_BARS = 24
 _MOST_MAPPED = 40  # sources, and targets
 _MOST_WRITTEN = 18  # sources whose squares have room for a number
 _MOST_UPRIGHT = 8  # sources, and letters in a name
-_LONG_NAME = 20
 
 
 def plot_plan(
@@ -104,11 +102,13 @@ def draw_effects(effects: pd.DataFrame) -> Figure:
     strongest = shade.groupby(level=0).max().nlargest(_MOST_MAPPED).index
     sources, targets = all_sources[all_sources.isin(strongest)], all_targets[:_MOST_MAPPED]
     cells = effects.assign(shade=shade).swaplevel().loc[pd.MultiIndex.from_product([targets, sources])]
-    width, height, names = len(sources), len(targets), _short(sources)
+    width, height, names = len(sources), len(targets), list(map(literal, sources))
     is_written = width <= _MOST_WRITTEN
     is_slanted = max(width, *map(len, names)) > _MOST_UPRIGHT
 
-    inches = (1.75 if is_slanted else 1.0) + height * (0.25 if height <= _MOST_WRITTEN else 0.15)
+    inches = (
+        1 + is_slanted * 0.04 * max(map(len, names)) + height * (0.25 if height <= _MOST_WRITTEN else 0.15)
+    )
     figure = new_figure(inches, min(WIDTH, 4.5 + 0.6 * width))
     axes = figure.subplots()
     paint = to_rgba_array(
@@ -122,7 +122,7 @@ def draw_effects(effects: pd.DataFrame) -> Figure:
     label(axes, title, f"source: green is better, red worse{doubt}", "target")
     slant = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} if is_slanted else {}
     axes.set_xticks(range(width), names, minor=False, **slant)
-    axes.set_yticks(range(height), _short(targets))
+    axes.set_yticks(range(height), list(map(literal, targets)))
     axes.tick_params(length=0, labelsize=8 if is_written else 6.5)
     axes.spines[:].set_visible(False)
     axes.hlines(np.arange(1, height) - 0.5, -0.5, width - 0.5, color="white", linewidth=1)
@@ -135,30 +135,9 @@ def draw_effects(effects: pd.DataFrame) -> Figure:
         verdict = "unclear" if not cell.shade else "worse" if cell.change * cell.sign > 0 else "better"
         tips.append(f"{source} from {cell.before:.1%} to {cell.after:.1%}\n{target}: {reading}, {verdict}")
         if is_written and cell.shade:
-            axes.text(
-                column, row, _brief(cell.change), ha="center", va="center", fontsize=7.5, in_layout=False
-            )
+            axes.text(column, row, f"{cell.change:+.2f}", ha="center", va="center", size=7.5, in_layout=False)
     add_marks(axes, columns, rows, tips, shape="cell")
     return figure
-
-
-def _brief(change: float) -> str:
-    if abs(change) >= 10:
-        return f"{change:+.0f}"
-    return f"{change:+.3f}".replace("0.", ".") if abs(change) < 0.01 else f"{change:+.2f}"
-
-
-def _short(names: pd.Index) -> list[str]:
-    """Without the whole words that long names all begin or end with, as in the tuner's table."""
-    texts = list(names)
-    if len(texts) > 1 and max(map(len, texts)) > _LONG_NAME:
-        for _ in ("start", "end"):
-            starts = [texts[0][: gap.end()] for gap in re.finditer(r"[_/. -]", texts[0])]
-            shared = max(
-                (each for each in starts if all(text[:-1].startswith(each) for text in texts)), default=""
-            )
-            texts = [text.removeprefix(shared)[::-1] for text in texts]
-    return [literal(text, 24) for text in texts]
 
 
 def plot_agreement(

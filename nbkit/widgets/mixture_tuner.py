@@ -14,7 +14,7 @@ import pandas as pd
 import traitlets
 from matplotlib.figure import Figure
 
-from nbkit.analysis.weights.budget import SizesLike, check_budget, read_sizes, temperature
+from nbkit.analysis.weights.budget import SizesLike, check_budget, check_positive, read_sizes, temperature
 from nbkit.analysis.weights.draft import MEAN, NO_COMPARISON, Draft, Estimates
 from nbkit.analysis.weights.export import TRAINERS, export_mixture
 from nbkit.analysis.weights.law import MixingLaw
@@ -243,14 +243,14 @@ class MixtureTuner(Panel):
         return self.tabs
 
     def _wire(self) -> None:
-        buttons, draft = self.buttons, self._draft
+        buttons, draft, cap, ramp = self.buttons, self._draft, self.max_epochs, self.phase_ramp
         changes: dict[w.Widget, Callable[[], object]] = {
             self.budget: lambda: setattr(draft, "budget", check_budget(self.budget.value, "Budget")),
-            self.max_epochs: lambda: draft.set_cap(self.max_epochs.value),
+            self.max_epochs: lambda: setattr(draft, "max_epochs", check_positive("Epoch cap", cap.value)),
             self.phase: lambda: setattr(draft, "current", self.phase.index),
-            self.phase_name: lambda: draft.rename_phase(self.phase_name.value.strip()),
+            self.phase_name: lambda: draft.edit(name=self.phase_name.value.strip() or draft.phase.name),
             self.phase_tokens: lambda: draft.edit(tokens=check_budget(self.phase_tokens.value, "Length")),
-            self.phase_ramp: lambda: draft.set_ramp(parse_count(self.phase_ramp.value.strip() or 0, "Ramp")),
+            self.phase_ramp: lambda: draft.edit(ramp=parse_count(ramp.value.strip() or 0, "Ramp") or None),
             buttons["Add phase"]: draft.add_phase,
             buttons["Remove phase"]: draft.remove_phase,
             self.preset: lambda: draft.set_shares(self.preset.value),

@@ -68,7 +68,6 @@ class BatchView(w.VBox):
     def _html(self, mixture: Mixture, step: int) -> str:
         loader = self.loader_for(mixture)
         batch, pieces = loader.batch(step), loader.locate(step, pieces=True)
-        seen = step * loader.B * loader.T
         self.rows.show(pd.DataFrame(index=range(loader.B)), stay=True)
         key = f"{EDGE} divides documents, and {CUT} marks a cut."
         if self._masked:
@@ -80,7 +79,7 @@ class BatchView(w.VBox):
         shape = f"{loader.B} rows of {loader.T:,} tokens, seed {loader.seed}"
         rows = (self._row_html(batch, row, pieces[pieces["row"] == row]) for row in self.rows.on_page.index)
         return (
-            f'<div class="nbkit-muted">{shape}, after {seen:,} tokens, {_when(mixture, seen, loader.T)}. '
+            f'<div class="nbkit-muted">{shape}, after {step * loader.B * loader.T:,} tokens. '
             f'{key}</div><div class="nbkit-strip">{strip}</div>{"".join(rows)}'
         )
 
@@ -152,14 +151,3 @@ def _origins(parts: list[_Part]) -> Iterator[str]:
     for origin, numbers in rows.items():
         place = f"{os.path.basename(origin)}, {'rows' if numbers[1:] else 'row'} {some(numbers, 4)}"
         yield f'<span title="{escape(origin)}">{escape(place)}</span>'
-
-
-def _when(mixture: Mixture, seen: int, T: int) -> str:
-    """Where in the run a batch begins. A phase starts with the row that lies mostly in it."""
-    starts = np.cumsum([0.0, *(phase.tokens or np.inf for phase in mixture.phases)])
-    number = int(np.searchsorted(starts[:-1], seen + T / 2, side="right")) - 1
-    phase, along = mixture.phases[number], max(seen - starts[number], 0)
-    when = f"in “{escape(phase.name)}”"
-    if phase.ramp and along < phase.ramp:
-        when += f", {along / phase.ramp:.0%} along its ramp"
-    return f"{when}, past the end of the run" if seen >= starts[-1] else when

@@ -5,7 +5,6 @@ Once the hand is off, the browser asks for the curves of the rows in sight.
 """
 
 import math
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -38,8 +37,6 @@ _HINTS = {
     "vs pinned": "The change in the estimate since Pin, or since opening. Green is better, and red worse",
     _INTERVAL: "How a run of these weights would differ from a run of the pinned ones. The line is at 0",
 }
-# The work for one answer. A new drag has to wait for it, but each further answer costs a round trip.
-_CURVE_SECONDS = 0.06
 
 
 class _OffPage(w.Widget):
@@ -84,9 +81,10 @@ class SourceTable(View):
         self.sliders = {name: _Slider(max=100, step=None) for name in draft.names}
         self.boxes = {name: _Box(continuous_update=False) for name in draft.names}
         self.locks = {name: _Lock() for name in draft.names}
+        self._set_per_cent, set_fraction = partial(self._set_weight, 100), partial(self._set_weight, 1)
         for source, name in enumerate(draft.names):
             self.sliders[name].observe(partial(self._on_control, self._set_per_cent, source), "value")
-            self.boxes[name].observe(partial(self._on_control, self._set_fraction, source), "value")
+            self.boxes[name].observe(partial(self._on_control, set_fraction, source), "value")
             self.locks[name].observe(partial(self._on_control, draft.lock, source), "value")
         self.on_msg(self._on_request)
 
@@ -141,7 +139,8 @@ class SourceTable(View):
         if not request:  # the browser's nudge to the socket
             return
         if request["action"] == "curves":
-            self._send_curves(request["values"])
+            curves = [[each, self._estimates and self._estimates.curve(each)] for each in request["values"]]
+            self.send({"version": self._shown["version"], "curves": curves})
             return
         actions: dict[str, Callable[..., object]] = {
             "move": self._draft.set_weight,
@@ -155,28 +154,12 @@ class SourceTable(View):
         self._request, self.is_dragging = request["id"], request["action"] == "move"
         self.edit = partial(actions[request["action"]], *request["values"])
 
-    def _send_curves(self, sources: list[int]) -> None:
-        """As many as there is time for. The browser asks again for the rest."""
-        curves, deadline = [], time.monotonic() + _CURVE_SECONDS
-        for source in sources:
-            curves.append([source, self._estimates and self._estimates.curve(source)])
-            if time.monotonic() > deadline:
-                break
-        self.send({"version": self._shown["version"], "curves": curves})
-
-    def _set_per_cent(self, source: int, typed: str | float) -> None:
-        """On the page, the unit stands beside the box."""
-        where = f"Weight of {self._draft.names[source]}"
-        per_cent = parse_number(str(typed).strip().removesuffix("%"), where)
-        if not 0 <= per_cent <= 100:
-            raise ValueError(f"{where}: {typed!r} is not between 0 and 100 per cent.")
-        self._draft.set_weight(source, per_cent / 100)
-
-    def _set_fraction(self, source: int, typed: str) -> None:
-        where = f"Weight of {self._draft.names[source]}"
-        weight = parse_number(typed, where)
+    def _set_weight(self, whole: int, source: int, typed: str | float) -> None:
+        """`whole` is 100 where the number is in per cent, as on the page, and 1 for a box that code sets."""
+        where, number = f"Weight of {self._draft.names[source]}", str(typed).strip()
+        weight = parse_number(number, where) / (1 if number.endswith("%") else whole)
         if not 0 <= weight <= 1:
-            raise ValueError(f"{where}: {typed!r} is not between 0 and 1. Write one like 30% or 0.3.")
+            raise ValueError(f"{where}: {typed!r} is out of range. Write one like 30% or {0.3 * whole:g}.")
         self._draft.set_weight(source, weight)
 
 
@@ -214,7 +197,8 @@ def _plan_columns(draft: Draft) -> list[Column]:
 
 def _loss_columns(names: Sequence[str], estimates: Estimates, comparison: pd.DataFrame) -> list[Column]:
     """A name with no estimate has empty cells."""
-    now, _, change, margin, signs = comparison.reindex([*names, MEAN]).to_numpy(copy=True).T
+    rows, empty = dict(zip(comparison.index, comparison.to_numpy(), strict=True)), np.full(5, np.nan)
+    now, _, change, margin, signs = np.transpose([rows.get(name, empty) for name in (*names, MEAN)])
     if estimates.in_unlike_units:  # their mean has a direction, but no level that means anything
         now[-1] = np.nan
     is_noise, harm = (np.abs(change) <= margin) & (margin > 0), (change * signs).round(3)

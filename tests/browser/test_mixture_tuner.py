@@ -148,6 +148,6 @@ def test_a_ramp_is_typed_and_drawn_and_the_batch_follows_on_a_busy_machine(lab):
             panel.get_by_label(label).fill(text)
             panel.get_by_label(label).press("Enter")
         expect(panel.locator(".nbkit-ramp").last).to_have_attribute("style", re.compile("width: 50%"))
-        expect(panel).to_contain_text("52% along its ramp")
+        expect(panel).to_contain_text("after 425,984 tokens")
         panel.get_by_label("Packing").select_option(label="Whole documents")
         tab.wait_until("tuner.packing.value == 'documents' and tuner.error is None")

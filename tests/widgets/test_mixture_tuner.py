@@ -228,7 +228,7 @@ def test_a_budget_that_changes_the_last_phase_says_so():
         MixtureTuner({"phases": phases}, sizes=SIZES, tokens=tokens) for tokens in ("10B", "100B", "5B")
     )
     assert "Budget box" not in shown(same)
-    assert "opened with 92B in place of its 2B" in shown(longer)
+    assert "shown as 92B" in shown(longer)
     assert "Budget box" in str(shorter.error)
 
 
@@ -343,16 +343,13 @@ def test_undo_and_redo_retrace_every_kind_of_change(tuner):
         assert tuner.buttons[button].disabled
 
 
-def test_lengths_are_round_names_are_unique_and_load_reports(tuner, tmp_path):
+def test_lengths_are_round_and_load_reports(tuner, tmp_path):
     tuner.budget.value = "988917"
     tuner.buttons["Add phase"].click()
     tuner.budget.value, tuner.phase.value = "2.5M", 1
     assert tuner.phase_tokens.value == "2M"
     for button in ("Add phase", "Add phase", "Remove phase", "Remove phase", "Add phase", "Add phase"):
         tuner.buttons[button].click()
-    tuner.phase_name.value = "main"
-    assert "Another phase is named" in shown(tuner)
-    assert len({phase["name"] for phase in tuner.mixture["phases"]}) == 4
     tuner.path.value = str(tmp_path / "mix.yaml")
     tuner.buttons["Save"].click()
     tuner.buttons["Load"].click()

@@ -157,7 +157,7 @@ def test_the_map_names_who_helps_whom(law):
 
 
 def test_the_map_takes_one_source_with_everything_and_odd_names():
-    runs = nbkit.sample_mixtures(["a_very_long_shared_start_$x$", "a_very_long_shared_start_y"], 12)
+    runs = nbkit.sample_mixtures(["$x$", "y"], 12)
     law = nbkit.MixingLaw(runs, pd.DataFrame({"only": 3 - runs.iloc[:, 0]}))
     figure = nbkit.plot_effects(law, {runs.columns[0]: 1})
     assert [each.get_text() for each in figure.axes[0].get_xticklabels()] == [r"\$x\$", "y"]

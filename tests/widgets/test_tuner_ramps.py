@@ -58,16 +58,18 @@ def test_a_ramp_is_opened_edited_undone_and_saved(tmp_path):
     tuner.phase_tokens.value = "1K"
     assert ramps(tuner) == [None, 1600] and tuner.plan["tokens"]["b"] == 1000 * (1000 / 1600) / 2
     tuner.buttons["Add phase"].click()
-    assert ramps(tuner) == [None, 800, None] and "is shortened" in shown(tuner)
+    assert ramps(tuner) == [None, 1600] and "longer than the phase" in str(tuner.error)
+    tuner.phase_ramp.value = "800"
+    tuner.buttons["Add phase"].click()
     tuner.phase.index = 1
     tuner.phase_ramp.value = "2K"
-    assert "is shortened" in shown(tuner) and tuner.phase_ramp.value == "800"
+    assert "longer than the phase" in shown(tuner) and tuner.phase_ramp.value == "800"
     tuner.path.value = str(tmp_path / "mix.yaml")
     tuner.buttons["Save"].click()
     assert MixtureTuner(tuner.path.value, sizes=SIZES).mixture == tuner.mixture
     tuner.phase.index = 0
     tuner.buttons["Remove phase"].click()
-    assert ramps(tuner) == [None, None] and "ramp is removed" in shown(tuner)
+    assert ramps(tuner) == [None, None]
 
 
 @pytest.mark.parametrize("phase", [0, 1])

@@ -56,14 +56,9 @@ class Draft:
         length = last.tokens if tokens is None else check_budget(tokens) - earlier
         if length is not None and length <= 0 < earlier:
             raise ValueError(f"tokens must be over the earlier phases' {format_count(earlier)}. {_TO_SCALE}")
-        if earlier and not length:
-            length = max(earlier // 10, last.ramp or 1)
-            warn(f"Phase {last.name!r} has no length, so it is shown as {format_count(length)}.")
-        elif earlier and length and last.tokens and length != last.tokens:
-            warn(
-                f"As in a loader, only the last phase follows the budget, so {last.name!r} opened with "
-                f"{format_count(length)} in place of its {format_count(last.tokens)}. {_TO_SCALE}"
-            )
+        if earlier and (not length or length != (last.tokens or length)):
+            length = length or max(earlier // 10, last.ramp or 1)
+            warn(f"The last phase runs to the end, and is shown as {format_count(length)}. {_TO_SCALE}")
         self._opened, self.paths = [*first, last._replace(tokens=length)], mixture.paths
         self.reset()
 
@@ -105,7 +100,7 @@ class Draft:
     @weights.setter
     def weights(self, weights: np.ndarray) -> None:
         drawn = {name: weight for name, weight in zip(self.names, weights.tolist(), strict=True) if weight}
-        self.edit(weights=normalise(drawn))
+        self.phases = self._with(weights=normalise(drawn))
 
     def weights_of(self, phase: Phase) -> np.ndarray:
         return np.array([phase.weights.get(name, 0.0) for name in self.names])
@@ -121,15 +116,13 @@ class Draft:
 
     @budget.setter
     def budget(self, tokens: int) -> None:
-        if tokens == self.budget:
-            return
-        lengths = [_tidy((phase.tokens or 0) * tokens // self.budget) for phase in self.phases[:-1]]
-        lengths.append(tokens - sum(lengths))
-        if min(lengths) < 1:
-            raise ValueError(f"{tokens} tokens are too few for {len(self.phases)} phases.")
-        ramps = [_tidy((phase.ramp or 0) * tokens // (self.budget or 1)) or None for phase in self.phases]
-        scaled = zip(self.phases, lengths, ramps, strict=True)
-        self._arrange([phase._replace(tokens=length, ramp=ramp) for phase, length, ramp in scaled])
+        def scaled(count: int | None) -> int | None:  # to five digits, or a round 2M would be 1,999,999
+            return count and int(float(f"{count * tokens / (self.budget or tokens):.5g}"))
+
+        if tokens != self.budget:
+            phases = [old._replace(tokens=scaled(old.tokens), ramp=scaled(old.ramp)) for old in self.phases]
+            rest = tokens - sum(each.tokens or 0 for each in phases[:-1])
+            self._arrange([*phases[:-1], phases[-1]._replace(tokens=rest)])
 
     @property
     def schedule(self) -> list[Phase]:
@@ -227,26 +220,12 @@ class Draft:
     def lock(self, source: int, is_locked: bool) -> None:
         self.locks = self.locks | {source} if is_locked else self.locks - {source}
 
-    def set_cap(self, epochs: str) -> None:
-        self.max_epochs = check_positive("Epoch cap", epochs)
-
-    def set_ramp(self, tokens: int) -> None:
-        if tokens and self.current == 0:
-            raise ValueError("The first phase has no weights to ramp from. Choose a later one.")
-        self.edit(ramp=tokens or None)
-
-    def rename_phase(self, name: str) -> None:
-        if name != self.phase.name and any(phase.name == name for phase in self.phases):
-            raise ValueError(f"Another phase is named {name!r}. Choose a different name.")
-        self.edit(name=name or self.phase.name)
-
     def add_phase(self) -> None:
         """The last fifth of the current phase becomes a phase of its own."""
         whole, after = self.phase.tokens or 0, self.current + 1
         if whole < 5:
             raise ValueError("This phase is too short to split. Give it a Length of 5 tokens or more.")
-        names = (f"phase {number}" for number in itertools.count(len(self.phases) + 1))
-        name = next(name for name in names if all(name != phase.name for phase in self.phases))
+        name = f"phase {len(self.phases) + 1}"
         halves = self.phase._replace(tokens=whole - whole // 5), Phase(name, whole // 5, self.phase.weights)
         self._arrange([*self.phases[: self.current], *halves, *self.phases[after:]])
         self.current = after
@@ -255,26 +234,27 @@ class Draft:
         """Its tokens go to its neighbour."""
         if len(self.phases) == 1:
             raise ValueError("A mixture needs at least one phase.")
-        freed = self.phase.tokens or 0
-        self.phases = self.phases[: self.current] + self.phases[self.current + 1 :]
-        self.current = max(self.current - 1, 0)
-        self.edit(tokens=(self.phase.tokens or 0) + freed)
+        phases, neighbour = list(self.phases), max(self.current - 1, 0)
+        tokens = (phases.pop(self.current).tokens or 0) + (phases[neighbour].tokens or 0)
+        phases[neighbour] = phases[neighbour]._replace(
+            tokens=tokens, ramp=phases[neighbour].ramp if neighbour else None
+        )
+        self._arrange(phases)
+        self.current = neighbour
 
     def edit(self, **fields: Any) -> None:
         """Set these fields of the current phase."""
-        phases = list(self.phases)
-        phases[self.current] = self.phase._replace(**fields)
-        self._arrange(phases)
+        self._arrange(self._with(**fields))
+
+    def _with(self, **fields: Any) -> list[Phase]:
+        return [
+            each._replace(**fields) if at == self.current else each for at, each in enumerate(self.phases)
+        ]
 
     def _arrange(self, phases: list[Phase]) -> None:
-        """The loader takes no ramp in the first phase, nor one past its phase's end, but in the last."""
-        for number, phase in enumerate(phases):
-            if phase.ramp and number == 0:
-                warn(f"Phase {phase.name!r} is now the first, so its ramp is removed.")
-                phases[number] = phase._replace(ramp=None)
-            elif phase.ramp and phase.tokens and phase.ramp > phase.tokens and number < len(phases) - 1:
-                warn(f"The ramp of {phase.name!r} is shortened to the phase's {format_count(phase.tokens)}.")
-                phases[number] = phase._replace(ramp=phase.tokens)
+        load_mixture(
+            Mixture(phases, {}).to_dict()
+        )  # which refuses what the loader would, such as a first ramp
         self.phases = phases
 
     def _restore(self, current: int, values: list[Any]) -> None:
@@ -315,7 +295,7 @@ class Estimates:
         self._shared = np.array(
             [[same.get(ours) == each for each in predictor.sources] for ours in draft.names]
         )
-        self._unknown = ~self._shared.any(axis=1)
+        self._unknown, self._rows = ~self._shared.any(axis=1), pd.Index([*predictor.targets, MEAN], object)
         self._pinned: tuple[np.ndarray, np.ndarray] | None = None  # the weights, and their losses
         self._weigh(targets)
         rates = {
@@ -354,7 +334,7 @@ class Estimates:
             _, [margin] = predictor._change(now[None], start, self._importance)
         after, before = (np.append(each, each @ self._importance * self.sign) for each in (losses, pinned))
         columns = [after, before, after - before, margin, np.append(predictor._signs, self.sign)]
-        return pd.DataFrame(np.transpose(columns), [*predictor.targets, MEAN], NO_COMPARISON.columns)
+        return pd.DataFrame(np.transpose(columns), self._rows, NO_COMPARISON.columns)
 
     def curve(self, source: int) -> dict[str, list[float]] | None:
         """The `change` in the mean at rising `weights` of one source, as far as the locks let it go."""
@@ -413,9 +393,3 @@ class Estimates:
         if isinstance(self.predictor, CountProxy):
             self.predictor.tokens = self._draft.budget
         return self._draft.shares @ self._shared
-
-
-def _tidy(tokens: int) -> int:
-    """2,000,000 for 1,999,999, which is what scaling a whole number of tokens leaves of a round share."""
-    rounded = int(float(f"{tokens:.3g}"))
-    return rounded if math.isclose(rounded, tokens, rel_tol=1e-5) else tokens

@@ -35,6 +35,8 @@ class CountProxy(Predictor):
         CountProxy("data", "2M").predict({"web": 0.8, "math": 0.2})
     """
 
+    tokens = 0  # the length of the run that the estimates are for. It can be set
+
     def __init__(self, data: StrPath | Corpus | None, tokens: int | str, **settings: Any) -> None:
         corpus = data if isinstance(data, Corpus) else Corpus(data, **settings)
         self.sources, self.tokens = list(corpus.sizes), check_budget(tokens)
@@ -51,15 +53,6 @@ class CountProxy(Predictor):
         self._pair_rates = _rates(pairs, train)
         self._token_rates = _rates(ids, [sample >> 32 for sample in train])
         self._held_out = _rates(pairs, list(held_out.values()))
-
-    @property
-    def tokens(self) -> int:
-        """The length of the run that the estimates are for. It can be set."""
-        return self._tokens
-
-    @tokens.setter
-    def tokens(self, tokens: int) -> None:
-        self._tokens = tokens
 
     def __repr__(self) -> str:
         return f"CountProxy({len(self.sources)} sources, {len(self.targets)} targets, {self.tokens:,} tokens)"

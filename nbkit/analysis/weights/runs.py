@@ -171,9 +171,6 @@ def _fits(text: str, pattern: str) -> bool:
     return fold(text) == fold(pattern) or fnmatchcase(fold(text), fold(pattern))
 
 
-# Rows
-
-
 def _read(table: TableLike, name: str) -> Table:
     """Less its closing rows, such as a spreadsheet's Average."""
     read = read_table(table, name)
@@ -323,9 +320,6 @@ def _complete(weights: pd.DataFrame, losses: pd.DataFrame) -> np.ndarray:
     if len(runs := weights.index[lacking]):
         warn(f"Left out {counted(len(runs), 'run')} with no {columns}: {some(runs, 10)}")
     return ~lacking
-
-
-# Columns
 
 
 def _data_columns(table: Table) -> list[str]:

@@ -1,26 +1,13 @@
 // The tuner's table, under its timeline. The weights follow the hand here, and the numbers come from the kernel.
 
 import { element, makeTooltip, onKeys, setText } from "./common.js";
-import { makeCurve, makeCurveFeed, readingOf } from "./tuner_curves.js";
+import { makeCurve, makeCurveFeed, readingOf, sendQuickly } from "./tuner_curves.js";
 import { makeSheet } from "./tuner_sheet.js";
 import { makeSlider, perCent, rebalanced, sum } from "./tuner_slider.js";
 import { makeTimeline } from "./tuner_timeline.js";
 
 const FEW_SOURCES = 8; // whose rows can be taller, for their curves
 const ROW_ACTIONS = ["move", "release", "type", "lock"]; // after which rows keep their places, under the hand
-
-/**
- * Lab redraws its kernel indicators at each "busy" and "idle", which costs more than all the rest of a move.
- * It reads a notice after we do, so it is told that the kernel stayed idle.
- */
-function sendQuietly(model, content, onBusy = () => {}) {
-  function status({ content: notice }) {
-    if (notice.execution_state !== "busy") return;
-    notice.execution_state = "idle";
-    onBusy();
-  }
-  model.send(content, { iopub: { status } });
-}
 
 /** Requests to the kernel. One move is in flight at a time, and of those that wait only the last is sent. */
 function makeChannel(model) {
@@ -35,10 +22,8 @@ function makeChannel(model) {
     const id = String(Math.random()); // another view of this model must not take the answer for its own
     awaited.set(id, action);
     waitingMove = null;
-    if (action !== "move") return model.send({ id, action, values });
-    // Jupyter's socket holds an answer until its "busy" notice is acknowledged, which TCP puts off for 40 ms
-    // unless the browser has something to send.
-    sendQuietly(model, { id, action, values }, () => sendQuietly(model, {}));
+    if (action === "move") sendQuickly(model, { id, action, values });
+    else model.send({ id, action, values });
   }
 
   /** The action of request `id`, if it was ours. The kernel answers in order, so those before it are over too. */

@@ -3,6 +3,22 @@
 import { element } from "./common.js";
 import { toPosition } from "./tuner_slider.js";
 
+const CURVES_AT_ONCE = 2; // a new drag has to wait for them
+
+/**
+ * Jupyter's socket holds an answer until its "busy" notice is acknowledged, which TCP puts off for 40 ms unless
+ * the browser has something to send, so an empty message follows. Lab redraws its kernel indicators at each
+ * notice, which costs more than all the rest. It reads them after we do, and is told that the kernel stayed idle.
+ */
+export function sendQuickly(model, content, isFirst = true) {
+  function status({ content: notice }) {
+    if (notice.execution_state !== "busy") return;
+    notice.execution_state = "idle";
+    if (isFirst) sendQuickly(model, {}, false);
+  }
+  model.send(content, { iopub: { status } });
+}
+
 /** The curves of the rows in sight, fetched a few at a time, and only while `isIdle()`. */
 export function makeCurveFeed(model, curves, isInSight, isIdle) {
   let asked = null; // the version of the numbers for which an answer is awaited
@@ -14,7 +30,7 @@ export function makeCurveFeed(model, curves, isInSight, isIdle) {
     const wanted = [...curves.keys()].filter((source) => held[source] !== version && isInSight(source));
     if (!wanted.length) return;
     asked = version;
-    model.send({ action: "curves", values: wanted });
+    sendQuickly(model, { action: "curves", values: wanted.slice(0, CURVES_AT_ONCE) });
   }
 
   model.on("msg:custom", (answer) => {
