@@ -23,14 +23,12 @@ from nbkit.plots.style import (
     literal,
     new_figure,
     source_colours,
-    unthemed,
 )
 
 MIX = "(the mix)"
 
 _MOST_NAMED = 16  # in a legend
 _MOST_TICKS = 32
-_MOST_WRITTEN = 8  # sources in a heat map that has room for its numbers
 _POINTS = 120  # along a curve
 _MOST_STRETCHES = 900  # of a long curve: about one a pixel
 
@@ -108,10 +106,6 @@ def plot_divergence(table: pd.DataFrame) -> Figure:
     else:
         axes.set(xlabel=f"{count} sources, with alike ones side by side", xticks=[], yticks=[])
     values, names = table.to_numpy(), list(table.index)
-    if count <= _MOST_WRITTEN:
-        for (row, column), value in np.ndenumerate(values):
-            colour = unthemed("black" if value > 0.6 else "white")
-            axes.text(column, row, f"{value:.2f}", ha="center", va="center", fontsize=8, color=colour)
     rows, columns = np.nonzero(~np.eye(count, dtype=bool))
     squares = list(zip(rows, columns, strict=True))
     tips = [f"{names[row]} and {names[column]}\n{values[row, column]:.2f} bits" for row, column in squares]

@@ -342,19 +342,14 @@ def _write_index(shard: Shard, cuts: _Cuts, target: Path) -> None:
 
 
 def _list_removed(places: pd.DataFrame, source: Source, shard: Shard, spans: np.ndarray) -> dict[str, Any]:
-    """Columns with a row a document, and all the reasons that were given for it."""
-    starts, firsts, numbers = np.unique(spans[:, 0], return_index=True, return_inverse=True)
+    """Columns with a row a document, and the first reason that was given for it."""
+    starts, firsts = np.unique(spans[:, 0], return_index=True)
     same = {"kind": "chosen", "source": source.name, "file": shard.path, "detail": ""}
     removed: dict[str, Any] = {key: np.broadcast_to(np.array(same[key], object), len(starts)) for key in same}
     removed["offset"], removed["tokens"] = starts, spans[firsts, 1] - starts
     removed["origin"], removed["row"] = shard.origins(starts)
     for column in {"kind", "detail"}.intersection(places):
-        codes, distinct = pd.factorize(places[column])
-        given = np.array([*map(str, distinct), ""], object)[codes]  # a missing reason has the code -1
-        reasons, others = given[firsts], given != given[firsts][numbers]
-        for number, reason in dict.fromkeys(zip(numbers[others].tolist(), given[others], strict=True)):
-            reasons[number] = "; ".join(filter(None, [reasons[number], reason]))
-        removed[column] = reasons
+        removed[column] = places[column].iloc[firsts].astype(object).fillna("").to_numpy()
     # As objects, the rows share one copy of each path and reason.
     types = {"offset": "int64", "tokens": "int64", "row": "Int64"}
     return {name: pd.Series(removed[name], dtype=types.get(name, object), copy=False) for name in _COLUMNS}

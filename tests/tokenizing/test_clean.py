@@ -95,11 +95,11 @@ def test_origins_the_tokenizer_and_val_come_along_and_the_list_says_what_went_an
     spam = pd.concat([train.find("spam"), val.find("spam")]).assign(kind="spam")
     again = spam[:1].assign(kind="ugly", detail="by eye")
     of_a_shard = spam[:1].assign(kind="eos", offset=pd.NA)
-    removed = clean(tmp_path / "data", pd.concat([spam, again, of_a_shard]), tmp_path / "out")
+    removed = clean(tmp_path / "data", pd.concat([again, spam, of_a_shard]), tmp_path / "out")
 
     listed = [json.loads(line) for line in (tmp_path / "out/removed.jsonl").read_text().splitlines()]
     assert sorted(each["row"] for each in listed) == sorted(removed["row"]) == list(range(3, 200, 7))
-    assert [each["kind"] for each in listed] == ["spam; ugly"] + ["spam"] * (len(listed) - 1)
+    assert [each["kind"] for each in listed] == ["ugly"] + ["spam"] * (len(listed) - 1)
     assert (listed[0]["detail"], listed[0]["origin"]) == ("by eye", str(file))
     copies = [Corpus(tmp_path / "out", split) for split in ("train", "val")]
     left = pd.concat(copy.documents(copy.find("Note", None)) for copy in copies).sort_values("row")

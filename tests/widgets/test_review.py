@@ -112,3 +112,8 @@ def test_choices_of_format_1_still_open(tmp_path):
     (tmp_path / ".review.json").write_text(stored.replace("[0, ", f"[{shard.stat().st_size}, "))
     explorer = TokenExplorer(data_dir=tmp_path / "data", against=[GOOD[0]], out=tmp_path)
     assert texts_in(explorer.cleaned()) == GOOD
+
+
+def test_data_with_no_fault_is_not_copied(tmp_path):
+    assert TokenExplorer(data_dir=SAMPLES, sample=999, out=tmp_path).cleaned() == SAMPLES
+    assert not list(tmp_path.iterdir())
