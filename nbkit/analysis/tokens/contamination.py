@@ -28,6 +28,7 @@ from nbkit.formats.tokenizer import Tokenizer
 from nbkit.mixture.corpus import Corpus, corpus_arguments
 from nbkit.prompts.dataset import RLJSONLDataset
 from nbkit.prompts.index import find_sources
+from nbkit.runtime.loader import Loader
 
 _SHARE = 0.5
 NO_TOKENIZER = "no tok/meta.json names the tokenizer, so text cannot be compared. Pass tokenizer=."
@@ -332,7 +333,7 @@ def opening_of(text: str) -> str:
 
 def read_items(benchmark: Any, field: Field) -> list[str]:
     """Strings in a list are the items themselves."""
-    is_one_pass = isinstance(benchmark, Iterator) and not hasattr(benchmark, "state_dict")  # not a loader
+    is_one_pass = isinstance(benchmark, Iterator) and not isinstance(benchmark, Loader)
     if is_one_pass or getattr(benchmark, "ndim", None) == 1:
         benchmark = list(benchmark)
     if isinstance(benchmark, list | tuple) and any(isinstance(each, str) for each in benchmark):
@@ -373,6 +374,8 @@ def _read(rows: Any, field: Field, is_benchmark: bool = False) -> Iterator[_Prom
             text = text_in(each.record(), each.file.unit)
             yield _Prompt(number, each.file.name, each.ordinal, text)
         return
+    if isinstance(rows, Loader):  # it has no end
+        raise ValueError(f"A {type(rows).__name__} cannot be searched. Give its data.")
     before = 0
     for source in find_sources(rows, list if is_benchmark else without_held_out):
         records = Records(source, on_bad_line="skip")

@@ -284,7 +284,7 @@ def test_a_short_item_is_not_pieced_together_from_the_openings_of_others():
 
 @pytest.mark.parametrize("benchmark", [None, {"question": ["a b c d e"]}])
 def test_a_benchmark_of_another_kind_is_refused(benchmark):
-    with pytest.raises(ValueError, match=r"must be a file|Check the path"):
+    with pytest.raises(ValueError, match="Give a file"):
         among([prose(0)], benchmark)
 
 
