@@ -111,9 +111,6 @@ class Survey:
 
     def _mark(self, problem: str, details: dict[int, str]) -> None:
         """Give rows a problem, in place of any that they had."""
-        for row, detail in details.items():
-            earlier = self.table.at[row, "detail"]
-            details[row] = f"{detail} Also, {earlier}" if earlier else detail
         self.table.loc[list(details), "problem"] = problem
         self.table.loc[list(details), "detail"] = list(details.values())
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from nbkit.core.errors import DataError, import_extra, near_match, some
+from nbkit.core.errors import DataError, import_extra, near_match
 from nbkit.core.files import StrPath
 from nbkit.formats.chat import Chat, Message, check_unicode, decoded, text_of
 from nbkit.formats.records import BadRow
@@ -172,14 +172,9 @@ def _by_name(templates: Any) -> dict[str, str]:
 def _find(source: str, named: dict[str, str]) -> str:
     if "{{" in source:
         return source
-    if source in named:
-        return named[source]
-    if source.isidentifier() and not os.path.exists(source):
-        raise DataError(
-            f"chat_template={source!r} is not Jinja text, a file, or one of the tokenizer's templates "
-            f"({some(map(repr, named)) or 'it has none'}). Give one of those."
-        )
-    return read_text(source)
+    if source not in named and not os.path.exists(os.path.expanduser(source)):
+        raise DataError(f"chat_template={source!r} is not Jinja text, a file, or one of {list(named)}.")
+    return named.get(source) or read_text(source)
 
 
 def _with_argument_object(call: Any) -> Any:

@@ -27,7 +27,7 @@ from nbkit.formats.records import BadRow, Record
 from nbkit.prompts.index import Paths, Rows
 from nbkit.prompts.render import SIDES, Prompt, Renderer
 from nbkit.prompts.save import save
-from nbkit.runtime.loader import check_fingerprint, differences
+from nbkit.runtime.loader import differences
 
 OVERLONG = ("truncate", "drop", "error")
 _MOST_DROPPED = 0.1  # of the rows, unless `overlong` was chosen
@@ -36,6 +36,11 @@ _WARNINGS = {  # by the attribute of a prompt that calls for one
     "truncated": "were truncated to max_seq_length={limit}",
     "special_text": "spell out a special token such as {value}, which becomes the real one",
     "first_turn": 'are lists of turns, and only the first turn is used (end field= with ".0" to say so)',
+}
+_TO_GO_ON = {  # with the state of a release that had other defaults, by the first thing that differs
+    "the data": " If its run drew on held-out files such as test.jsonl, give paths= as a sorted list of all.",
+    "overlong": " It had overlong={overlong!r} and truncation_side={truncation_side!r}.",
+    "the number of prompts": ' If it kept chats that are now skipped, set on_bad_line="keep" to go on.',
 }
 
 
@@ -368,25 +373,12 @@ class RLJSONLDataset(Dataset[dict[str, torch.Tensor]]):
         keys = set(map(fold, self.record(0)))
         if saved["field"] is None and [fold(now["field"])] == [name for name in FIELDS if name in keys][:1]:
             saved["field"] = now["field"]  # it is the one that was read, named to settle that it is enough
-        changes = differences(saved, now)
-        if "the data" in changes and self._rows.held_out:
+        if changes := differences(saved, now):
+            remedies = [remedy.format_map(saved) for name, remedy in _TO_GO_ON.items() if name in changes]
             raise DataError(
-                f"This state is of other data. If its run drew on {some(self._rows.held_out)} too, then it "
-                "trained on held-out data. To go on all the same, give paths= as a sorted list of every file."
+                f"This state was saved with other data or settings: {some(changes.values())}. Make the "
+                f"dataset as it was made then, or start without the state.{''.join(remedies[:1])}"
             )
-        if "overlong" in changes and self._overlong is None and saved["overlong"]:
-            side = saved["truncation_side"]
-            and_side = "" if side == self._side else f' and truncation_side="{side}"'
-            raise DataError(
-                "This state's run treated overlong prompts in another way than this dataset does. To go on "
-                f'with it, give the dataset overlong="{saved["overlong"]}"{and_side}.'
-            )
-        if self._on_bad_line == "skip" and changes.keys() - {"the selection"} == {"the number of prompts"}:
-            raise DataError(
-                "This state's run had another number of prompts. If it kept chats that are now skipped as "
-                'bad, give the dataset on_bad_line="keep" to go on with it.'
-            )
-        check_fingerprint(saved, now)
 
     def _checked(self, index: int) -> int:
         number, total = operator.index(index), len(self)

@@ -25,6 +25,7 @@ from nbkit.core.errors import DataError, some, warn
 from nbkit.core.maps import map_file
 from nbkit.core.progress import Progress
 from nbkit.formats import records
+from nbkit.runtime.loader import Loader
 
 Paths = files.StrPath | Iterable[files.StrPath] | Iterable[Mapping[str, Any]]
 
@@ -51,8 +52,7 @@ class Rows:
     """The rows of files, folders and globs end to end, or those of a list of dicts or a datasets.Dataset."""
 
     def __init__(self, paths: Paths) -> None:
-        self.held_out: list[Path] = []
-        self.files = [IndexedFile(source) for source in find_sources(paths, self._training_files)]
+        self.files = [IndexedFile(source) for source in find_sources(paths, files.without_held_out)]
         self.selection: np.ndarray | None = None  # where each row lies in the files, once some are chosen
         self._starts = np.cumsum([0, *(file.count for file in self.files)])
         self.size = sum(file.size for file in self.files)  # in bytes
@@ -103,22 +103,19 @@ class Rows:
 
     def sizes(self) -> list[int]:
         """How many of the rows each file has."""
-        in_order = None if self.selection is None else np.sort(self.selection)
-        return np.diff(self._starts if in_order is None else in_order.searchsorted(self._starts)).tolist()
+        edges = self._starts if self.selection is None else np.sort(self.selection).searchsorted(self._starts)
+        return np.diff(edges).tolist()
 
     def _in_files(self, indices: Any) -> Any:
         return indices if self.selection is None else self.selection[indices]
-
-    def _training_files(self, found: list[Path]) -> list[Path]:
-        self.held_out += files.held_out_among(found)
-        return files.without_held_out(found)
 
 
 def find_sources(paths: Any, choose: Callable[[list[Path]], list[Path]] = list) -> list[Any]:
     """What `Records` takes: the files, or the rows in memory. `choose` picks among a folder's or a glob's."""
     if isinstance(paths, getattr(sys.modules.get("datasets"), "Dataset", ())):  # with no import of it
         return [paths]
-    given = list(paths) if isinstance(paths, Sequence | Iterator) and not isinstance(paths, str) else [paths]
+    is_list = isinstance(paths, Sequence | Iterator) and not isinstance(paths, str | Loader)  # it may not end
+    given = list(paths) if is_list else [paths]
     if given and given[0] is not paths and isinstance(given[0], Mapping | list):
         return [given]
     if not given or not all(isinstance(each, str | os.PathLike) for each in given):

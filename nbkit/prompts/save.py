@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from nbkit.core.errors import DataError, check_choice, import_extra, some, warn
+from nbkit.core.errors import DataError, check_choice, import_extra, warn
 from nbkit.core.files import StrPath, local_path, writing
 from nbkit.formats.chat import Chat, decoded, text_of
 from nbkit.formats.fields import TRUTH_FIELDS, truth_of
@@ -22,7 +22,6 @@ MIXED = "some prompts are chats and some plain text, and TRL takes one kind. Set
 _VERL_COLUMNS = ("ability", "agent_name", "images", "videos")  # it reads these if they are there
 _RENDERED = ("prompt", "tools", "chat_template_kwargs")
 _WARNINGS = {
-    "truncated": "were truncated to max_seq_length={limit}.",
     "wrapped": (
         "are plain text, and were saved as a user's turn because verl reads only chats. Its chat template "
         "will make them longer: set as_chat=True to cut them to fit that."
@@ -44,8 +43,7 @@ def save(dataset: "RLJSONLDataset", path: StrPath, layout: str) -> None:
     with writing(target) as file:
         write(file, _rows(dataset, layout, counts), target)
     for kind, count in (+counts).items():
-        what = _WARNINGS[kind].format(limit=dataset.max_seq_length)
-        warn(f"{target}: {count:,} of {len(dataset):,} prompts {what}")
+        warn(f"{target}: {count:,} of {len(dataset):,} prompts {_WARNINGS[kind]}")
     if arguments := dataset._renderer.chat_arguments:
         warn(f"{target} holds messages, not rendered text, so give the trainer the same {arguments}.")
 
@@ -71,12 +69,11 @@ def clear_of(fields: Record, names: Iterable[str]) -> Record:
 def _rows(dataset: "RLJSONLDataset", layout: str, counts: Counter[str]) -> Iterator[Record]:
     kinds = set()
     for indices in dataset._rows.chunks("Saving prompts"):
-        prompts, owners = dataset._encode(dataset._render(indices)).prompts, dataset._rows.owners(indices)
-        for index, owner, prompt in zip(indices.tolist(), owners, prompts, strict=True):
+        prompts = dataset._prompts(indices.tolist())
+        for (index, prompt), owner in zip(prompts.items(), dataset._rows.owners(indices), strict=True):
             content = dataset._renderer.for_trainer(prompt, dataset._side)
             others = {key: value for key, value in prompt.record.items() if (key,) not in prompt.used}
             others = clear_of(with_answer(others, prompt), ["prompt"])
-            counts["truncated"] += prompt.truncated
             if isinstance(content, Chat):
                 counts["setup"] += any([content.tools, content.options, content.prefill])
             if layout == "trl":
@@ -143,17 +140,13 @@ def _free_name(name: str, record: Record) -> str:
 
 
 def _write_jsonl(file: BinaryIO, rows: Iterable[Record], path: Path) -> None:
-    made_text: set[str] = set()
-
-    def as_text(value: Any) -> str:
-        made_text.add(type(value).__name__)
-        return value.isoformat() if hasattr(value, "isoformat") else str(value)
-
-    encoder = json.JSONEncoder(ensure_ascii=False, default=as_text)
+    """Dates and bytes, which JSON lacks, become text."""
+    encoder = json.JSONEncoder(
+        ensure_ascii=False,
+        default=lambda value: value.isoformat() if hasattr(value, "isoformat") else str(value),
+    )
     for row in rows:  # a lone surrogate gets JSON's own escape
         file.write(encoder.encode(row).encode(errors="backslashreplace") + b"\n")
-    if made_text:
-        warn(f"{path}: JSON has no {some(sorted(made_text))}, so those values are text. Parquet keeps them.")
 
 
 def _write_parquet(file: BinaryIO, rows: Iterable[Record], path: Path) -> None:

@@ -75,7 +75,7 @@ def test_a_run_that_cut_its_questions_goes_on_only_when_asked_to():
         return PromptLoader(RLJSONLDataset(rows, TOKENIZER, limit, **options), 4)
 
     state = json.loads(json.dumps(loader(32, truncation_side="left").state_dict()))
-    with pytest.raises(DataError, match='overlong="truncate" and truncation_side="left"'):
+    with pytest.raises(DataError, match="overlong='truncate' and truncation_side='left'"):
         loader(32).load_state_dict(state)
     loader(32, overlong="truncate", truncation_side="left").load_state_dict(state)
     loader(512).load_state_dict(loader(512, overlong="truncate").state_dict())  # which cut nothing

@@ -184,7 +184,7 @@ def test_fields_are_joined_and_an_empty_one_is_left_out(dataset):
         ({"text": "a"}, {"template_options": {"add_generation_prompt": False}}, "as_chat=True"),
         ({"prompt": ASK}, {"chat_template": SHOWS_ALL, "template_options": {"mod": 1}}, "mean 'mood'"),
         ({"prompt": ASK}, {"chat_template": "mood {{ 1 }}", "template_options": {"mood": 1}}, "never reads"),
-        ({"prompt": ASK}, {"chat_template": "tool_use"}, r"tokenizer's templates \('default'\)"),
+        ({"prompt": ASK}, {"chat_template": "tool_use"}, r"or one of \['default'\]"),
         ({"text": "a"}, {"field": []}, "field must be"),
     ],
 )

@@ -80,6 +80,7 @@ ASKED = [turn("user", "2+2?")]
             {"system_prompt": "Unused."},
             {"prompt": [turn("system", "Add."), *ASKED]},
         ),
+        ({"text": "a", "day": datetime.date(2020, 1, 2)}, {}, {"prompt": "a", "day": "2020-01-02"}),
         ({"q": "x", "prompt": "y"}, {"field": "q"}, {"prompt": "x", "original_prompt": "y"}),
         ({"d": {"q": "x", "a": 1}}, {"field": "d.q"}, {"prompt": "x", "d": {"q": "x", "a": 1}}),
     ],
@@ -143,7 +144,6 @@ def test_verls_layout_is_made_or_kept(tmp_path):
         ({"messages": ASKED}, "verl", {}, "ground_truth is null"),
         ({"prompt": [*ASKED, turn("assistant", "It is")]}, "trl", {}, "or a prefill"),
         ({"messages": ASKED}, "trl", {"chat_template": "{{ messages[0].content }}"}, "same chat_template"),
-        ({"text": "a", "day": datetime.date(2020, 1, 2)}, "trl", {}, "JSON has no date"),
     ],
 )
 def test_what_a_trainer_would_see_differently_is_said(tmp_path, row, layout, options, notice):

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 from torch.utils.data import DataLoader
 
-from nbkit import DataError, DataWarning, PromptLoader, RLJSONLDataset
+from nbkit import DataError, DataWarning, MixtureLoader, PromptLoader, RLJSONLDataset
 from nbkit.analysis.prompts import check_prompts
 from tests.prompts.helpers import TOKENIZER, jsonl, numbered
 
@@ -228,6 +228,11 @@ def test_a_dataset_and_its_saved_folder_read_as_the_library_reads_them(tmp_path)
 
 def test_a_dataset_or_a_loader_in_place_of_its_files_is_named():
     dataset = RLJSONLDataset(ROWS, TOKENIZER, 64)
+    with (
+        MixtureLoader("train", "stable", 8, 2) as endless,
+        pytest.raises(ValueError, match="this MixtureLoader"),
+    ):
+        RLJSONLDataset(endless, TOKENIZER, 64)
     with pytest.raises(ValueError, match="cannot be this RLJSONLDataset"):
         check_prompts(dataset)
     with pytest.raises(ValueError, match="cannot be this PromptLoader"):
