@@ -3,6 +3,10 @@
 The cuts depend on the files alone, so the shards are the same on any number of processes. A part writes its
 tokens, masks and a table of documents for each split, and then its summary, which says that it is done.
 A large part's tokens become a shard as they are, by a link. Only small ones, such as val's, are copied.
+
+Parsing and rendering hold the GIL, so one process keeps only two or three cores busy, and a large job starts
+workers. They are not multiprocessing's: a fork would inherit the tokenizer's threads,
+and a spawn would run the user's script again.
 """
 
 import collections
@@ -12,8 +16,13 @@ import itertools
 import json
 import math
 import os
+import pickle
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,6 +32,7 @@ import numpy as np
 
 from nbkit.core.errors import DataError
 from nbkit.core.files import stamp, write_text, writing
+from nbkit.core.progress import Progress
 from nbkit.formats.engine import Encoded, batched
 from nbkit.formats.records import Records
 from nbkit.mixture.sidecars import MASK_ENDING, write_index, write_origins, write_source_meta
@@ -34,6 +44,7 @@ PART_BYTES = 64 << 20  # of input, unless that would make more than _MOST_PARTS
 SHARD_TOKENS = 1 << 22  # the fewest, so that no shard is a scrap too short for a window
 _MOST_PARTS = 1024
 _BATCH_CHARS = 2_000_000
+_MOST_WORKERS = 16  # each holds a tokenizer
 _TABLE = ".table"
 _DOCUMENT = np.dtype([("tokens", "<i8"), ("file", "<i8"), ("row", "<i8")])
 
@@ -60,6 +71,7 @@ class Summary:
     highest: float = 0
     documents: int = 0
     unread: str | None = None
+    has_chats: bool = False
     needs_index: bool = False  # EOS does not lie just at the documents' ends
     tokens: dict[str, int] = field(default_factory=lambda: dict.fromkeys(SPLITS, 0))
     rows: list[tuple[int, int]] = field(default_factory=list)  # each span's file, and how many rows it had
@@ -141,6 +153,7 @@ class Part:
         table["tokens"] = lengths
         summary.documents += len(batch)
         summary.lowest, summary.highest = min(summary.lowest, *hashes), max(summary.highest, *hashes)
+        summary.has_chats |= any(document.is_chat for document in documents)
         ends = np.flatnonzero(ids == self._encoder.eos_id) + 1
         summary.needs_index |= not np.array_equal(ends, lengths.cumsum())
         is_val = np.array(hashes) < summary.threshold
@@ -184,6 +197,52 @@ def plan_parts(source: Input, encoder: Encoder, folder: Path) -> list[Part]:
     return [Part(source, encoder, own, folder / f"{number:05}") for number, own in stretches.items()]
 
 
+def write_parts(parts: Sequence[Part], title: str) -> None:
+    """What workers leave undone is done here, which is also how a worker's error comes to be raised."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = int(os.environ.get("RAYON_NUM_THREADS") or cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    size = sum(part.size for part in parts)
+    count = min(cores // 2, len(parts), size // PART_BYTES, _MOST_WORKERS)
+    with Progress(title, "B", size) as progress:
+        if count > 1:
+            _run_workers(parts, count, cores // count, progress)
+        for part in parts:
+            if not part.is_done():
+                part.write(progress.update)
+
+
+def _run_workers(parts: Sequence[Part], count: int, threads: int, progress: Progress) -> None:
+    """Until all have ended, or one has failed."""
+    limits = dict.fromkeys(["RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS"], str(threads))
+    environment = os.environ | limits | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    with contextlib.ExitStack() as stack:
+        workers = []
+        for number in range(count):
+            share = stack.enter_context(tempfile.TemporaryFile())
+            pickle.dump((os.getpid(), parts[number::count]), share)
+            share.seek(0)
+            command = [sys.executable, "-c", f"from {__name__} import _work; _work()"]
+            workers.append(stack.enter_context(subprocess.Popen(command, stdin=share, env=environment)))
+            stack.callback(workers[-1].kill)
+        while None in (statuses := [each.poll() for each in workers]) and not any(statuses):
+            time.sleep(0.2)
+            progress.update(sum(part.size for part in parts if part.is_done()) - progress.n)
+
+
+def _work() -> None:
+    parent, parts = pickle.load(sys.stdin.buffer)
+
+    def end_with_parent(_: int) -> None:
+        if os.name == "posix" and os.getppid() != parent:  # the folder's lock has gone with it
+            raise KeyboardInterrupt
+
+    try:
+        for part in parts:
+            part.write(end_with_parent)
+    except (DataError, OSError, KeyboardInterrupt):
+        sys.exit(1)
+
+
 def assemble(source: Input, parts: list[Part], dtype: np.dtype, folder: Path) -> dict[str, Any]:
     """Make `folder`/train and `folder`/val of the parts. Returns what the receipt is to say of them."""
     summaries, notes = [part.summary() for part in parts], Notes(source.notes)
@@ -216,9 +275,11 @@ def assemble(source: Input, parts: list[Part], dtype: np.dtype, folder: Path) ->
             write_origins(shard, names, table["file"], table["row"], table["tokens"])
     if unread := summaries[0].unread:  # no warning, as most data has ids or addresses beside its text
         print(f"{source.name}: {unread}")
-    warnings = notes.lines()
-    if source.options.val_fraction and not sizes["val"]:
+    warnings, share = notes.lines(), sizes["val"] / (sizes["train"] + sizes["val"])
+    if source.options.val_fraction and not share:
         warnings.append("There is only one distinct document, so val is empty. Split it with separator=.")
+    elif sizes["val"] > 1000 and share > 2 * source.options.val_fraction + 0.1:
+        warnings.append(f"Val got {share:.0%} of the tokens, as documents are few. Give a separator=.")
     return {"sizes": sizes, "warnings": warnings}
 
 

@@ -1,7 +1,7 @@
 """From text, code and records to train and val shards.
 
-With the folder locked, each source that is not up to date is cut into parts, which the ranks
-tokenise under tok/.work. When all are done they become its shards, and are moved into place with a
+With the folder locked, each source that is not up to date is cut into parts, which the ranks and their
+workers tokenise under tok/.work. When all are done they become its shards, and are moved into place with a
 receipt. So a run that is interrupted goes on where it stopped, on any number of ranks.
 """
 
@@ -32,7 +32,7 @@ from nbkit.mixture.sidecars import MASK_ENDING, META_FORMAT, SOURCE_META, read_m
 from nbkit.runtime.jobs import Ranks
 from nbkit.tokenizing.encoding import Encoder
 from nbkit.tokenizing.inputs import Input, Notes, Options, Reader
-from nbkit.tokenizing.parts import SPLITS, assemble, plan_parts, split_hash
+from nbkit.tokenizing.parts import SPLITS, assemble, plan_parts, split_hash, write_parts
 
 VOCAB_SIZE = 8192
 _TRAINING_CHARS = 32 << 20  # of all the sources together
@@ -152,8 +152,13 @@ def _run(jobs: list["_Job"], ranks: Ranks) -> None:
     pending = {job: numbers for job, numbers in found if numbers is not None}
     parts = [job.parts[number] for job, numbers in pending.items() for number in numbers]
     title = f"Tokenising on rank {ranks.rank}" if ranks.count > 1 else "Tokenising"
-    with Progress(title, "B", sum(part.size for part in ranks.own(parts))) as progress:
-        ranks.share_out(lambda part: part.write(progress.update), parts)
+    ranks.share_out(lambda _: write_parts(ranks.own(parts), title), range(ranks.count))
+    templated = [job for job in jobs if job.source.options.chat_template and len(pending) == len(jobs)]
+    if templated and not any(part.summary().has_chats for job in templated for part in job.parts):
+        raise ValueError(
+            "chat_template= would have no effect, as no document is a chat. "
+            "Name the messages with field=, or leave it out."
+        )
     ranks.share_out(_Job.publish, list(pending))
 
 

@@ -64,7 +64,7 @@ class Review(w.VBox):
         self.added: list[tuple] = []
         self.kept: set[Document] = set()
         self.is_sample = False
-        self._searches: dict[str, Any] = {}  # saved in place of their hits, which a new shard would move
+        self._searches: list[list[Any]] = []  # saved in place of their hits, which a new shard would move
         splits = filter(None, [corpus, corpus.validation()] if out else [])
         shards = (shard for split in splits for name in split.sources for shard in split.shards(name))
         self._stamps = {shard.path: list(stamp(shard.path)[:2]) for shard in shards}
@@ -116,10 +116,11 @@ class Review(w.VBox):
             self.browser.kind.value = kind
             self._draw_page()
 
-    def add_hits(self, query: Any, kind: str) -> None:
-        """Take out the documents in which `Corpus.find` finds a query."""
-        self._searches[kind] = query
-        self.add(self._hits(kind), kind)
+    def add_hits(self, query: Any, kind: str, source: str | None) -> None:
+        """Take out the documents in which `Corpus.find` finds a query: those of one source, or of all."""
+        if [query, kind, source] not in self._searches:
+            self._searches.append([query, kind, source])
+        self.add(self._hits(query, kind, source), kind)
 
     def keep(self, places: pd.DataFrame, is_kept: bool) -> None:
         documents = set(_documents_of(self._located(places)))
@@ -166,12 +167,12 @@ class Review(w.VBox):
         if lost := len(saved["kept"]) - len(self.kept):
             warn(f"The shards of {counted(lost, 'document')} that you kept have changed. Keep them again.")
         self._searches = saved["searches"]
-        hits = (self._hits(kind)[_COLUMNS] for kind in self._searches)
+        hits = (self._hits(*search)[_COLUMNS] for search in self._searches)
         self.added = [row for each in hits for row in each.itertuples(index=False, name=None)]
 
-    def _hits(self, kind: str) -> pd.DataFrame:
-        found = self._corpus.find(self._searches[kind], None, tokenizer=self._tokenizer)
-        return found.assign(kind=kind, detail="")
+    def _hits(self, query: Any, kind: str, source: str | None) -> pd.DataFrame:
+        found = self._corpus.find(query, None, tokenizer=self._tokenizer).assign(kind=kind, detail="")
+        return found[found["source"] == source] if source else found
 
     def _located(self, places: pd.DataFrame) -> pd.DataFrame:
         """With the `start` of each place's document, and that only once under a kind."""

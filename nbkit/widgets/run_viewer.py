@@ -12,12 +12,13 @@ from nbkit.core.errors import check_int, counted
 from nbkit.mixture.loader import MixtureLoader
 from nbkit.plots.style import escape
 from nbkit.plots.tokens import plot_run
-from nbkit.widgets.browser import Browser, Clickable, counter
+from nbkit.widgets.browser import Browser, Clickable, button, counter
 from nbkit.widgets.chart import Chart
 from nbkit.widgets.panel import Panel, note, row
 from nbkit.widgets.review import PER_PAGE, Review, document_html
 
 _SHOWN_TOKENS, _LEAD_TOKENS = 400, 24  # of a part, and of what comes before its first loop
+_SEARCHED_TOKENS = 4 << 20  # of the steps that one point of the curve covers
 
 
 class RunViewer(Panel):
@@ -71,7 +72,7 @@ class RunViewer(Panel):
             self._first = check_int("first_step", first_step, least=0)
             self._lay_out()
             was_changed = self._loader.state_dict()["origin"]["step"]  # then it has only the later steps
-            self.step.value = int(steps[-1] if was_changed else (self.spikes or steps)[0])
+            self.step.value = self._likeliest(int(steps[-1] if was_changed else (self.spikes or steps)[0]))
             about = self._corpus.data_dir, self._corpus.sizes
             chosen = {"added_documents": (self.review, "added"), "kept_documents": (self.review, "kept")}
             self._keep(about, step=self.step, **chosen)
@@ -90,14 +91,16 @@ class RunViewer(Panel):
         self.page.add_class("nbkit-parts")
         self.step = counter("Step", self._first, int(self.losses.index[-1]))
         self.step.layout.width = "140px"
+        self.add_looping = button("Take out loops", "Clean the data of this step's looping documents")
         self.browser = Browser("document", per_page=PER_PAGE, kind="source", select=False)
         self.review = Review(self, self._corpus, self._tokenizer)
-        controls = row(self.step, self.browser)
+        controls = row(self.step, self.browser, self.add_looping)
         self._on(self.chart, self._follow_click, "selected")
         self._on(self.step, self._show_step)
         self._on([self.browser, self.review.keep_all, self.review.keep_none], self._draw_page)
         self._on(self.review.page, self._draw_page, "clicked")
         self._on(self.page, lambda: self._toggle(int(self.page.clicked["choice"])), "clicked")
+        self._on(self.add_looping, lambda: self._add(self.rows[self.rows["looping"] > 0]))
         self._show(self.chart, controls, self._summary, self.page, self.review)
 
     def _batches(self, step: int) -> range:
@@ -111,9 +114,18 @@ class RunViewer(Panel):
         start = int(steps[at - 1]) + 1 if at else self._first
         return range(max(start, self._first), max(int(steps[at]), self._first) + 1)
 
+    def _likeliest(self, point: int) -> int:
+        """Of the latest steps that a point covers, the one with most looping text, or else the last."""
+        loader = self._loader
+        most = _SEARCHED_TOKENS // (loader.T * loader.B * loader.world_size * self._accumulation)
+        steps = self._covered(point)[::-1][: max(most, 1)]
+        if len(steps) == 1:
+            return steps[0]
+        return max(steps, key=lambda step: parts_of_batches(loader, self._batches(step))["looping"].sum())
+
     def _follow_click(self) -> None:
         if self.chart.selected is not None:
-            self.step.value = int(self.chart.selected)
+            self.step.value = self._likeliest(int(self.chart.selected))
             self._show_step()
 
     def _show_step(self) -> None:
@@ -122,6 +134,7 @@ class RunViewer(Panel):
         rows = self.rows = parts_of_batches(self._loader, batches)
         point, looping = covered[-1], int((rows["looping"] > 0).sum())
         self.chart.selected = str(point)
+        self.add_looping.disabled = not looping
         which = f"batch {batches[0]:,}" if len(batches) == 1 else f"batches {batches[0]:,} to {batches[-1]:,}"
         text = f"Step {step:,} is the loader's {which}: {counted(len(rows.groupby(['batch', 'row'])), 'row')}"
         text += f", with looping text in {counted(looping, 'document')}." if looping else ", and none loops."
@@ -131,13 +144,17 @@ class RunViewer(Panel):
         self.browser.show(rows.sort_values("looping", ascending=False, kind="stable"))
         self._draw_page()
 
+    def _add(self, parts: pd.DataFrame) -> None:
+        self.review.add(parts, f"step {self.step.value}")
+        self._draw_page()
+
     def _toggle(self, number: int) -> None:
         part = self._corpus.documents(self.rows.loc[[number]], most_tokens=0)
         if (part["file"].item(), part["start"].item()) in self.review.going:
             self.review.keep(part, True)
+            self._draw_page()
         else:
-            self.review.add(part, f"step {self.step.value}")
-        self._draw_page()
+            self._add(part)
 
     def _draw_page(self) -> None:
         parts, going, html = self.browser.on_page, self.review.going, ""

@@ -200,6 +200,8 @@ class TokenExplorer(Panel):
         self.search = w.Text(description="Search", placeholder="text, then Enter", continuous_update=False)
         self.search.layout = {"flex": "1 1 200px", "max_width": "400px"}
         self._curves, self._tokens, self._table = Chart(), Clickable(), w.HTML()
+        orders = [("Name", ""), *((title, key) for key, (title, _) in _COLUMNS.items())]
+        self._order = w.Dropdown(options=orders, description="Sort by")
         self._heat, self._contrast = Chart(), Clickable().add_class("nbkit-pair")
         self._pair = [w.Dropdown(options=names, value=names[at], layout={"width": "48%"}) for at in (0, -1)]
         beside = w.VBox([w.HBox(self._pair), self._contrast], layout={"flex": "0 0 330px"})
@@ -209,20 +211,21 @@ class TokenExplorer(Panel):
         self._search_page = page = SearchPage(self.corpus, self._tokenizer, self._colours)
         pages = {
             "Tokens": w.VBox([self._curves, self._tokens]),
-            "Sources": self._table,
+            "Sources": w.VBox([self._order, self._table]),
             "Divergence": w.HBox([self._heat, beside]),
             "Checks": w.VBox([w.HBox([self._sought, self._scan, self.check_all]), self.review]),
             "Search": page,
         }
         self.tabs = tabs(pages).add_class("nbkit-token-tabs")
         self._show(row(self.source, self.mix, self.T, self.search), self._status, self.tabs)
-        self._on([self.source, self.T, self.tabs, *self._pair], self._refresh)
+        self._on([self.source, self.T, self.tabs, self._order, *self._pair], self._refresh)
         self._on(self.mix, self._change_mix)
         self._on(self._curves, self._follow_curve, "selected")
         self._on(self._curves, self._follow_rule)
         self._on(self._heat, self._follow_square, "selected")
         self._on(self.check_all, lambda: self._scan.start(self._check_all))
         self._on(self.search, self._search)
+        self._on(page.by_source, page.choose_source, "clicked")
         self._on(page.take_out, self._review_hits)
         for view in (self._tokens, self._contrast):
             self._on(view, partial(self._follow_token, view), "clicked")
@@ -254,7 +257,8 @@ class TokenExplorer(Panel):
         self._search_page.look_for(self.search.value)
 
     def _review_hits(self) -> None:
-        self.review.add_hits(self._search_page.query, f"has “{self._search_page.name}”")
+        page = self._search_page
+        self.review.add_hits(page.query, f"has “{page.name}”", page.only)
         self.tabs.selected_index = _CHECKS_TAB
 
     def _check_all(self, advance: Any) -> None:
@@ -300,15 +304,23 @@ class TokenExplorer(Panel):
         line = f"{format_count(facts['tokens'])} tokens, {facts['entropy']:.1f} bits of entropy"
         if pd.notna(facts["over_T"]):
             line += f", {facts['over_T']:.1%} in documents longer than {T:,}"
+        packing = '<code>packing="documents"</code>'
+        if pd.isna(facts["cut_by_windows"]):
+            line += f".<br>Too few documents fit a row to say what {packing} would save."
+        else:
+            windows, documents = (f"<b>{facts[f'cut_by_{each}']:.1%}</b>" for each in ("windows", "packing"))
+            line += f".<br>Of the documents that fit a row, plain windows cut {windows}"
+            line += f", and {packing} cuts {documents}."
         colour = self._colours.get(name, GREY)
         tables = _tokens_html("Commonest", self.top_tokens, colour)
         tables += _tokens_html("Most distinctive", self.distinctive_tokens, colour)
-        self._tokens.value = f"<b>{_named(name, self._colours)}</b>: {line}{_TABLES.format(tables)}"
+        self._tokens.value = f"<b>{self._named(name)}</b>: {line}{_TABLES.format(tables)}"
 
     def _show_summary(self) -> None:
-        summary, rows = self.summary, []
-        for name in [MIX, *self.corpus.sizes]:
-            values, named = summary.loc[name].dropna(), _named(name, self._colours)
+        summary, order, rows = self.summary, self._order.value, []
+        sources = summary.drop(MIX).sort_values(order, ascending=False) if order else summary.drop(MIX)
+        for name in [MIX, *sources.index]:
+            values, named = summary.loc[name].dropna(), self._named(name)
             cells = [show(values[key]) if key in values else "–" for key, (_, show) in _COLUMNS.items()]
             rows.append([f"<b>{named}</b>" if name == self.source.value else named, *cells])
         header = ["Source", *(title for title, _ in _COLUMNS.values())]
@@ -322,14 +334,13 @@ class TokenExplorer(Panel):
         tables = ""
         for name, other in ((first, second), (second, first)):
             tokens = self.contrast(name, other).head(_SHOWN_OF_A_PAIR).rename(columns={"elsewhere": "other"})
-            tables += _tokens_html(_named(name, self._colours), tokens, self._colours[name])
+            tables += _tokens_html(self._named(name), tokens, self._colours[name])
         apart = f"{bits.loc[first, second]:.2f} bits apart. These tell them apart:{_TABLES.format(tables)}"
         self._contrast.value = apart if first != second else "Choose two different sources."
 
-
-def _named(name: str, colours: Mapping[str, str]) -> str:
-    colour = colours.get(name, "var(--nbkit-ink)")
-    return f'<span class="nbkit-swatch" style="background:{colour}"></span>{escape(name)}'
+    def _named(self, name: str) -> str:
+        colour = self._colours.get(name, "var(--nbkit-ink)")
+        return f'<span class="nbkit-swatch" style="background:{colour}"></span>{escape(name)}'
 
 
 def _tokens_html(title: str, frame: pd.DataFrame, colour: str) -> str:
@@ -404,9 +415,10 @@ class SearchPage(Section):
     def __init__(self, corpus: Corpus, tokenizer: Tokenizer | None, colours: Mapping[str, str]) -> None:
         self._corpus, self._tokenizer, self._colours = corpus, tokenizer, colours
         self.query: Any = None  # a text, or ids
+        self.only: str | None = None  # the source whose hits are shown
         self.scan, self.status = Scan(sum(corpus.sizes.values())), w.HTML(layout={"flex": "1"})
         self.take_out = button("Take these out…", "List the documents that have these hits under Checks")
-        self.by_source, self.lines = w.HTML().add_class("nbkit-counts"), w.HTML().add_class("nbkit-hits")
+        self.by_source, self.lines = Clickable().add_class("nbkit-counts"), w.HTML().add_class("nbkit-hits")
         results = w.HBox([self.by_source, self.lines])
         super().__init__(w.HBox([self.status, self.scan, self.take_out]), results)
         self.look_for("")
@@ -417,7 +429,7 @@ class SearchPage(Section):
         self._counts = pd.DataFrame(0, list(self._corpus.sizes), ["hits", "read"])
         self._shown: dict[str, list[str]] = {name: [] for name in self._corpus.sizes}
         self.status.value, self.by_source.value, self.lines.value = note(_HINT), "", ""
-        self.take_out.layout.display = "none"
+        self.only, self.take_out.layout.display = None, "none"
         self.query = self.name = typed
         if _IDS.fullmatch(typed):
             self.query = [int(number) for number in re.findall(r"\d+", typed)]
@@ -426,6 +438,12 @@ class SearchPage(Section):
             chunks = self._corpus.search(self.query, self._tokenizer)
             self.status.value = "Searching…"
             self.scan.start(partial(self._gather, chunks), self._draw)
+
+    def choose_source(self) -> None:
+        """Show the hits of the source that was clicked, or of all if it was clicked again."""
+        choice = self._counts.index[int(self.by_source.clicked["choice"])]
+        self.only = None if choice == self.only else choice
+        self._draw()
 
     def final_counts(self) -> pd.Series:
         if self.scan.job:
@@ -445,21 +463,25 @@ class SearchPage(Section):
     def _draw(self) -> None:
         hits, scan = self._counts["hits"].sum(), self.scan
         part = f"the first {format_count(scan.read)} of " if scan.read < scan.total else ""
-        advice = "Whole words are found, and case matters."
+        advice = "Click a source for its own." if hits else "Whole words are found, and case matters."
         self.status.value = (
             f'<b>{counted(hits, "hit")}</b> for <span class="nbkit-text">“{escape(self.name[:60])}”</span> '
             f'in {part}{format_count(scan.total)} tokens. <span class="nbkit-muted">{advice}</span>'
         )
         if hits:
-            turns = [line for turn in itertools.zip_longest(*self._shown.values()) for line in turn if line]
-            self.lines.value = f'<div class="nbkit-scrolling">{"".join(turns[:_SHOWN_HITS])}</div>'
+            lists = [lines for name, lines in self._shown.items() if self.only in (None, name)]
+            by_turns = [line for turn in itertools.zip_longest(*lists) for line in turn if line]
+            self.lines.value = f'<div class="nbkit-scrolling">{"".join(by_turns[:_SHOWN_HITS])}</div>'
             self.by_source.value, self.take_out.layout.display = self._counts_html(), None
 
     def _counts_html(self) -> str:
-        rows = [
-            [_named(name, self._colours), f"{hits:,}", f"{1e6 * hits / max(read, 1):,.1f}"]
-            for name, hits, read in self._counts.sort_values("hits", ascending=False).itertuples()
-        ]
+        """The bars are rates, so that a large source does not win by its size."""
+        rates, rows = 1e6 * self._counts["hits"] / self._counts["read"].clip(lower=1), []
+        for name, hits in self._counts["hits"].sort_values(ascending=False, kind="stable").items():
+            bar = f"--bar:{rates[name] / rates.max():.0%};--colour:{self._colours[name]}66"
+            label = f"<b>{escape(name)}</b>" if name == self.only else escape(name)
+            choice = f'data-choice="{rates.index.get_loc(name)}" tabindex="0" title="{escape(name)}"'
+            rows.append([f'<span {choice} style="{bar}">{label}</span>', f"{hits:,}", f"{rates[name]:,.1f}"])
         return f'<div class="nbkit-scrolling">{table(["Source", "Hits", "Per 1M"], rows)}</div>'
 
     def _hit_html(self, source: str, shard: Shard, offset: int, length: int) -> str:

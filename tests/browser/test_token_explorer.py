@@ -75,6 +75,8 @@ def test_searching_by_typing_and_by_clicking_tokens(lab):
         box.press("Enter")
         expect(marks.first).to_contain_text("return")
         expect(tab.panel).to_contain_text(f"{tab.ask('int(explorer.hits.sum())'):,} hits")
+        tab.panel.locator(".nbkit-counts").get_by_text("code_go").press("Enter")
+        expect(tab.panel.locator(".nbkit-hit:not([title^=code_go])")).to_have_count(0)
 
 
 def test_the_review_from_findings_to_a_clean_copy(lab, tmp_path):

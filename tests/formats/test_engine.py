@@ -143,6 +143,7 @@ def test_an_engine_that_differs_at_once_is_given_up(spy):
 def test_an_engine_that_differs_later_stops_the_run_and_its_work_is_not_used(spy, monkeypatch, tmp_path):
     texts = [text for text in CODE.split("\n\n") if text.strip()]
     sources = {"a": jsonl(tmp_path / "a.jsonl", [{"text": text} for text in texts])}
+    monkeypatch.setenv("RAYON_NUM_THREADS", "2")  # no workers
     monkeypatch.setattr("nbkit.tokenizing.parts.PART_BYTES", 30_000)
     monkeypatch.setattr(engine, "_LOADING_COST", 1)
     monkeypatch.setattr(engine, "_SAMPLE_EVERY", 10_000)

@@ -228,6 +228,7 @@ def contents(out, pattern):
 def test_the_option_changes_masks_alone_and_leaves_none_stale(tmp_path, files, tokenizer, monkeypatch):
     monkeypatch.setattr(parts, "SHARD_TOKENS", 500)
     monkeypatch.setattr(parts, "PART_BYTES", 3000)
+    monkeypatch.setenv("RAYON_NUM_THREADS", "2")
     out, style = tmp_path / "out", STYLES["gemma"]
     options = {"tokenizer": tokenizer, "chat_template": unmarked(style), "val_fraction": 0.3}
     options["special_tokens"] = "parse"
@@ -251,6 +252,7 @@ def test_the_option_changes_masks_alone_and_leaves_none_stale(tmp_path, files, t
 def test_an_interrupted_run_goes_on(tmp_path, files, tokenizer, monkeypatch):
     options = {"tokenizer": tokenizer, "chat_template": unmarked(STYLES["chatml"]), "loss_on": "assistant"}
     monkeypatch.setattr(parts, "PART_BYTES", sum(file.stat().st_size for file in files.iterdir()) // 4)
+    monkeypatch.setenv("RAYON_NUM_THREADS", "2")
     options["val_fraction"] = 0
     tokenize({"a": files}, tmp_path / "whole", **options)
     calls, write = [], parts.Part.write

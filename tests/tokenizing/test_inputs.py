@@ -55,6 +55,12 @@ def test_an_option_with_no_effect_is_refused_before_anything_is_written(document
     assert not (folder.parent / "out").exists()
 
 
+def test_a_template_with_no_chat_to_render_is_refused(documents, folder):
+    with pytest.raises(ValueError, match=r"chat_template.* no effect"):
+        documents(jsonl(folder / "a.jsonl", [{"question": "a", "answer": "b"}]), chat_template="{{ text }}")
+    assert not list(folder.parent.glob("out/tok/train/*"))
+
+
 @pytest.mark.parametrize("pattern", ["", "**/*"])
 @pytest.mark.parametrize(
     ("kept", "held_out"),

@@ -60,6 +60,7 @@ def shards(out):
 def small_parts(monkeypatch):
     monkeypatch.setattr(parts, "PART_BYTES", 400)
     monkeypatch.setattr(parts, "SHARD_TOKENS", 500)
+    monkeypatch.setenv("RAYON_NUM_THREADS", "2")  # no workers, on a machine of any size
 
 
 def origins(out, split, name="a"):
@@ -394,6 +395,20 @@ def test_ranks_share_out_files_and_one_large_file_and_give_the_same_shards(
     assert shards(out) == shards(tmp_path / "alone")
 
 
+def test_workers_give_the_same_shards_and_the_same_errors(tmp_path, out, small_parts, monkeypatch):
+    path = jsonl(tmp_path / "a.jsonl", [{"text": text} for text in TEXTS])
+    tokenize({"a": path}, tmp_path / "alone", tokenizer=TOKENIZER, val_fraction=0.2)
+    monkeypatch.setenv("RAYON_NUM_THREADS", "4")
+    with monkeypatch.context() as patch:
+        patch.setattr(parts.Part, "write", None)  # in this process only
+        tokenize({"a": path}, out, tokenizer=TOKENIZER, val_fraction=0.2)
+    assert shards(out) == shards(tmp_path / "alone")
+    path.write_text(path.read_text() + "[")
+    with pytest.raises(DataError, match="line 61: not valid JSON"):
+        tokenize({"a": path}, out, special_tokens="text")
+    assert shards(out) == shards(tmp_path / "alone")
+
+
 @pytest.mark.filterwarnings("ignore:.*skipped as bad")
 def test_either_engine_gives_the_same_shards(tmp_path, out, monkeypatch):
     for folder, cost in ((out, 0), (tmp_path / "slowly", 10**9)):
@@ -437,3 +452,10 @@ def test_a_question_comes_with_its_answer_unless_a_field_is_named(tmp_path, out)
     assert both(out) == sorted(f"{text}\n8" for text in TEXTS)
     tokenize({"a": path}, out, tokenizer=TOKENIZER, field="question")
     assert both(out) == sorted(TEXTS)
+
+
+def test_a_val_split_far_above_its_fraction_is_pointed_out(tmp_path, out):
+    for name in "xy":
+        (tmp_path / f"{name}.txt").write_text(f"{name} is a document" * 300)
+    with pytest.warns(DataWarning, match="Val got 50% of the tokens, as documents are few"):
+        tokenize({"a": tmp_path / "*.txt"}, out, tokenizer=TOKENIZER)

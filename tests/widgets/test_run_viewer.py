@@ -1,5 +1,4 @@
 import json
-import re
 
 import numpy as np
 import pytest
@@ -56,7 +55,7 @@ def test_a_planted_loop_is_found_by_its_spike_and_is_gone_from_the_clean_copy(da
     first = viewer.page.value.split("nbkit-document")[1]
     assert "<mark>" in first and "NOW &gt;&gt;&gt;" in first and "web.jsonl, row 700" in first
 
-    viewer.page.clicked = {"choice": re.search(r'data-choice="(\d+)', first)[1]}
+    viewer.add_looping.click()
     viewer.review.saver.path.value = str(tmp_path / "clean")
     viewer.review.saver.button.click()
     assert viewer.error is None
@@ -80,6 +79,14 @@ def test_a_click_shows_the_tokens_of_every_rank_and_micro_batch(data, packing, f
     parts = [shard.read(part.offset, part.offset + part.tokens) for part in viewer.rows.itertuples()]
     assert np.concatenate(parts).tolist() == fed.flatten().tolist()
     assert not any(Corpus(data).eos_id in part[:-1] for part in parts)
+
+
+def test_a_point_that_covers_ten_steps_opens_on_the_one_that_loops(data):
+    decode, loader = Corpus(data).load_tokenizer().decode, load(data)
+    step = 1 + next(n for n in range(999) if decode(loader.batch(n).inp.flatten().tolist()).count("BUY") > 4)
+    viewer = RunViewer(dict.fromkeys(range(10, 400, 10), 2.0), loader)
+    viewer.chart.selected = str(-(-step // 10) * 10)
+    assert (viewer.step.value - 1) // 10 == (step - 1) // 10 and viewer.rows["looping"].any()
 
 
 def test_a_document_is_taken_out_and_put_back_by_a_click(data):

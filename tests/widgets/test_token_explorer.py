@@ -112,6 +112,8 @@ def test_a_search_counts_every_hit_and_a_click_searches_for_that_token():
     assert wanted.min() > 100 and explorer.hits[explorer.hits > 0].to_dict() == wanted.to_dict()
     assert explorer.tabs.selected_index == 4 and f"{wanted.sum():,} hits" in page.status.value
     assert set(re.findall(r'title="(\w+), ', page.lines.value)) == set(wanted.index)
+    page.by_source.clicked = {"choice": str(list(corpus.sizes).index("code_go"))}
+    assert set(re.findall(r'title="(\w+), ', page.lines.value)) == {"code_go"}
 
     token = explorer.top_tokens.index[0]
     explorer._tokens.clicked = {
@@ -167,7 +169,7 @@ def test_the_explorer_tells_the_shares_that_an_epoch_of_the_loader_cuts(tmp_path
     formats.raw(formats.source_folder(tmp_path, "web"), documents)
     settings = {"eos_id": formats.EOS, "dtype": "uint16", "delimiter": "after"}
     explorer = TokenExplorer(data_dir=tmp_path, T=2 * T, **settings)
-    explorer.T.value, explorer.tabs.selected_index = T, 1
+    explorer.T.value = T
     rows = int((lengths + 1).sum() - 1) // T
     fitting = np.flatnonzero((lengths < T) & ((lengths + 1).cumsum() <= rows * T))
     for packing, column in [("windows", "cut_by_windows"), ("documents", "cut_by_packing")]:
@@ -178,9 +180,9 @@ def test_the_explorer_tells_the_shares_that_an_epoch_of_the_loader_cuts(tmp_path
         whole = [[*documents[number], formats.EOS] for number in fitting]
         cut = np.mean([f" {' '.join(map(str, ids))} " not in text for ids in whole])
         assert explorer.summary.loc["web", column] == pytest.approx(cut)
-        assert f"<td>{cut:.1%}</td>" in explorer._table.value
+        assert f"<b>{cut:.1%}</b>" in explorer._tokens.value
     explorer.T.value = 2
-    assert explorer.error is None and np.isnan(explorer.summary.loc["web", "cut_by_windows"])
+    assert explorer.error is None and "Too few documents fit" in explorer._tokens.value
 
 
 def test_a_saved_mixture_opens_with_its_own_data_and_settings(tmp_path):

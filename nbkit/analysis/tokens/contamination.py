@@ -212,6 +212,12 @@ class Benchmark:
         self._run_lengths = np.append(np.full(len(starts), _RUN), sizes[is_whole])
         self._index = RunIndex(hashes.between(self._run_starts, self._run_starts + self._run_lengths))
 
+        # Each length would cost a pass over the data, so others are tried only where an item's opening is.
+        is_odd = is_whole & (sizes != _RUN)
+        openings = hashes.runs(_FEWEST_WORDS)[firsts[is_odd]]
+        openings, lengths = np.unique([openings, sizes[is_odd].astype(np.uint64)], axis=1)
+        self._openings, self._odd_lengths = RunIndex(openings), lengths.astype(np.int64)
+
     def find(self, chunk: Chunk) -> Iterator[tuple[int, float, int, int]]:
         """The item, share, start and stop of each match that starts in the chunk."""
         tokens, edges = chunk.tokens, chunk.edges
@@ -238,9 +244,14 @@ class Benchmark:
     def _find_runs(self, words: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each occurrence of a run: its number, and its first word."""
         hashes = Hashes(words)
-        lengths = np.flatnonzero(np.bincount(self._run_lengths))  # several, if any item is looked for whole
-        runs, places = np.hstack([self._index.find(hashes.runs(length)) for length in lengths.tolist()])
-        return runs, places
+        runs, places = self._index.find(hashes.runs(_RUN))
+        if not self._odd_lengths.size:
+            return runs, places
+        opened, starts = self._openings.find(hashes.runs(_FEWEST_WORDS))
+        stops = starts + self._odd_lengths[opened]
+        starts, stops = starts[stops <= len(words)], stops[stops <= len(words)]
+        odd_runs, found = self._index.find(hashes.between(starts, stops))
+        return np.append(runs, odd_runs), np.append(places, starts[found])
 
     def _words_covered(self, runs: np.ndarray, groups: np.ndarray) -> np.ndarray:
         """How many own words each group's runs cover. `groups` rises, and a group is of one item."""
