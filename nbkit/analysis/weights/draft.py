@@ -252,9 +252,8 @@ class Draft:
         ]
 
     def _arrange(self, phases: list[Phase]) -> None:
-        load_mixture(
-            Mixture(phases, {}).to_dict()
-        )  # which refuses what the loader would, such as a first ramp
+        """What the loader would refuse, such as a ramp in the first phase, is refused here."""
+        load_mixture(Mixture(phases, {}).to_dict())
         self.phases = phases
 
     def _restore(self, current: int, values: list[Any]) -> None:

@@ -62,7 +62,7 @@ def fit_law(
     as a loss, `bpb` or `ppl`, or all the results in a second table. A training loss is left out.
 
     `maximise` chooses the targets for which higher is better, and in a single table makes them targets. []
-    means none. It is needed unless each target is named as a loss, or after a source as `run_trials` does.
+    means none. It is needed for a target that is named as a score, or may be a share or a percentage.
 
     `where` chooses rows, as {column: value}. A value may be a pattern, or a list of values. It is needed if
     a column such as `model`, `params` or `step` says that the runs are of several sizes.
@@ -75,7 +75,7 @@ def fit_law(
         weights, losses, sources=sources, targets=targets, maximise=raised, where=where
     )
     if maximise is None:
-        check_directions(run_losses, run_weights.columns)
+        check_directions(run_losses)
     runs, width = _count_mixtures(run_weights, _LEAST_RUNS, "a law"), run_weights.shape[1]
     law = MixingLaw(run_weights, run_losses, maximise=raised)
     ranking = law.scores["spearman"].drop("mean")

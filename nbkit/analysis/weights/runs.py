@@ -27,6 +27,9 @@ Where = Mapping[str, Any] | None
 
 # These match `_words`, as in eval_val_loss.
 _LOSS = re.compile(r"(.*_)?([a-z]*loss(es)?|bpb|bpc|nll|ppl|perplexity|cross_entropy|bits_per_byte)\d*(_.*)?")
+_SCORE = re.compile(
+    r"(.*_)?(acc|accuracy|f1|em|exact_match|pass(_at)?_?\d+|[a-z]*bleu|rouge\w*|win_?rate|score|reward)(_.*)?"
+)
 _SETTING = re.compile(r"(.*_)?(seed|lr|learning_rate|dropout|epoch|(run)?time(stamp)?|per_second)(_s)?")
 _SCALE = re.compile(
     r"(base_)?model(_(name(_or_path)?|size(_[mb])?|type|id|scale|dim))?|size|scale|arch(itecture)?"
@@ -38,6 +41,7 @@ _LABEL = re.compile(r"(.*_)?(id|idx|index|number)|run|(run_)?name|trial|experime
 _IDS = ("run", "run_id", "id")
 
 _ROUNDING = 0.02  # how far from their whole a typical run's weights may sum
+_HIGHEST_LOSS = 14  # in nats: a blind guess among a million tokens
 _TRADED = 0.3  # what one source gains the others lose, so their sum varies by less than this of it
 _SAME_SCALE = 1.05  # a ratio: runs stop a few steps apart
 
@@ -119,12 +123,11 @@ def normalised(weights: pd.DataFrame) -> pd.DataFrame:
     return weights.fillna(0) / totals.to_numpy()[:, None]
 
 
-def check_directions(losses: pd.DataFrame, sources: Collection[str]) -> None:
-    """Refuse targets that are not known to be losses. `run_trials` names a loss after each source."""
-    own = list(counterparts(sources, losses.columns).values())
-    if len(own) < len(sources) or (losses[own].max() <= 1).any():
-        own = []
-    if unknown := [name for name in losses if not _is_loss(name) and name not in own]:
+def check_directions(losses: pd.DataFrame) -> None:
+    """Refuse targets for which higher may be better: by their names, or as shares or percentages."""
+    fits_a_loss = (losses.max() > 1) & (losses.median() < _HIGHEST_LOSS)
+    plain = [name for name in losses if fits_a_loss[name] and not _SCORE.fullmatch(_words(name))]
+    if unknown := [name for name in losses if not _is_loss(name) and name not in plain]:
         raise DataError(
             f"{some(unknown, 10)} may be better higher. Name the targets that are with `maximise`, or give "
             "maximise=[] if lower is better for all. If some are no results, choose the rest with `targets`."

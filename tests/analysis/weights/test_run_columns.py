@@ -111,7 +111,9 @@ def test_a_source_named_id_may_be_in_whole_numbers(whole):
     assert_read(read_runs(counts.join(LOSSES)), counts / whole)
 
 
-@pytest.mark.parametrize(("name", "unit"), [("gsm8k_acc", 100), ("HumanEval pass@1", 100), ("arc::v2", 1)])
+@pytest.mark.parametrize(
+    ("name", "unit"), [("gsm8k_acc", 100), ("judge_score", 10), ("HumanEval pass@1", 100), ("arc::v2", 1)]
+)
 def test_a_score_needs_a_direction(name, unit):
     scores = unit * ACCURACY.set_axis([name], axis=1)
     with pytest.raises(DataError, match=rf"{name} may be better higher.*maximise=\[\]"):
@@ -119,6 +121,10 @@ def test_a_score_needs_a_direction(name, unit):
     with warnings.catch_warnings(action="ignore"):
         raised, lowered = (fit_law(WEIGHTS, scores, maximise=each).best(pull=0) for each in (name, []))
     assert raised["weights.math"] > WEIGHTS["weights.math"].mean() > lowered["weights.math"]
+
+
+def test_a_loss_that_is_named_after_its_data_needs_no_direction():
+    assert fit_law(WEIGHTS, LOSSES.iloc[:, :1].set_axis(["pile_cc"], axis=1)).maximise == []
 
 
 def test_a_small_loss_needs_no_direction():
@@ -178,7 +184,7 @@ def test_a_law_finds_its_own_columns_among_the_larger_runs(export):
         )
 
 
-@pytest.mark.parametrize("scale", [1, 10, 100, -1], ids=["share", "grade", "percentage", "log-probability"])
+@pytest.mark.parametrize("scale", [1, 100, -1], ids=["share", "percentage", "log-probability"])
 @pytest.mark.parametrize("name", ["hellaswag", "weights.math"])
 def test_a_benchmarks_result_needs_a_direction(scale, name):
     with pytest.raises(DataError, match=f"{name} may be better higher"):
