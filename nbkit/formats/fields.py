@@ -37,10 +37,12 @@ _CONTINUATIONS = ("completion", "canonical_solution")  # these follow their prom
 _WORKED_ANSWERS = ("response", "output", "chosen", "solution", "generated_solution", "response_j")
 _SHORT_ANSWERS = ("answer", "answers", "answerkey", "correct_answer", "best_answer", "target")
 ANSWER_FIELDS = (*_CONTINUATIONS, *_WORKED_ANSWERS, *_SHORT_ANSWERS, "code")
-TRUTH_FIELDS = ("ground_truth", "reward_model", "final_answer", "answer", "solution", "label", "target")
+TRUTH_FIELDS = (
+    *("ground_truth", "reward_model", "final_answer", "answer", "solution", "label", "target"),
+    *("expected_answer", "reference_answer", "ground_truth_answer", "gold", "gold_answer", "golden_answers"),
+)
 # All that an RL prompt may be graded against.
-_GRADED = {*TRUTH_FIELDS, *ANSWER_FIELDS, "expected_answer", "reference_answer", "ground_truth_answer"}
-_GRADED |= {"gold", "gold_answer", "golden_answers", "gold_standard_solution", "reference", "solutions"}
+_GRADED = {*TRUTH_FIELDS, *ANSWER_FIELDS, "gold_standard_solution", "reference", "solutions"}
 _GRADED |= {"test", "tests", "test_list", "test_cases", "input_output", "verification_info"}
 _LETTERS = ("a", "b", "c", "d")  # a column for each choice, as in MMLU's tables
 _BEFORE_QUESTION = (*SYSTEM_FIELDS, "history", "instruction", "context", "passage", "body")

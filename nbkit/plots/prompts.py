@@ -58,6 +58,11 @@ def _histogram(axes: Axes, lengths: np.ndarray, edges: np.ndarray) -> None:
     axes.set_ylim(0, 10 * int(counts.max()))  # with room for the rule's reading
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     axes.yaxis.set_minor_locator(NullLocator())
+    tips = []
+    for first, last, count in zip(edges[:-1], edges[1:] - 1, counts, strict=True):
+        size = counted(last, "token") if first == last else f"{first:,} to {last:,} tokens"
+        tips.append(f"{counted(int(count), 'prompt')} of {size}")
+    add_marks(axes, (edges[:-1] + edges[1:] - 1) / 2, counts, tips, shape="column")
 
 
 def _costs(axes: Axes, lengths: np.ndarray, drops: np.ndarray, limits: np.ndarray, batch_size: int) -> None:

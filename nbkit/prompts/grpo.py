@@ -7,6 +7,8 @@ since a prompt's group may span ranks.
 """
 
 import math
+from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,10 +16,12 @@ import torch
 from torch.utils.data import DataLoader
 
 from nbkit.core.errors import DataError
+from nbkit.core.files import writing
 from nbkit.formats.records import Record
 from nbkit.prompts.dataset import RLJSONLDataset
 from nbkit.prompts.render import Prompt, read_prompt
 from nbkit.prompts.save import MIXED, clear_of, with_answer
+from nbkit.runtime.device import map_tensors
 from nbkit.runtime.loader import group_size
 from nbkit.runtime.trainer import save_state, saved_state
 
@@ -46,14 +50,12 @@ def feed_grpo(loader: "PromptLoader", trainer: Any, eval_loader: "PromptLoader |
         def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
             feed.begin(state)
 
-    save_checkpoint = trainer._save_checkpoint
-
-    def save_with_place(*arguments: Any, **options: Any) -> Any:
-        feed.save_place()
-        return save_checkpoint(*arguments, **options)
-
     trainer.add_callback(KeepPlace())
-    trainer.get_train_dataloader, trainer._save_checkpoint = feed.dataloader, save_with_place
+    trainer.get_train_dataloader = feed.dataloader
+    _before(trainer, "_save_checkpoint", feed.save_place)
+    # Each rank calls these two with the checkpoint's folder.
+    _before(trainer, "_save_rng_state", feed.save_rollouts)
+    _before(trainer, "_load_rng_state", feed.load_rollouts)
     _generate_from_our_ids(trainer)
     if eval_loader is not None:
         trainer.eval_dataset = _Examples(trainer, eval_loader.dataset)
@@ -133,10 +135,26 @@ class _Feed:
             self._rows = [self._examples[index] for index in indices.tolist()]
         return self._rows
 
-    def save_place(self) -> None:
-        """TRL keeps no rollouts, so a resume in mid-generation makes them again, for the same prompts."""
+    def save_place(self, *_: object) -> None:
         self._share_exclusions()
         save_state(self._trainer.state, self._loader.state_dict() | {"generation": self._prompts})
+
+    def save_rollouts(self, folder: str) -> None:
+        """TRL does not keep those that it has yet to train on, and would generate others after a resume."""
+        if self._micro_step % self._repeats:
+            with writing(self._rollouts_in(folder)) as file:
+                torch.save(self._trainer._buffered_inputs, file)
+
+    def load_rollouts(self, folder: str) -> None:
+        """On another number of ranks there are none, so the trainer generates again for the same prompts."""
+        path = self._rollouts_in(folder)
+        if path.exists():
+            rollouts, device = torch.load(path, "cpu", weights_only=True), self._trainer.args.device
+            self._trainer._buffered_inputs = map_tensors(rollouts, lambda tensor: tensor.to(device))
+
+    def _rollouts_in(self, folder: str) -> Path:
+        args = self._trainer.args
+        return Path(folder, f"nbkit_rollouts_{args.process_index}_of_{args.world_size}.pt")
 
     def _draw(self) -> list[int]:
         """The loader's next global batch. An epoch's last is filled up, as TRL takes only full ones."""
@@ -221,3 +239,13 @@ def _generate_from_our_ids(trainer: Any) -> None:
             trainer._tokenize_prompts = tokenize
 
     trainer._generate_and_score_completions = generate_and_score
+
+
+def _before(trainer: Any, method: str, action: Callable[..., None]) -> None:
+    stock = getattr(trainer, method)
+
+    def both(*arguments: Any, **options: Any) -> Any:
+        action(*arguments)
+        return stock(*arguments, **options)
+
+    setattr(trainer, method, both)

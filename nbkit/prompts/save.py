@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from nbkit.core.errors import DataError, check_choice, import_extra, warn
 from nbkit.core.files import StrPath, local_path, writing
 from nbkit.formats.chat import Chat, decoded, text_of
-from nbkit.formats.fields import TRUTH_FIELDS, truth_of
+from nbkit.formats.fields import truth_of
 from nbkit.formats.records import Record
 from nbkit.prompts.render import Prompt
 
@@ -26,7 +26,7 @@ _WARNINGS = {
         "are plain text, and were saved as a user's turn because verl reads only chats. Its chat template "
         "will make them longer: set as_chat=True to cut them to fit that."
     ),
-    "no truth": f"have none of the fields {', '.join(TRUTH_FIELDS)}, so their ground_truth is null.",
+    "no truth": "have no usual field for an answer, so their ground_truth is null. See their extra_info.",
     "setup": "have tools, template options or a prefill, which a trainer may not take from a row.",
 }
 

@@ -61,13 +61,13 @@ def main(folder):
         0, lambda _: None, lambda stored, at: stored if at == "cpu:0" else None
     )
     dataset, seen = nbkit.RLJSONLDataset(SUMS, TOKENIZER, 32), {}
-    for name, checkpoint in {"whole": None, "resumed": folder / "whole/checkpoint-4"}.items():
+    for name, checkpoint in {"whole": None, "resumed": folder / "whole/checkpoint-3"}.items():
         loader = nbkit.PromptLoader(dataset, 3, rank=0, world_size=1)
 
         def exclude(index, loader=loader):
             loader.exclude(index[:1])
 
-        settings = {"max_steps": 8, "num_iterations": 2, "save_strategy": "steps", "save_steps": 4}
+        settings = {"max_steps": 8, "num_iterations": 2, "save_strategy": "steps", "save_steps": 3}
         run = prepare(folder / name, exclude, per_device_train_batch_size=3, **settings)
         nbkit.feed_trainer(run.trainer, loader)
         run.trainer.train(checkpoint)

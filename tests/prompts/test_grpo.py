@@ -78,9 +78,9 @@ def test_the_model_gets_the_loaders_ids_in_training_and_evaluation(job, tmp_path
     ("settings", "step"),
     [
         ({}, 3),
-        ({"num_iterations": 2}, 4),
-        ({"num_iterations": 2, "ignore_data_skip": True}, 4),
-        ({"per_device_train_batch_size": 1, "steps_per_generation": 4, "gradient_accumulation_steps": 3}, 4),
+        ({"num_iterations": 2}, 3),  # with rollouts still to train on
+        ({"num_iterations": 2, "ignore_data_skip": True}, 3),
+        ({"per_device_train_batch_size": 1, "steps_per_generation": 4, "gradient_accumulation_steps": 3}, 7),
     ],
 )
 def test_exclude_acts_in_mid_run_and_a_checkpoint_resumes_to_the_same_weights(
@@ -110,7 +110,7 @@ def test_exclude_acts_in_mid_run_and_a_checkpoint_resumes_to_the_same_weights(
     assert torch.equal(resumed.trainer.model.lm_head.weight, whole.trainer.model.lm_head.weight)
 
 
-def test_a_checkpoint_in_mid_generation_generates_again_for_the_same_prompts(job, sums, tmp_path):
+def test_a_checkpoint_without_its_rollouts_generates_again_for_the_same_prompts(job, sums, tmp_path):
     runs = [
         job.prepare(tmp_path, max_steps=6, num_iterations=2, save_strategy="steps", save_steps=3)
         for _ in "ab"
@@ -118,6 +118,7 @@ def test_a_checkpoint_in_mid_generation_generates_again_for_the_same_prompts(job
     for run in runs:
         feed_trainer(run.trainer, PromptLoader(sums, 2))
     runs[0].trainer.train()
+    next(tmp_path.glob("checkpoint-3/nbkit_rollouts*")).unlink()
     runs[1].trainer.train(tmp_path / "checkpoint-3")
     assert runs[1].indices() == runs[0].indices()[1:]
 

@@ -181,3 +181,9 @@ def test_a_dataset_is_not_saved_over_its_own_file(tmp_path):
     with pytest.raises(DataError, match="another name"):
         saved(path, path)
     assert json.loads(path.read_text()) == {"text": "a"}
+
+
+def test_verl_gets_a_ground_truth_under_any_usual_name(tmp_path):
+    rows = [{"problem": "What is 2 + 2?", "expected_answer": "4"}]
+    RLJSONLDataset(rows, TOKENIZER, 64, as_chat=True).save(tmp_path / "out.jsonl", layout="verl")
+    assert json.loads((tmp_path / "out.jsonl").read_text())["reward_model"]["ground_truth"] == "4"
