@@ -15,6 +15,7 @@ from nbkit.plots.grids import Block, Row, Sheet, Style, Tile, Tone
 from nbkit.plots.style import (
     BLUE,
     GREY,
+    add_marks,
     label,
     new_figure,
     unthemed,
@@ -175,6 +176,10 @@ def plot_dataset(pairs: pd.DataFrame, tasks: pd.DataFrame, style: Style) -> Figu
     colours = [unthemed(style.palette[token % len(style.palette)]) for token in counts.index]
     bars = axes["c"].bar(list(map(style.name, counts.index)), shares, color=colours, edgecolor=GREY, lw=0.6)
     axes["c"].bar_label(bars, [f"{share:.1%}" for share in shares], fontsize=7)
+    tips = [
+        f"{style.describe(token)}: {counted(n, 'cell')}, {shares[token]:.1%}" for token, n in counts.items()
+    ]
+    add_marks(axes["c"], range(len(shares)), shares, tips, shape="column")
     axes["c"].yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes["c"].margins(y=0.1)
     title = f"Cells by {'colour' if arc else 'token'}, in {counted(len(pairs), 'pair')}"
@@ -186,11 +191,15 @@ def plot_dataset(pairs: pd.DataFrame, tasks: pd.DataFrame, style: Style) -> Figu
         sizes = pairs[pairs[f"{role}_width"] > 0].value_counts([f"{role}_width", f"{role}_height"])
         widths, tall = np.reshape(list(sizes.index), (-1, 2)).T
         axes[role[0]].scatter(widths, tall, 4 + 110 * sizes / sizes.max(), BLUE, alpha=0.6, linewidths=0)
+        tips = [f"{height}×{width}: {counted(count, 'grid')}" for (width, height), count in sizes.items()]
+        add_marks(axes[role[0]], widths, tall, tips)
         axes[role[0]].set(xlim=(0, longest + 1), ylim=(0, longest + 1))
         label(axes[role[0]], f"{role.title()} sizes", "width (a larger dot is more grids)", "height")
     for key, column, title in [("d", "demos", "Demos a task"), ("n", "colours", "Colours a task")]:
         frequency = tasks[column].value_counts()
         axes[key].bar(frequency.index, frequency, color=BLUE)
+        tips = [f"{counted(n, 'task')} with {counted(value, column[:-1])}" for value, n in frequency.items()]
+        add_marks(axes[key], frequency.index, frequency, tips, shape="column")
         label(axes[key], title, column, "tasks")
     for key in "iodn":
         for axis in (axes[key].xaxis, axes[key].yaxis):

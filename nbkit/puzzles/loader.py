@@ -423,8 +423,9 @@ class Sampler(Stream):
         return parts[0] if len(parts) == 1 else list(map(np.concatenate, zip(*parts, strict=True)))
 
     def compact(self, arrays: Sequence[np.ndarray]) -> Compact:
-        widen = partial(_one_hot, self.channels, self.buffers) if self.one_hot else _as_dict
-        return Compact(tuple(arrays), None, widen)
+        if self.one_hot:
+            return Compact(tuple(arrays), None, partial(_one_hot, self.channels, self.buffers))
+        return Compact(tuple(arrays), _widened_by_numpy, _as_dict)
 
     def _default_pairs(self) -> str:
         """With "last", a sequence model sees one pair of each task, and any model few of a long list's."""
@@ -500,6 +501,11 @@ def _shuffle_starts(keys: np.ndarray, counts: np.ndarray, length: int) -> np.nda
 
 def _as_dict(inputs: torch.Tensor, labels: torch.Tensor, ids: torch.Tensor) -> dict[str, torch.Tensor]:
     return {"inputs": inputs.long(), "labels": labels.long(), "puzzle_id": ids}
+
+
+def _widened_by_numpy(*arrays: np.ndarray) -> dict[str, torch.Tensor]:
+    """On the CPU, this is faster than torch's own conversion."""
+    return _as_dict(*(torch.from_numpy(array.astype(np.int64)) for array in arrays))
 
 
 def _one_hot(channels: int, buffers: Buffers, *parts: torch.Tensor) -> PuzzleBatch:

@@ -6,6 +6,7 @@ from typing import Any
 
 import ipywidgets as w
 import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 
 from nbkit.analysis.puzzles.score import Run, Score, Submission, evaluated, read_submission
@@ -41,7 +42,7 @@ class PredictionViewer(PuzzlePanel):
     Args:
         run: A submission or its path, what `vote` returns, or the predictions or function that `vote` takes.
         puzzles: The tasks, or the loader or path that the model was fed from. `Votes` bring their own.
-        baseline: A second run, in any of the same forms.
+        baseline: A second run, in any of the same forms. A function's is, by default, itself with no voting.
         names: What to call the run and the baseline. By default, a path has its file's or folder's name.
         **options: Arguments of the `PuzzleDataset` that predictions need, if `puzzles` is a path.
     """
@@ -55,7 +56,7 @@ class PredictionViewer(PuzzlePanel):
         names: Sequence[str | None] = (),
         **options: Any,
     ) -> None:
-        compared = ["gained", "lost"] if baseline is not None else []
+        compared = ["gained", "lost"] if baseline is not None or callable(run) else []
         self.only = dropdown("show", ["all", "wrong", "right", *compared])
         self.order = dropdown("sort by", ["near miss", "task"])
         controls = [self.only, self.order]
@@ -87,6 +88,17 @@ class PredictionViewer(PuzzlePanel):
         """The (task, test) pairs on show, in order. `index` counts along them, from 1."""
         return list(zip(self._browser.found.task, self._browser.found.test, strict=True))
 
+    def answer_places(self) -> pd.DataFrame:
+        """How many tests had their true answer at each place in the run's votes."""
+        tests = self._tests
+        if not self.votes:
+            places = pd.Series(np.where(tests.right, "one of the two attempts", "neither attempt"))
+        else:
+            ranks = {1: "first", 2: "second", 3: "third or lower"}
+            places = tests.answer_rank.clip(upper=3).map(ranks).fillna("no votes")
+        places = places.where(tests.wrong_cells.notna(), "answer unknown").rename("the true answer's place")
+        return places.value_counts().to_frame("tests")
+
     def figure(self) -> Figure:
         """The test on show as a matplotlib figure."""
         return plot_sheet(self._sheet(), self._style, self._describe())
@@ -102,7 +114,7 @@ class PredictionViewer(PuzzlePanel):
         ]
         if puzzles is None and (unvoted or not voted):
             raise ValueError("pass the tasks too: PredictionViewer(run, puzzles)")
-        held_out = options.get("held_out", ())
+        held_out, is_model = options.get("held_out", ()), callable(runs["run"])
         self._tasks = tasks = voted[0].tasks if puzzles is None else evaluated(puzzles, held_out)
         if unvoted and not isinstance(puzzles, PuzzleDataset):
             options["split"] = "test"
@@ -117,6 +129,11 @@ class PredictionViewer(PuzzlePanel):
         if isinstance(runs["run"], Votes):
             self.votes = runs["run"]
             self._tests = self._tests.merge(self.votes.table(), how="left")
+            if is_model and len(runs) == 1:
+                self._runs["baseline"] = Run(
+                    {test: [grid, None] for test, grid in self.votes.as_written.items()}
+                )
+                self._names["baseline"] = "no voting"
         self._tests["was_right"] = self._runs.get("baseline", self._runs["run"]).outcomes(tasks).right
         if self._tests.wrong_cells.notna().all():
             self.scores = {role: run.score(tasks) for role, run in self._runs.items()}

@@ -60,9 +60,10 @@ def test_a_sequence_model_on_tasks_with_no_answers(tmp_path):
     check = (
         NO_TOY + "assert viewer.votes.ranked['secret', 0][0][0].tolist() == " + str(task["test"][0]["input"])
     )
+    check += "\nassert viewer.votes.table().answer_votes.isna().all()"
     model = {"PREDICT": Code("lambda batch: batch['inputs']"), "OUTPUT_MODE": "sequence"}
     text = text_of(run_notebook("07", tmp_path, check, PUZZLES="my_challenges.json", **model))
-    assert text.split()[-4:] == ["8", "8", "NaN", "NaN"]  # an unknown answer did not lose the vote
+    assert "answer unknown" in text and "no votes" not in text
 
 
 def test_arc_prizes_folder_beside_the_toy_solver_with_the_loaders_options(real_data, tmp_path):

@@ -95,9 +95,10 @@ def test_mistakes_show_in_the_panel(tmp_path):
     )
 
 
-def test_a_model_is_run_and_voted_on():
+def test_a_model_is_compared_with_itself_unvoted():
     viewer = PredictionViewer(lambda batch: batch.test_out, SAMPLES / "puzzles/arrays", augment=7)
-    assert viewer.scores == {"run": (1, 1, 1)} and set(viewer.votes.table().answer_rank) == {1}
+    assert viewer.scores == {"run": (1, 1, 1), "baseline": (1, 1, 1)} and "no voting" in viewer._summary()
+    assert viewer.answer_places().tests.to_dict() == {"first": len(viewer.matches)}
 
 
 def test_a_viewer_that_could_not_open_has_no_scores():

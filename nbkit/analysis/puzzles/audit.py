@@ -111,11 +111,13 @@ def check_puzzles(paths: PuzzlePaths) -> list[Finding]:
 
 
 def check_submission(path: StrPath, puzzles: Sequence[StrPath] = ()) -> list[Finding]:
-    """Read every attempt. Given `puzzles`, also score it, as `score` would."""
+    """Read every attempt. Given `puzzles`, also score it on those of them that it answers."""
     where = os.fspath(path)
     try:
         with gathered_warnings():  # the puzzles have a check of their own
-            tasks = evaluated(puzzles) if puzzles else None
+            names = {name for name, _ in read_submission(path).attempts}
+            answering = [each for each in puzzles if _has_tests_of(each, names)]
+            tasks = evaluated(answering or puzzles) if puzzles else None
         with gathered_warnings() as doubts:
             run = read_submission(path, tasks)
     except DataError as error:
@@ -162,6 +164,13 @@ def audit(paths: PuzzlePaths, max_size: int = SIDE, against: PuzzlePaths = ()) -
     return Audit(findings, sets, sorted(shared, key=lambda each: (LEAK, BETWEEN, REPEAT).index(each.kind)))
 
 
+def _has_tests_of(puzzles: StrPath, names: set[str]) -> bool:
+    try:
+        return not names.isdisjoint(evaluated(puzzles))
+    except DataError:  # such as Sudoku
+        return False
+
+
 def _compare(a: TaskSet, b: TaskSet) -> Iterator[Shared]:
     leaks = {names[::-1]: text for names, text in _leaks(b, a).items()} | _leaks(a, b)
     found = {match[:2]: match for match in matches(a.tasks, None if a is b else b.tasks)}
@@ -188,8 +197,12 @@ def _leaks(training: TaskSet, tested: TaskSet) -> dict[tuple[str, str], str]:
 def _list_shared(where: str, shared: list[Shared]) -> Iterator[Finding]:
     if not shared:
         yield Finding("info", where, "no task or pair is shared")
-    yield from (Finding("warning", where, each.text) for each in shared[:_MOST_LISTED])
-    if more := len(shared[_MOST_LISTED:]):
+    both = [m.left for kind, m, *_ in shared if kind == BETWEEN and m.left == m.right and m.kind == "task"]
+    if both:
+        yield Finding("warning", where, f"both have {counted(len(both), 'task')}: {some(both)}")
+    others = [each for each in shared if each.match.left not in both or each.match.left != each.match.right]
+    yield from (Finding("warning", where, each.text) for each in others[:_MOST_LISTED])
+    if more := len(others[_MOST_LISTED:]):
         yield Finding("warning", where, f"and {more:,} more, which nbkit.overlap lists")
 
 

@@ -5,7 +5,7 @@ import os
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from nbkit.analysis.puzzles.score import Run, Test, evaluated
 from nbkit.core.errors import DataError, some, warn
 from nbkit.core.files import StrPath, matching
 from nbkit.core.progress import Progress
-from nbkit.puzzles.grids import BLACK, VOCABULARY, box_of, decode, from_channels, square
+from nbkit.puzzles.grids import BLACK, VOCABULARY, Variant, box_of, decode, from_channels, square
 from nbkit.puzzles.loader import PuzzleDataset
 from nbkit.puzzles.split import PuzzlePaths
 from nbkit.puzzles.tasks import Tasks
@@ -40,12 +40,14 @@ class Votes(Run):
     Attributes:
         tasks: The tasks that were voted on, by id.
         ranked: `ranked[task, test]` lists each distinct prediction as (grid, votes), most votes first.
+        as_written: Each test's prediction for the task as written, which is the answer with no voting.
         unasked: The tests for which there was no prediction.
         shortfall: In words, how many of the loader's rows had no prediction. It is empty if none.
     """
 
     tasks: Tasks
     ranked: dict[Test, list[tuple[np.ndarray, int]]]
+    as_written: dict[Test, np.ndarray] = field(default_factory=dict)
     unasked: Sequence[Test] = ()
     shortfall: str = ""
 
@@ -90,7 +92,7 @@ def vote(predictions: Predictions, puzzles: PuzzleDataset | PuzzlePaths) -> Vote
     tests = [(name, index) for name, task in tasks.items() for index in range(len(task.test))]
     # By a grid's shape and cells: its votes, and the sum of their confidences.
     tallies: dict[Test, dict[Any, list[Any]]] = defaultdict(lambda: defaultdict(lambda: [0, 0.0]))
-    seen = unmatched = unbounded = 0
+    as_written, seen, unmatched, unbounded = {}, 0, 0, 0
     for variant, question, grid, confidence in _answers(predictions, puzzles):
         pairs = tasks[variant.task].test if variant.task in tasks else []
         asked = [(variant.task, at) for at, pair in enumerate(pairs) if np.array_equal(pair.input, question)]
@@ -101,6 +103,8 @@ def vote(predictions: Predictions, puzzles: PuzzleDataset | PuzzlePaths) -> Vote
             tally = tallies[test][grid.shape, grid.tobytes()]
             tally[0] += 1
             tally[1] += confidence
+            if grid.size and variant == Variant(variant.task):
+                as_written[test] = grid
     if unmatched == seen:
         raise DataError(
             f"There are no predictions for a test of these `puzzles`, among {seen:,}. Give those that the "
@@ -129,7 +133,7 @@ def vote(predictions: Predictions, puzzles: PuzzleDataset | PuzzlePaths) -> Vote
         ranked[test] = [
             (np.ndarray(shape, np.uint8, cells), n) for (shape, cells), (n, _) in best_first if cells
         ]
-    return Votes(tasks, ranked, unasked, shortfall)
+    return Votes(tasks, ranked, as_written, unasked, shortfall)
 
 
 def is_submission(run: object) -> bool:

@@ -109,7 +109,7 @@ def test_real_arrays(real_data):
     info = "\n".join(each.text for each in findings)
     assert info.count("arc arrays: 36 groups, 144 puzzles, 656 examples") == 3
     assert info.count("arc arrays: 12 groups, 48 puzzles, 56 examples") == 3
-    assert "007bbfb7 and 007bbfb7 are the same task" in info and "more, which nbkit.overlap lists" in info
+    assert all(f"both have {count} tasks" in info for count in (24, 12))
     assert "error" not in {each.level for each in findings}
     warnings = texts(folders[:1], "warning")
     assert warnings.count("a leak") == 1 and "a leak: 40853293 gives away a test of 070dd51e" in warnings

@@ -146,3 +146,4 @@ def test_a_model_is_run_in_batches_and_spared_the_padding(mode):
 
     votes = vote(model, PuzzleDataset(TASKS, "test", global_batch_size=5, augment=3, output_mode=mode))
     assert sizes == [5, 5, 2] and score(votes, TASKS) == (1, 1, 1)
+    assert votes.as_written["b", 0].tolist() == TWO["output"]

@@ -67,8 +67,9 @@ def test_check_scores_only_what_score_does(tmp_path, answers, capsys):
     write_json(tmp_path / "arc/training/c.json", TASKS["b"] | {"test": [DEMO]})
     write_json(tmp_path / "arc/evaluation/set.json", TASKS)
     assert score(answers, tmp_path / "arc") == (1, 1, 1)
-    cli.main(["check", str(tmp_path / "arc"), str(answers)])
-    assert "It scores 100.00% per task\n" in capsys.readouterr().out
+    for sets in (["arc"], ["arc/training", "arc/evaluation"]):
+        cli.main(["check", *(str(tmp_path / each) for each in sets), str(answers)])
+        assert "It scores 100.00% per task\n" in capsys.readouterr().out
 
 
 def test_a_checkpoints_folder_says_what_it_holds(tmp_path):
