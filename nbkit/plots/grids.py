@@ -13,15 +13,7 @@ from matplotlib.colors import to_rgba_array
 from matplotlib.figure import Figure
 from matplotlib.patches import Circle, Rectangle
 
-from nbkit.plots.style import (
-    DPI,
-    GREEN,
-    GREY,
-    RED,
-    WIDTH,
-    literal,
-    new_figure,
-)
+from nbkit.plots.style import DPI, GREEN, GREY, RED, WIDTH, literal, new_figure
 from nbkit.puzzles.grids import BLACK, EDGE, PAD, Box
 
 ARC = (

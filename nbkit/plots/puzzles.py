@@ -12,14 +12,7 @@ from nbkit.analysis.puzzles.catalog import Pick, Puzzle
 from nbkit.analysis.puzzles.score import wrong_cells
 from nbkit.core.errors import counted
 from nbkit.plots.grids import Block, Row, Sheet, Style, Tile, Tone
-from nbkit.plots.style import (
-    BLUE,
-    GREY,
-    add_marks,
-    label,
-    new_figure,
-    unthemed,
-)
+from nbkit.plots.style import BLUE, GREY, add_marks, label, new_figure, unthemed
 from nbkit.puzzles.grids import BLACK, SYMMETRY_NAMES, Variant, box_of, cropped, turn
 from nbkit.puzzles.leaks import upright
 from nbkit.puzzles.loader import NO_PAIR
