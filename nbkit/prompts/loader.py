@@ -118,12 +118,9 @@ class PromptStream(Stream):
         size = self.shuffle.global_batch // self.world_size  # only an epoch's last batch is shorter
         runs = (steps[first : first + steps_in_chunk] for first in range(0, len(steps), steps_in_chunk))
         plan = self.sampler.draw(epoch, (self._own_draws(epoch, run) for run in runs))
-        # In the background, one thread parses and renders a chunk while another waits for the tokenizer.
-        with (
-            Prefetcher(map(self.dataset._render, plan), int(background), "cpu") as rendered,
-            Prefetcher(map(self.dataset._encode, rendered), int(background), "cpu") as encoded,
-        ):
-            for chunk in encoded:
+        # In the background, a thread renders the next chunk while this one waits for the tokenizer.
+        with Prefetcher(map(self.dataset._render, plan), int(background), "cpu") as rendered:
+            for chunk in map(self.dataset._encode, rendered):
                 for start in range(0, len(chunk.indices), size):
                     part = slice(start, start + size)
                     batch = self._compact(chunk.indices[part], chunk.prompts[part])
@@ -192,7 +189,7 @@ class PromptLoader(Loader[PromptStream]):
         by: A field, or a path such as "extra_info.level". `weights` then maps each of its values to a share.
         rank: This process's number, from 0. None asks torch.distributed.
         world_size: How many ranks share the epoch. None asks torch.distributed.
-        prefetch: How many batches to make ahead, on three threads. 0 uses no thread of its own.
+        prefetch: How many batches to make ahead, on two threads. 0 uses no thread of its own.
         device: Where the batches arrive. "auto" is the accelerator if there is one, and else the CPU.
     """
 
