@@ -39,8 +39,8 @@ from .puzzles.loader import create_dataloader as create_dataloader
 from .puzzles.tasks import Pair as Pair
 from .puzzles.tasks import Task as Task
 from .puzzles.tasks import load_tasks as load_tasks
-from .runtime.losses import SourceLosses as SourceLosses
 from .runtime.prefetch import Prefetcher as Prefetcher
+from .runtime.trainer import SourceLosses as SourceLosses
 from .runtime.trainer import feed_trainer as feed_trainer
 from .tokenizing.clean import clean as clean
 from .tokenizing.pipeline import tokenize as tokenize

@@ -14,10 +14,10 @@ import pandas as pd
 
 from nbkit.analysis.tokens.contamination import contamination
 from nbkit.core.errors import DataError, Finding, counted, gathered_warnings, some
-from nbkit.core.names import fold
 from nbkit.formats.chat import SYSTEM_ROLES, Chat, text_of
 from nbkit.formats.fields import ANSWER_FIELDS, EmptyField, Field, check_field, truth_of, unread_notice
 from nbkit.formats.records import BadRow
+from nbkit.formats.text import fold
 from nbkit.prompts.dataset import is_cut
 from nbkit.prompts.index import Paths, Row, Rows
 from nbkit.prompts.render import Prompt, Renderer, read_prompt

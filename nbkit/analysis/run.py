@@ -14,10 +14,9 @@ import pandas as pd
 from nbkit.analysis.tokens.faults import find_loops
 from nbkit.core.errors import DataError, check_int, near_match, some
 from nbkit.core.files import StrPath, is_held_out, local_path
-from nbkit.core.names import fold
 from nbkit.core.quantities import parse_number
 from nbkit.formats.records import Records
-from nbkit.formats.text import read_json
+from nbkit.formats.text import fold, read_json
 from nbkit.mixture.shards import Shard
 from nbkit.mixture.source import Source
 

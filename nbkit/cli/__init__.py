@@ -19,9 +19,8 @@ from pathlib import Path
 from typing import Any
 
 from nbkit import __version__
-from nbkit.core.errors import DataError, DataWarning, counted, some
+from nbkit.core.errors import DataError, DataWarning, Progress, counted, some
 from nbkit.core.files import BUNDLE, local_path, walk, writing
-from nbkit.core.progress import Progress
 
 _ADVICE = re.compile(r"""(?<= )(\w+)=(\[[^]]*]|"[^"]*"|'[^']*'|\d+|(?!\w))""")
 _ESCAPES = {r"\n": "\n", r"\t": "\t", r"\f": "\f", r"\\": "\\"}

@@ -1,1 +1,1 @@
-"""What every layer uses: errors, files, names, numbers and seeded order."""
+"""What every layer uses: errors, files, numbers and seeded order."""

@@ -1,4 +1,4 @@
-"""How nbkit says that something is wrong: with the data, an argument or the installation."""
+"""What nbkit tells its user: errors, warnings and progress."""
 
 import contextlib
 import difflib
@@ -9,7 +9,9 @@ import warnings
 from collections.abc import Collection, Iterable, Iterator
 from contextvars import ContextVar
 from types import FrameType, ModuleType
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+from tqdm import tqdm
 
 
 class DataError(ValueError):
@@ -118,3 +120,15 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
             f"{purpose} needs {package}, from nbkit's {extra!r} extra. Run `pip install {package}`, "
             f'or `pip install ".[{extra}]"` in nbkit\'s folder.'
         ) from error
+
+
+class Progress(tqdm):
+    """A bar that appears only when the work turns out to be long."""
+
+    monitor_interval = 0  # or tqdm starts a thread that never ends
+
+    def __init__(self, description: str, unit: str, total: int | None = None, **options: Any) -> None:
+        options.setdefault("mininterval", 0.2 if sys.stderr.isatty() else 2)  # a log keeps every redraw
+        if "ipykernel" in sys.modules:  # a notebook paints stderr as an error
+            options |= {"file": sys.stdout, "leave": False, "mininterval": 0.2}
+        super().__init__(desc=description, unit=unit, total=total, unit_scale=True, delay=2, **options)

@@ -1,4 +1,4 @@
-"""Memory maps that hold no file descriptor, so that thousands may be open."""
+"""Files that are read in place, through memory maps."""
 
 import ctypes
 import mmap
@@ -9,6 +9,9 @@ from types import SimpleNamespace
 from typing import BinaryIO
 
 import numpy as np
+
+from nbkit.core.errors import DataError
+from nbkit.core.files import StrPath, reading
 
 if sys.platform != "win32":
     import resource
@@ -21,7 +24,7 @@ if sys.platform != "win32":
 
 
 def map_file(file: BinaryIO) -> np.ndarray:
-    """A file's bytes, for random access. Python's own mmap keeps a descriptor, and there are often 256."""
+    """A file's bytes, for random access. Python's own mmap keeps one of as few as 256 descriptors."""
     size = os.fstat(file.fileno()).st_size
     if size == 0:
         return np.empty(0, np.uint8)
@@ -63,3 +66,20 @@ def disk_reads() -> int:
         return 0
     usage = resource.getrusage(resource.RUSAGE_SELF)
     return usage.ru_majflt + usage.ru_inblock
+
+
+def map_npy(path: StrPath) -> np.memmap:
+    """The array in a .npy file. This cannot load a pickle."""
+    with reading(path) as file:
+        size = os.fstat(file.fileno()).st_size
+        try:
+            array = np.lib.format.open_memmap(file.name, "r")
+        except OSError:
+            raise
+        except Exception as error:  # NumPy parses the header as Python, which fails in many ways
+            problem = f"damaged, cut short or not an array of numbers ({error!s:.80}). Write it again."
+            raise DataError(problem, place=path) from None
+    if array.offset + array.nbytes != size:
+        problem = f"its header claims {array.nbytes:,} bytes, but {size - array.offset:,} follow."
+        raise DataError(f"{problem} Write it again.", place=path)
+    return array

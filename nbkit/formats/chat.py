@@ -7,8 +7,8 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from nbkit.core.errors import some
-from nbkit.core.names import fold, spellings
 from nbkit.formats.records import BadRow, check_nesting
+from nbkit.formats.text import fold, spellings
 
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
 _SHAREGPT_ROLES |= {"chatgpt": "assistant", "bard": "assistant", "bing": "assistant"}

@@ -12,7 +12,6 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from nbkit.core.errors import near_match, some
-from nbkit.core.names import fold
 from nbkit.formats.chat import (
     SYSTEM_ROLES,
     Chat,
@@ -26,6 +25,7 @@ from nbkit.formats.chat import (
     without_filler,
 )
 from nbkit.formats.records import BadRow, Record
+from nbkit.formats.text import fold
 
 # In each table, the first that a row has is the one that counts.
 FIELDS = ("text", "prompt", "messages", "conversations", "question", "problem", "instruction")

@@ -14,9 +14,8 @@ import pandas as pd
 
 from nbkit.core.errors import DataError, counted, some
 from nbkit.core.files import MAX_SETTINGS_BYTES, StrPath
-from nbkit.core.names import fold
 from nbkit.core.quantities import parse_number
-from nbkit.formats.text import read_csv, read_text
+from nbkit.formats.text import fold, read_csv, read_text
 
 TableLike: TypeAlias = StrPath | pd.DataFrame
 

@@ -9,7 +9,7 @@ import json
 import sys
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, BinaryIO, NamedTuple
 
 import yaml
@@ -221,3 +221,30 @@ def _filled_rows(reader: Iterable[list[str]], path: StrPath = "") -> Iterator[Cs
             "those inside it. Mend it, or copy the file again if it was cut short.",
             place=f"{path}, row {number + 1}",
         ) from None
+
+
+def fold(name: object) -> str:
+    """`Prompt` and ` prompt ` both mean `prompt`."""
+    return str(name).strip().lower()
+
+
+def spellings(name: str, known: Collection[str]) -> list[str]:
+    """What `name` may stand for: itself if it is known, else all that differ from it in case or spaces."""
+    if name in known:
+        return [name]
+    wanted = fold(name)
+    return [other for other in known if fold(other) == wanted]
+
+
+def fold_keys(mapping: Mapping[Any, Any], place: object = None) -> dict[str, Any]:
+    """The mapping under its folded keys. Two that fold alike are an error, since one would be lost."""
+    folded: dict[str, Any] = {}
+    for key, value in mapping.items():
+        if fold(key) in folded:
+            raise DataError(
+                f"the key {fold(key)!r} appears more than once, in keys that differ only in case or "
+                "spaces. Keep one.",
+                place=place,
+            )
+        folded[fold(key)] = value
+    return folded

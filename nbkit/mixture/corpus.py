@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from nbkit.core.errors import DataError, check_choice, check_int, counted, near_match, some, warn
+from nbkit.core.errors import DataError, Progress, check_choice, check_int, counted, near_match, some, warn
 from nbkit.core.files import SAMPLES, StrPath, content_digest, is_held_out, local_path, without_held_out
-from nbkit.core.progress import Progress
 from nbkit.formats.tokenizer import Tokenizer
 from nbkit.mixture.search import Hits, Query
 from nbkit.mixture.shards import ENDINGS, Shard, at_path_or_prefix, find_shards, open_shard

@@ -19,7 +19,7 @@ from numpy.typing import ArrayLike
 
 from nbkit.core.errors import DataError, some
 from nbkit.core.files import StrPath, matching, reading, stamp, walk
-from nbkit.formats.npy import map_npy
+from nbkit.core.maps import map_npy
 from nbkit.mixture.sidecars import (
     MASK_ENDING,
     MEGATRON_DTYPES,

@@ -13,9 +13,8 @@ import yaml
 
 from nbkit.core.errors import DataError, check_choice, check_int, counted, near_match, some, warn
 from nbkit.core.files import MAX_SETTINGS_BYTES, StrPath, local_path, write_text
-from nbkit.core.names import fold, fold_keys, spellings
 from nbkit.core.quantities import parse_count, parse_number
-from nbkit.formats.text import read_json, read_yaml, unique_keys
+from nbkit.formats.text import fold, fold_keys, read_json, read_yaml, spellings, unique_keys
 from nbkit.mixture.sidecars import DELIMITERS
 
 MIXTURE_FORMAT = 2  # format 1 has no `loader`, and its paths start at the working folder

@@ -20,10 +20,10 @@ from torch.utils.data import Dataset
 
 from nbkit.core.errors import DataError, check_choice, check_int, some, warn
 from nbkit.core.files import StrPath, cache_path, write_text
-from nbkit.core.names import fold
 from nbkit.formats.chat import Chat
 from nbkit.formats.fields import FIELDS, Field, plain_prompt
 from nbkit.formats.records import BadRow, Record
+from nbkit.formats.text import fold
 from nbkit.prompts.index import Paths, Rows
 from nbkit.prompts.render import SIDES, Prompt, Renderer
 from nbkit.prompts.save import save

@@ -21,9 +21,8 @@ from typing import Any, Self
 import numpy as np
 
 from nbkit.core import files
-from nbkit.core.errors import DataError, some, warn
+from nbkit.core.errors import DataError, Progress, some, warn
 from nbkit.core.maps import map_file
-from nbkit.core.progress import Progress
 from nbkit.formats import records
 from nbkit.runtime.loader import Loader
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from nbkit.core.errors import DataError, near_match, some
 from nbkit.core.files import MAX_SETTINGS_BYTES, StrPath, content_digest, local_path
-from nbkit.formats.npy import map_npy
+from nbkit.core.maps import map_npy
 from nbkit.formats.text import read_json
 from nbkit.puzzles.grids import VOCABULARY, Variant
 from nbkit.puzzles.tasks import halves

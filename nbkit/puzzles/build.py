@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
-from nbkit.core.errors import DataError, check_choice, check_int, counted, some, warn
+from nbkit.core.errors import DataError, Progress, check_choice, check_int, counted, some, warn
 from nbkit.core.files import StrPath, local_path, replacing, writing
-from nbkit.core.progress import Progress
 from nbkit.puzzles.arrays import CHUNK, FIELDS, FORMAT, Arrays
 from nbkit.puzzles.grids import SIDE
 from nbkit.puzzles.split import JsonTasks, PuzzlePaths, Split, listed, totals

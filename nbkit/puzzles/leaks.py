@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbkit.core.progress import Progress
+from nbkit.core.errors import Progress
 from nbkit.puzzles.grids import BLACK, COLOURS, SYMMETRIES, VOCABULARY, turn
 from nbkit.puzzles.tasks import Pair, Task, Tasks, answered, without_stand_ins
 

@@ -11,12 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbkit.core.errors import DataError, check_choice, check_int, counted, some, warn
+from nbkit.core.errors import DataError, Progress, check_choice, check_int, counted, some, warn
 from nbkit.core.files import StrPath, find_files, held_out_among, is_visible, local_path
-from nbkit.core.names import fold, fold_keys
-from nbkit.core.progress import Progress
 from nbkit.formats.records import PACKED, RECORD_FILE, Records
-from nbkit.formats.text import read_json
+from nbkit.formats.text import fold, fold_keys, read_json
 from nbkit.puzzles.grids import COLOURS, SIDE
 
 ANY_SIZE = 1000  # for work that needs no canvas

@@ -19,9 +19,8 @@ import numpy as np
 import pandas as pd
 from filelock import FileLock, Timeout
 
-from nbkit.core.errors import DataError
+from nbkit.core.errors import DataError, Progress
 from nbkit.core.files import StrPath, held_out_among, local_path, reading, walk, write_text, writing
-from nbkit.core.progress import Progress
 from nbkit.mixture.corpus import Corpus, as_places, corpus_arguments
 from nbkit.mixture.shards import ENDINGS, LITGPT_HEADER, LLMC_HEADER, Shard
 from nbkit.mixture.sidecars import (

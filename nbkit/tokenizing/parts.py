@@ -30,9 +30,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbkit.core.errors import DataError
+from nbkit.core.errors import DataError, Progress
 from nbkit.core.files import stamp, write_text, writing
-from nbkit.core.progress import Progress
 from nbkit.formats.engine import Encoded, batched
 from nbkit.formats.records import Records
 from nbkit.mixture.sidecars import MASK_ENDING, write_index, write_origins, write_source_meta

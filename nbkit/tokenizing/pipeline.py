@@ -19,10 +19,9 @@ from typing import Any
 import filelock
 import numpy as np
 
-from nbkit.core.errors import DataError, check_choice, check_int, some, warn
+from nbkit.core.errors import DataError, Progress, check_choice, check_int, some, warn
 from nbkit.core.files import StrPath, local_path, replace_folder, replacing, stamp, write_text
 from nbkit.core.order import derive_key
-from nbkit.core.progress import Progress
 from nbkit.formats.chat import Chat, text_of
 from nbkit.formats.engine import may_be_fast
 from nbkit.formats.template import Template

@@ -10,9 +10,8 @@ import numpy as np
 import pandas as pd
 
 from nbkit.analysis.puzzles.score import evaluated, read_submission, start_of
-from nbkit.core.errors import DataError, Finding, counted, gathered_warnings, some
+from nbkit.core.errors import DataError, Finding, Progress, counted, gathered_warnings, some
 from nbkit.core.files import StrPath, is_held_out, is_visible, local_path
-from nbkit.core.progress import Progress
 from nbkit.formats.records import RECORD_FILE
 from nbkit.puzzles.arrays import CHUNK, ArrayFolder, MappedArrays, array_folder, map_integers, splits_of
 from nbkit.puzzles.grids import BLACK, SIDE, square

@@ -14,9 +14,8 @@ import pandas as pd
 import torch
 
 from nbkit.analysis.puzzles.score import Run, Test, evaluated
-from nbkit.core.errors import DataError, some, warn
+from nbkit.core.errors import DataError, Progress, some, warn
 from nbkit.core.files import StrPath, matching
-from nbkit.core.progress import Progress
 from nbkit.puzzles.grids import BLACK, VOCABULARY, Variant, box_of, decode, from_channels, square
 from nbkit.puzzles.loader import PuzzleDataset
 from nbkit.puzzles.split import PuzzlePaths

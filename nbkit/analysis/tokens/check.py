@@ -25,9 +25,8 @@ from nbkit.analysis.tokens.faults import (
 )
 from nbkit.analysis.tokens.places import place_of, spell
 from nbkit.analysis.tokens.stats import Chunk, Span, spans
-from nbkit.core.errors import DataError, Finding, Level, counted
+from nbkit.core.errors import DataError, Finding, Level, Progress, counted
 from nbkit.core.files import held_out_among, is_held_out
-from nbkit.core.progress import Progress
 from nbkit.core.quantities import format_percent, parse_count
 from nbkit.formats.fields import Field
 from nbkit.mixture.corpus import Corpus, corpus_arguments

@@ -16,10 +16,9 @@ import pandas as pd
 from nbkit.analysis.tokens.faults import Hashes, RunIndex
 from nbkit.analysis.tokens.places import place_of
 from nbkit.analysis.tokens.stats import CHUNK, Chunk, spans
-from nbkit.core.errors import DataError, check_int, counted, some, warn
+from nbkit.core.errors import DataError, Progress, check_int, counted, some, warn
 from nbkit.core.files import without_held_out
 from nbkit.core.order import random_bits, ranges
-from nbkit.core.progress import Progress
 from nbkit.formats.chat import SYSTEM_ROLES, text_of
 from nbkit.formats.engine import batched
 from nbkit.formats.fields import Field, check_field, content_of

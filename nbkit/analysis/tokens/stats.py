@@ -11,8 +11,7 @@ from scipy.cluster.hierarchy import leaves_list, linkage
 from scipy.spatial.distance import squareform
 from scipy.special import entr
 
-from nbkit.core.errors import check_int
-from nbkit.core.progress import Progress
+from nbkit.core.errors import Progress, check_int
 from nbkit.mixture.corpus import Corpus
 from nbkit.mixture.packing import BLOCK_ROWS, share_cut
 from nbkit.mixture.shards import Shard

@@ -9,10 +9,9 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from nbkit.core.errors import DataError, some, warn
-from nbkit.core.names import fold, spellings
 from nbkit.core.quantities import format_count, parse_count, parse_number
 from nbkit.formats.tables import SUMMARY, UNNAMED, Table, TableLike, read_table
-from nbkit.formats.text import unique_keys
+from nbkit.formats.text import fold, spellings, unique_keys
 from nbkit.mixture.corpus import Corpus
 from nbkit.mixture.spec import MixtureLike, load_mixture
 

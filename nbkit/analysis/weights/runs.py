@@ -17,9 +17,9 @@ import pandas as pd
 from scipy.optimize import lsq_linear
 
 from nbkit.core.errors import DataError, counted, near_match, some, warn
-from nbkit.core.names import fold, spellings
 from nbkit.core.quantities import parse_number
 from nbkit.formats.tables import SUMMARY, UNNAMED, Table, TableLike, read_table
+from nbkit.formats.text import fold, spellings
 
 Names = str | Iterable[str]
 Runs = TableLike | Sequence[TableLike]  # a table, or a list of one or two

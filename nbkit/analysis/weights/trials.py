@@ -13,9 +13,8 @@ from torch.nn import functional
 from nbkit.analysis.tokens.stats import sample_runs
 from nbkit.analysis.weights.budget import check_budget
 from nbkit.analysis.weights.runs import read_weights
-from nbkit.core.errors import DataError, check_int, some
+from nbkit.core.errors import DataError, Progress, check_int, some
 from nbkit.core.files import StrPath
-from nbkit.core.progress import Progress
 from nbkit.formats.tables import TableLike
 from nbkit.mixture.batch import TokenBatch
 from nbkit.mixture.corpus import Corpus

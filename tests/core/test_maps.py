@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from nbkit import DataError
-from nbkit.formats.npy import map_npy
+from nbkit.core.maps import map_npy
 
 
 def saved(array):
