@@ -3,7 +3,7 @@ from playwright.sync_api import expect
 
 from tests.puzzles.plain import write_json
 
-pytestmark = pytest.mark.browser
+pytestmark = [pytest.mark.browser, pytest.mark.slow]
 
 BLUE = [[1] * 29] * 29
 ONE_WRONG = [[2] + [1] * 28, *BLUE[1:]]

@@ -4,7 +4,7 @@ from playwright.sync_api import expect
 from tests.notebooks.reader import NOTEBOOKS
 from tests.prompts.helpers import PLAIN, jsonl, read_jsonl
 
-pytestmark = pytest.mark.browser
+pytestmark = [pytest.mark.browser, pytest.mark.slow]
 
 
 def test_drag_type_and_open_problems_then_read_on(lab, tmp_path):

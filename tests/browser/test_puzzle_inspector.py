@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 from nbkit import PuzzleDataset
 from tests.puzzles.plain import ARC, write_json
 
-pytestmark = pytest.mark.browser
+pytestmark = [pytest.mark.browser, pytest.mark.slow]
 
 
 def test_pointing_stepping_and_enlarging_then_reading_on(lab, tmp_path):

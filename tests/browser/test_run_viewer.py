@@ -3,7 +3,7 @@ from playwright.sync_api import expect
 
 from tests.notebooks.reader import NOTEBOOKS
 
-pytestmark = pytest.mark.browser
+pytestmark = [pytest.mark.browser, pytest.mark.slow]
 
 
 def test_a_click_on_the_toy_runs_spike_leads_to_a_clean_copy(lab):

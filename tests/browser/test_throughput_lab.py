@@ -1,7 +1,7 @@
 import pytest
 from playwright.sync_api import expect
 
-pytestmark = pytest.mark.browser
+pytestmark = [pytest.mark.browser, pytest.mark.slow]
 
 THREADS = "[each.name for each in __import__('threading').enumerate() if each.name.startswith('nbkit')]"
 

@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import threading
+import traceback
 
 import psutil
 import pytest
@@ -33,6 +34,12 @@ def resources():
     gc.collect()
     process = psutil.Process()
     return threading.active_count(), process.num_fds() if os.name == "posix" else 0
+
+
+def refused_by_a_worker(wrapped, kind, message):
+    with pytest.raises(kind, match=message) as caught:
+        take(wrapped, 1)
+    traceback.clear_frames(caught.tb)  # left to the collector, the iterator would wait 5 s for its worker
 
 
 def before_each_batch(loader, action):
@@ -220,8 +227,7 @@ def test_restarting_workers_on_an_endless_stream_is_refused():
     with mixture() as loader:
         wrapped = DataLoader(loader, batch_size=None, num_workers=1, multiprocessing_context="fork")
         take(wrapped, 1)
-        with pytest.raises(ValueError, match="repeat or skip"):
-            take(wrapped, 1)
+        refused_by_a_worker(wrapped, ValueError, "repeat or skip")
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -246,5 +252,5 @@ def test_only_workers_need_shared_memory(make, unbroken, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "share_memory_", refuse)
     with make() as loader, pickle.loads(pickle.dumps(loader)) as copy:
         assert_same(take(endless(copy), EPOCH + 2), unbroken[: EPOCH + 2])
-        with pytest.raises(RuntimeError, match=r"Read-only file system.*num_workers=0"):
-            take(DataLoader(loader, batch_size=None, num_workers=1, multiprocessing_context="fork"), 1)
+        wrapped = DataLoader(loader, batch_size=None, num_workers=1, multiprocessing_context="fork")
+        refused_by_a_worker(wrapped, RuntimeError, r"Read-only file system.*num_workers=0")
