@@ -25,6 +25,7 @@ def pytest_runtest_setup(item):
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NBKIT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))  # notebook 08 keeps shards there
         patch.delenv("NBKIT_DATA", raising=False)
         yield
 

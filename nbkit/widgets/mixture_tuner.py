@@ -112,6 +112,8 @@ class MixtureTuner(Panel):
             data.update(data_dir=data_dir, T=T, B=B, seed=seed, sampling=sampling, packing=packing)
             settings = {"sampling": "exact", **(written.settings if written else {}), **_as_settings(data)}
             self._corpus, held = _find_sources(written, settings, sizes, law)
+            saved = written.settings if written and is_resumed else {}
+            self._outdated = [name for name in saved if str(settings[name]) != str(saved[name])]
             self._draft = draft = Draft(held, self._corpus, settings, max_epochs)
             written = self._starting_mixture(written, law, strict, is_resumed)
             has_no_length = tokens is None and not any(phase.tokens for phase in written.phases)
@@ -200,10 +202,10 @@ class MixtureTuner(Panel):
         self.buttons = buttons = {name: button(name, tip) for name, tip in _BUTTONS.items()}
         buttons["Pin"].disabled = buttons["Optimise"].disabled = self._estimates is None
         buttons["Optimise"].button_style = "primary"
-        self.budget, self.max_epochs = text_box("Budget", 135), text_box("Epoch cap", 120)
+        self.budget, self.max_epochs = text_box("Budget", 150), text_box("Epoch cap", 120)
         self.budget.placeholder = "none"
         self.phase, self.phase_name = dropdown("Phase"), text_box("", 85)
-        self.phase_tokens, self.phase_ramp = text_box("Length", 130), text_box("Ramp", 115)
+        self.phase_tokens, self.phase_ramp = text_box("Length", 146), text_box("Ramp", 115)
         self.phase_ramp.tooltip = "The tokens over which this phase moves from the weights of the one before"
         self.preset = w.Dropdown(options=["Preset…", *MIXTURES], layout={"width": "110px"})
         if all(preset.keys().isdisjoint(self._draft.names) for preset in MIXTURES.values()):
@@ -326,6 +328,8 @@ class MixtureTuner(Panel):
         self._table.follow(self._comparison)
         if self._draft.over_cap.any():
             remarks.insert(0, _past_the_cap(self._draft))
+        if self._outdated:
+            remarks.append(f"The saved file has another {some(self._outdated)}. Save to train on this.")
         self._remarks.value = "".join(note(text, "warning") for text in remarks)
 
     def _draw_tab(self) -> None:
@@ -346,6 +350,8 @@ class MixtureTuner(Panel):
         if self._batch:  # a file that the loader would refuse is not written
             self._batch.loader_for(self._draft.mixture)
         save_mixture(self._draft.mixture, path)
+        self._outdated = []
+        self._show_numbers()
         use = f'Saved. MixtureLoader("train", {str(path)!r}) gives the batches shown here, on any ranks.'
         return use if self._batch else None
 

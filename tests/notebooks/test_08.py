@@ -1,7 +1,6 @@
 import json
 import os
 import re
-from pathlib import Path
 
 import nbformat
 
@@ -62,8 +61,8 @@ def test_chats_with_no_validation_beside_a_file_for_other_sources(tmp_path):
     options = {"vocab_size": 300, "val_fraction": 0, "loss_on": "assistant"}
     check = "mask = nbkit.MixtureLoader('train', mixture).batch(0).loss_mask\n"
     check += "assert 0 < mask.float().mean() < 0.3 and tuner.weights == {'sums': 1}"
+    check += f"\nassert not data.is_relative_to({os.environ['NBKIT_CACHE']!r})"  # which may be deleted
     outputs = run_notebook("08", tmp_path, check, SOURCES={"sums": "sums.jsonl"}, TOKENIZE=options, STEPS=4)
-    assert list(Path(os.environ["NBKIT_CACHE"]).glob("data/*/tok/train/sums"))
     assert "no validation text" in text_of(outputs)
 
 

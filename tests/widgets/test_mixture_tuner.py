@@ -374,3 +374,17 @@ def test_a_law_of_other_data_opens_on_its_own_sources():
 def test_a_hundred_sources_have_colours_far_apart():
     colours = np.array([to_rgb(colour) for colour in source_colours(map(str, range(100))).values()])
     assert pdist(colours).min() > 0.08
+
+
+def test_a_saved_file_that_would_train_on_other_data_is_called_so_until_it_is_saved_again(tmp_path):
+    for name in ("old", "new"):
+        shutil.copytree(nbkit.SAMPLES / "tok", tmp_path / name / "tok")
+    path = tmp_path / "mix.yaml"
+    MixtureTuner({"math": 1}, tmp_path / "old", path=path, T=32).buttons["Save"].click()
+    assert "saved file" not in shown(MixtureTuner(None, tmp_path / "old", path=path, T=32))
+    tuner = MixtureTuner(None, tmp_path / "new", path=path, T=64)
+    assert "The saved file has another data_dir, T." in shown(tuner)
+    for name in ("Save", "Replace"):
+        tuner.buttons[name].click()
+    assert "saved file" not in shown(tuner)
+    assert nbkit.MixtureLoader("train", path).corpus.data_dir == tmp_path / "new"
