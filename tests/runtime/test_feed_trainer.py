@@ -1,5 +1,6 @@
 """What `feed_trainer` refuses and what it logs. test_trainers.py runs the manual's recipes."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -38,10 +39,21 @@ def test_a_model_that_keeps_documents_apart_trains(kind, bf16, tmp_path):
     assert fed(tiny(kind, **APART[kind]), tmp_path, bf16=bf16).train().global_step == 1
 
 
+@torch.no_grad()
+def mixes_documents(model):
+    """Whether a row's second document gets other logits than it does alone."""
+    ids, positions = torch.arange(10, 26)[None], torch.arange(8).repeat(1, 2)
+    packed = model.eval()(input_ids=ids, position_ids=positions, use_cache=False).logits[:, 8:]
+    alone = model(input_ids=ids[:, 8:], use_cache=False).logits
+    return not torch.allclose(packed, alone, atol=1e-5)
+
+
 @pytest.mark.parametrize("bf16", [False, True])
 @pytest.mark.parametrize("kind", MIXING)
 def test_a_model_that_mixes_documents_trains_only_if_that_is_accepted(kind, bf16, tmp_path):
-    with pytest.raises(ValueError, match=r"documents of a row see one another.*mix_documents=True"):
+    """Later releases of transformers mend some of these models, which must then be let through."""
+    refusal = pytest.raises(ValueError, match=r"documents of a row see one another.*mix_documents=True")
+    with refusal if mixes_documents(tiny(kind, **MIXING[kind])) else contextlib.nullcontext():
         fed(tiny(kind, **MIXING[kind]), tmp_path, bf16=bf16).train()
     assert fed(tiny(kind, **MIXING[kind]), tmp_path, bf16=bf16, mix_documents=True).train().global_step == 1
 
