@@ -151,7 +151,7 @@ def _read_file(given: StrPath) -> pd.DataFrame:
         raise DataError("it has no trainer_state.json or metrics.csv. Give the log's own path.", place=path)
     if path.suffix.lower() == ".json":
         content = read_json(path)
-        rows = content.get("log_history") if isinstance(content, dict) else content
+        rows = content.get("log_history", content) if isinstance(content, dict) else content
     else:
         try:
             rows = [row.value for row in Records(path).read()]
@@ -171,6 +171,8 @@ def _as_table(losses: Any) -> pd.DataFrame:
         has_steps = any(_metric(str(name)) in _STEP_NAMES for name in losses)
         is_by_step = losses.shape[1] == 1 or not losses.index.equals(pd.RangeIndex(len(losses)))
         return losses.reset_index(names="step") if is_by_step and not has_steps else losses
+    if isinstance(losses, Mapping) and any(map(np.ndim, losses.values())):  # by column
+        return _as_table(pd.DataFrame({key: pd.Series(column) for key, column in losses.items()}))
     if isinstance(losses, list | tuple | Mapping | np.ndarray | pd.Series) and len(losses):
         return pd.Series(losses).fillna(np.inf).rename_axis("step").reset_index(name="loss")
     raise ValueError("`losses` must be a table with a step and a loss, or the path of one, and not be empty.")

@@ -20,6 +20,8 @@ def parse_number(value: object, where: object, *, decimal: str | None = None) ->
     `decimal` is the file's decimal mark, "." or ",", where its other cells have shown it. Without it
     a point is a decimal point, and "1,400" is refused: it may be 1400 or 1.4.
     """
+    if getattr(value, "ndim", None) == 0:  # weights that a training loop works out are often tensors
+        value = value.item()  # type: ignore[attr-defined]
     if isinstance(value, str):
         number = _from_text(value, where, decimal)
     elif isinstance(value, numbers.Real) and not isinstance(value, bool):

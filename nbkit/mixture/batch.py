@@ -14,9 +14,9 @@ import numpy as np
 import torch
 
 from nbkit.runtime.device import Compact, Device, map_tensors
+from nbkit.runtime.trainer import IGNORED
 
 OUTPUTS = ("tuple", "dict", "transformers")
-IGNORED = -100  # the target that torch's cross entropy passes over
 
 
 @dataclass(eq=False, slots=True)

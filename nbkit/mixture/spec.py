@@ -362,7 +362,6 @@ def _weights(written: Mapping[Any, Any], where: str) -> dict[str, float]:
             "`math: 0.25`. Beside `loader` or `paths`, write them as `phases: [{weights: {math: 0.25}}]`.",
             place=where,
         )
-    named = {name: value.item() if getattr(value, "ndim", 1) == 0 else value for name, value in named.items()}
     weights = {name: parse_number(value, f"{where}, weight of {name!r}") for name, value in named.items()}
     if negative := [repr(name) for name, weight in weights.items() if weight < 0]:
         raise DataError(f"the weight of {some(negative)} is negative. Use 0 to leave it out.", place=where)

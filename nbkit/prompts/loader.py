@@ -343,7 +343,9 @@ class Groups:
         if hasattr(weights, "items"):  # a pandas Series will do
             named = {str(name if self.by else Path(str(name))): weight for name, weight in weights.items()}
             keys = [name if self.by or name in named else Path(name).name for name in self.names]
-            if unknown := sorted(name for name in named.keys() - keys if _number(named[name])):
+            if unknown := sorted(
+                name for name in named.keys() - keys if parse_number(named[name], "weights")
+            ):
                 hint = near_match(unknown[0], keys)
                 raise ValueError(f"weights has {unknown[0]!r}{hint}, which no prompt has. {known}")
             if missing := [key for key in keys if key not in named]:
@@ -351,7 +353,7 @@ class Groups:
             weights = [named[key] for key in keys]
         elif self.by or not hasattr(weights, "__len__") or len(weights) != len(self.names):
             raise ValueError(f"weights must map each {'value' if self.by else 'file'} to a number. {known}")
-        shares = np.array([_number(weight) for weight in weights], float)
+        shares = np.array([parse_number(weight, "weights") for weight in weights], float)
         is_of_empty_file = not self.by and shares[np.equal(self._rows.sizes(), 0)].any()
         if shares.min() < 0 or not shares.any() or is_of_empty_file:
             raise ValueError("weights must not be negative or all 0, and an empty file's must be 0")
@@ -367,11 +369,6 @@ def _value(row: Row, by: str) -> str:
     if isinstance(value, list | dict):
         raise DataError(f"by={by!r} leads to {value!r:.60}. Name a field with one value.", place=row.place)
     return str(value)
-
-
-def _number(weight: Any) -> float:
-    """Weights that a training loop works out are often tensors."""
-    return parse_number(weight.tolist() if hasattr(weight, "tolist") else weight, "weights")
 
 
 def _quotas(shares: np.ndarray, total: int) -> tuple[int, ...]:

@@ -16,7 +16,7 @@ from nbkit.runtime.frameworks import check_transformers
 from nbkit.runtime.loader import group_size
 
 _STATE_KEY = "nbkit"
-_IGNORED = -100
+IGNORED = -100  # the target that torch's cross entropy passes over
 
 
 def feed_trainer(
@@ -104,15 +104,15 @@ class SourceLosses:
     def add(self, batch: Any, logits: torch.Tensor) -> None:
         """Count a MixtureLoader's `batch`, of any `output`, given the model's `logits` for it."""
         if not isinstance(batch, dict):
-            sources, targets = batch.source, batch.tgt.where(batch.loss_mask, _IGNORED)
+            sources, targets = batch.source, batch.tgt.where(batch.loss_mask, IGNORED)
         elif "shift_labels" in batch:
             sources, targets = batch["source_ids"], batch["shift_labels"]
         else:
-            sources, targets = batch["source"], batch["tgt"].where(batch["loss_mask"], _IGNORED)
+            sources, targets = batch["source"], batch["tgt"].where(batch["loss_mask"], IGNORED)
         # A row at a time, since a whole batch's logits may not fit in float32.
         rows = zip(logits, targets.to(logits.device), strict=True)
         sums = torch.stack([cross_entropy(row.float(), wanted, reduction="sum") for row, wanted in rows])
-        counts = (targets != _IGNORED).sum(dim=1)
+        counts = (targets != IGNORED).sum(dim=1)
         np.add.at(self._totals, sources.tolist(), np.transpose([sums.tolist(), counts.tolist()]))
 
     def means(self, prefix: str = "eval") -> dict[str, float]:

@@ -202,10 +202,10 @@ class MixtureTuner(Panel):
         self.buttons = buttons = {name: button(name, tip) for name, tip in _BUTTONS.items()}
         buttons["Pin"].disabled = buttons["Optimise"].disabled = self._estimates is None
         buttons["Optimise"].button_style = "primary"
-        self.budget, self.max_epochs = text_box("Budget", 150), text_box("Epoch cap", 120)
+        self.budget, self.max_epochs = text_box("Budget", 146), text_box("Epoch cap", 116)
         self.budget.placeholder = "none"
-        self.phase, self.phase_name = dropdown("Phase"), text_box("", 85)
-        self.phase_tokens, self.phase_ramp = text_box("Length", 146), text_box("Ramp", 115)
+        self.phase, self.phase_name = dropdown("Phase"), text_box("", 75)
+        self.phase_tokens, self.phase_ramp = text_box("Length", 142), text_box("Ramp", 107)
         self.phase_ramp.tooltip = "The tokens over which this phase moves from the weights of the one before"
         self.preset = w.Dropdown(options=["Preset…", *MIXTURES], layout={"width": "110px"})
         if all(preset.keys().isdisjoint(self._draft.names) for preset in MIXTURES.values()):

@@ -49,7 +49,7 @@ def test_a_checkpoint_and_tables_in_memory_do_too(tmp_path):
     (tmp_path / "trainer_state.json").write_text(FILES["trainer_state.json"])
     columns = {"step": list(CURVE), "loss": list(CURVE.values())}
     by_index = pd.DataFrame(columns).set_index("step")
-    for losses in (tmp_path, HISTORY, pd.DataFrame(HISTORY), CURVE, pd.Series(CURVE), by_index):
+    for losses in (tmp_path, HISTORY, pd.DataFrame(HISTORY), CURVE, pd.Series(CURVE), columns, by_index):
         assert read_losses(losses).to_dict() == CURVE
     assert read_losses([3.0, 2.0]).to_dict() == {0: 3, 1: 2}
 

@@ -347,7 +347,10 @@ def read_items(benchmark: Any, field: Field) -> list[str]:
     if is_one_pass or getattr(benchmark, "ndim", None) == 1:
         benchmark = list(benchmark)
     if isinstance(benchmark, list | tuple) and any(isinstance(each, str) for each in benchmark):
-        if path := next(filter(os.path.isfile, map(str, benchmark)), None):
+        texts = list(map(str, benchmark))
+        # A glob or a mistyped path would be looked for as a text, and the data called clean.
+        unspaced = texts if all(text.isascii() and len(text.split()) == 1 for text in texts) else []
+        if path := next(filter(os.path.isfile, texts), None) or next(iter(unspaced), None):
             raise DataError(f"A string in a list is an item's text. For a file, write Path({path!r}).")
         benchmark = [{"text": text} for text in benchmark]
     items = [each.text for each in _read(benchmark, field, is_benchmark=True)]

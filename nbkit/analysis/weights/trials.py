@@ -20,6 +20,7 @@ from nbkit.mixture.batch import TokenBatch
 from nbkit.mixture.corpus import Corpus
 from nbkit.mixture.loader import MixtureLoader
 from nbkit.runtime.device import Device, resolve_device
+from nbkit.runtime.trainer import IGNORED
 
 _COMMON_TOKENS, _RARE_CLASSES = 1024, 256
 _HEAD_WIDTH = 16
@@ -131,7 +132,7 @@ def run_trials(
 
 def _loss(model: nn.Module, classes: torch.Tensor, batch: TokenBatch) -> torch.Tensor:
     inp, tgt = (classes[ids.to(classes.device) % len(classes)] for ids in batch[:2])
-    tgt = tgt.masked_fill(~batch.loss_mask.to(tgt.device), -100)
+    tgt = tgt.masked_fill(~batch.loss_mask.to(tgt.device), IGNORED)
     return functional.cross_entropy(model(inp).flatten(0, 1), tgt.flatten())
 
 

@@ -329,3 +329,9 @@ def test_a_match_in_shards_shows_where_its_document_came_from(tmp_path):
     (tmp_path / "web.jsonl").write_text("\n".join(json.dumps({"text": prose(each)}) for each in range(3)))
     tokenize({"web": tmp_path / "web.jsonl"}, tmp_path / "data", tokenizer=TOKENIZER, val_fraction=0)
     assert "web.jsonl, row 2)" in show_matches(contamination(tmp_path / "data", [prose(2)]))._repr_html_()
+
+
+@pytest.mark.parametrize("path", ["benchmarks/gsm8k_tset.jsonl", "benchmarks/*.jsonl", "~/benchmarks/a.csv"])
+def test_a_list_of_paths_is_never_looked_for_as_texts(path):
+    with pytest.raises(DataError, match="For a file, write Path"):
+        contamination([{"text": "Some prompt of several words."}], [path])
